@@ -1,0 +1,5 @@
+"""One package for each back end: a code generator and a thin driver, loaded on first use.
+
+Each package has `device_names()`, `open_device(name)`, `describe_target(architecture)` and
+`compile_kernel(kernel)`.
+"""

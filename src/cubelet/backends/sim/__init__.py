@@ -1,0 +1,5 @@
+"""The simulator: runs the IR with NumPy, under any target's description."""
+
+from cubelet.backends.sim.device import compile_kernel, describe_target, device_names, open_device
+
+__all__ = ["compile_kernel", "describe_target", "device_names", "open_device"]

@@ -1,0 +1,113 @@
+"""The copy engine, swizzles, and matrix stores."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from cubelet import ir
+from cubelet.backends.sim.barriers import barrier_at
+from cubelet.backends.sim.state import POISON, SHARED_BASE, Launch, Strand, handles
+from cubelet.ir import opcodes
+from cubelet.ir.semantics import Array
+
+
+def swizzled(addresses: Array, swizzle_bytes: int) -> Array:
+    """Bits 7 and up of a shared address flip bits 4 and up."""
+    return addresses ^ (addresses >> 7 & max(swizzle_bytes // 16 - 1, 0)) << 4
+
+
+def elements_at(launch: Launch, addresses: Array, element: ir.ScalarType, op: ir.Op) -> Array:
+    """Shared addresses as positions among a cube's elements."""
+    if addresses.min() < SHARED_BASE or addresses.max() + element.bytes > launch.shared_bytes:
+        raise launch.error("this reaches outside the cube's shared memory", op)
+    return addresses // element.bytes
+
+
+class _Box:
+    """One box of a tensor map, and its place in shared memory."""
+
+    def __init__(self, launch: Launch, op: ir.Op, address: int, corner: list[int]) -> None:
+        tensor_map = op.attributes.get("source") or op.attributes["destination"]
+        self.element, self.shape = tensor_map.element, tensor_map.box
+        self.byte_count = math.prod(self.shape) * self.element.bytes
+        if address % 128:
+            raise launch.error("a box in shared memory must start at a multiple of 128 bytes", op)
+        if corner[-1] * self.element.bytes % 16:
+            message = f"a box must start at a multiple of 16 bytes along the last axis: {corner}"
+            raise launch.error(message, op)
+        addresses = np.arange(address, address + self.byte_count, self.element.bytes)
+        addresses = swizzled(addresses, tensor_map.swizzle_bytes).reshape(self.shape)
+        self.places = elements_at(launch, addresses, self.element, op)
+        tensor = launch.views[tensor_map].on_host()
+        sides = zip(corner, self.shape, strict=True)
+        self.inside = tensor[tuple(slice(max(at, 0), max(at + side, 0)) for at, side in sides)]
+        overlap = zip(corner, self.inside.shape, strict=True)
+        self.places_inside = self.places[tuple(slice(max(-at, 0), max(-at, 0) + n) for at, n in overlap)]
+
+
+@handles(opcodes.BOX_LOAD)
+def _box_load(strand: Strand, op: ir.Op, mask: Array) -> None:
+    cubes, multicast = strand.cubes, op.attributes["multicast"]
+
+    def complete(box: _Box, cube: int, barrier_address: int) -> None:
+        memory = cubes.shared[cube].view(box.element.numpy)
+        memory[box.places] = 0
+        memory[box.places_inside] = box.inside
+        barrier_at(cubes, cube, barrier_address, op).update(0, -box.byte_count)
+
+    for lane, (address, barrier_address, *corner) in strand.active_operands(op, mask):
+        box = _Box(strand.launch, op, address, corner)
+        receivers = [cube for cube in range(len(cubes.positions)) if multicast >> cube & 1]
+        for cube in receivers or [int(strand.cube[lane])]:
+            # Hardware may write at any time from now on, so whoever still reads this gets NaN.
+            cubes.shared[cube].reshape(-1, box.element.bytes)[box.places] = POISON
+            cubes.copies_in_flight.append(partial(complete, box, cube, barrier_address))
+
+
+@handles(opcodes.BOX_STORE)
+def _box_store(strand: Strand, op: ir.Op, mask: Array) -> None:
+    for lane, (address, *corner) in strand.active_operands(op, mask):
+        if min(corner) < 0:
+            raise strand.launch.error(f"a box cannot be stored at a negative corner: {corner}", op)
+        box = _Box(strand.launch, op, address, corner)
+        strand.start(lane, _Store(op, box, strand.cubes.shared[strand.cube[lane]]))
+
+
+class _Store:
+    def __init__(self, op: ir.Op, box: _Box, shared: Array) -> None:
+        self.op, self.box, self.shared = op, box, shared
+
+    def __call__(self) -> None:
+        self.box.inside[...] = self.shared.view(self.box.element.numpy)[self.box.places_inside]
+
+
+@handles(opcodes.BOX_COMMIT)
+def _box_commit(strand: Strand, op: ir.Op, mask: Array) -> None:
+    for lane in np.flatnonzero(mask).tolist():
+        strand.commit(lane)
+
+
+@handles(opcodes.BOX_WAIT)
+def _box_wait(strand: Strand, op: ir.Op, mask: Array) -> None:
+    for lane in np.flatnonzero(mask).tolist():
+        strand.finish(lane, op.attributes["pending"])
+
+
+def require_stores_finished(strand: Strand) -> None:
+    for work in (work for queue in strand.batches.values() for batch in queue for work in batch):
+        if isinstance(work, _Store):
+            message = "the unit ends while this store may still read shared memory; wait_stores()"
+            raise strand.launch.error(message, work.op)
+
+
+@handles(opcodes.STORE_MATRICES)
+def _store_matrices(strand: Strand, op: ir.Op, mask: Array) -> None:
+    rows, *values = map(strand.per_lane, strand.operands(op))
+    element, lane = op.operands[1].type, strand.lanes
+    if (rows[: 4 * len(values)] % 16).any():
+        raise strand.launch.error("a matrix's rows must start at multiples of 16 bytes", op)
+    memory = strand.cubes.shared[strand.cube[0]].view(element.numpy)
+    for position, column in enumerate(values):
+        addresses = rows[position // 2 * 8 + lane // 4] + (lane % 4 * 2 + position % 2) * element.bytes
+        memory[elements_at(strand.launch, addresses, element, op)] = column

@@ -1,0 +1,64 @@
+"""The simulator as a device."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cubelet import ir, passes
+from cubelet.backends.sim.launch import simulate
+from cubelet.errors import ArgumentError, KernelError
+from cubelet.runtime import records
+from cubelet.runtime.device import Compiled, Device, Dim3, HostDevice, Program
+
+
+def device_names() -> list[str]:
+    return ["sim"]
+
+
+def describe_target(architecture: str) -> ir.Target:
+    if architecture:
+        raise ArgumentError(f"compile for the real target, such as 'cuda:{architecture}'")
+    return ir.targets.SIM
+
+
+def open_device(architecture: str) -> Device:
+    return Simulator(ir.targets.cuda(architecture) if architecture else ir.targets.SIM)
+
+
+def compile_kernel(kernel: ir.Kernel) -> Compiled:
+    """Plain `sim` runs the front end's IR, and a simulated target what its passes make of it."""
+    kernel.checked = True
+    if kernel.target is not ir.targets.SIM:
+        passes.lower(kernel)
+    text = ir.to_text(kernel)
+    return Compiled(text, text, b"")
+
+
+class Simulator(HostDevice):
+    multiprocessors = 4  # few, so that small problems already give a persistent cube several tiles
+
+    def __init__(self, target: ir.Target) -> None:
+        self.target = target
+        self.name = f"sim:{target.architecture}" if target.architecture else "sim"
+        self.description = f"simulator of {target.name}" if target.architecture else "simulator"
+        self.fault: KernelError | None = None
+        records.report_at_exit(self)
+
+    def load(self, kernel: ir.Kernel) -> Program:
+        compile_kernel(kernel)
+        return _Simulation(self, kernel)
+
+    def raise_faults(self) -> None:
+        fault, self.fault = self.fault, None
+        if fault:
+            raise fault
+
+
+@dataclass
+class _Simulation(Program):
+    device: Simulator
+    kernel: ir.Kernel
+
+    def launch(self, cube_count: Dim3, arguments: Sequence[Any], stream: int) -> None:
+        fault = simulate(self.kernel, cube_count, arguments)
+        self.device.fault = self.device.fault or fault

@@ -1,0 +1,62 @@
+"""Group MMA. Operands are found by decoding the descriptor's bits, as the hardware does."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from cubelet import ir
+from cubelet.backends.sim.copies import elements_at, swizzled
+from cubelet.backends.sim.state import Strand, handles
+from cubelet.ir import opcodes
+from cubelet.ir.semantics import Array
+
+_QUEUE = "group MMA"
+
+
+@lru_cache(maxsize=1024)
+def _addresses(descriptor: int, rows: int, element_bytes: int, is_k_major: bool) -> Array:
+    """The shared address of each element of an operand, as (M or N, K)."""
+    start, leading, stride = ((descriptor >> bit & 0x3FFF) << 4 for bit in (0, 16, 32))
+    swizzle_bytes = (0, 128, 64, 32)[descriptor >> 62]
+    row, k = np.ogrid[:rows, : 32 // element_bytes]
+    # Memory holds lines of `width` bytes along the major axis, in groups of eight.
+    line, along = (row, k * element_bytes) if is_k_major else (k, row * element_bytes)
+    width = swizzle_bytes or 16
+    if not swizzle_bytes and not is_k_major:
+        leading, stride = stride, leading
+    offsets = line // 8 * stride + line % 8 * width + along // width * leading + along % width
+    return swizzled(start + offsets, swizzle_bytes)
+
+
+@handles(opcodes.GROUP_MMA)
+def _group_mma(strand: Strand, op: ir.Op, mask: Array) -> None:
+    operands = strand.operands(op)
+    if any((values != values[0]).any() for values in operands):
+        raise strand.launch.error("the units of a plane give this MMA different operands", op)
+    a, b, accumulates = (int(values[0]) for values in operands)
+    element, (is_a_k_major, is_b_k_major) = op.attributes["element"], op.attributes["k_major"]
+    registers = strand.local(op.buffer)
+    first_row, columns = int(strand.unit[0]) % 128 // 32 * 16, 2 * len(registers)
+    a_addresses = _addresses(a, 64, element.bytes, is_a_k_major)[first_row : first_row + 16]
+    b_addresses = _addresses(b, columns, element.bytes, is_b_k_major)
+    places = [elements_at(strand.launch, at, element, op) for at in (a_addresses, b_addresses)]
+
+    def multiply() -> None:
+        memory = strand.cubes.shared[strand.cube[0]].view(element.numpy)
+        left, right = (memory[where].astype(registers.dtype) for where in places)
+        # Row 8 h + g, column 8 j + 2 q + e is register 4 j + 2 h + e of lane 4 g + q.
+        product = np.einsum("mk,nk->mn", left, right).reshape(2, 8, columns // 8, 4, 2)
+        by_register = product.transpose(2, 0, 4, 1, 3).reshape(registers.shape)
+        registers[...] = registers + by_register if accumulates else by_register
+
+    strand.start(_QUEUE, multiply)
+
+
+@handles(opcodes.MMA_COMMIT)
+def _commit(strand: Strand, op: ir.Op, mask: Array) -> None:
+    strand.commit(_QUEUE)
+
+
+@handles(opcodes.MMA_WAIT)
+def _wait(strand: Strand, op: ir.Op, mask: Array) -> None:
+    strand.finish(_QUEUE, op.attributes["pending"])

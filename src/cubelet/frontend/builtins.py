@@ -1,0 +1,138 @@
+"""Python's builtins, extended to run-time values."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import reduce
+from types import CellType, FunctionType, MethodType
+from typing import Any
+
+from cubelet.frontend.dependencies import cell_value, is_settled, names_used
+from cubelet.lang import arithmetic, dtypes, maths, messages, sequences, tracing
+from cubelet.lang.sequences import DeviceSequence, as_device_sequence
+from cubelet.lang.values import DType, Operand, is_numeric, is_run_time, resolved, unwrap
+
+_Function = Callable[..., Any]
+
+
+def _extreme(builtin: _Function, on_numbers: _Function) -> _Function:
+    def extreme(*args: Any, **options: Any) -> Any:
+        items = list(args[0]) if len(args) == 1 else args
+        if items and "key" not in options and all(map(is_numeric, items)):
+            return on_numbers(*items)
+        return builtin(items, **options)
+
+    return extreme
+
+
+def _conversion(builtin: _Function, on_device: _Function) -> _Function:
+    def convert(*args: Any, **options: Any) -> Any:
+        if len(args) == 1 and is_run_time(resolved(args[0])):
+            return on_device(resolved(args[0]))
+        return builtin(*args, **options)
+
+    return convert
+
+
+def _logical(combine: _Function, identity: bool) -> _Function:
+    def test(items: Iterable[Any]) -> Any:
+        run_time = []
+        for item in items:
+            if is_run_time(item):
+                run_time.append(dtypes.bool_(item))
+            elif bool(item) is not identity:
+                return not identity
+        return reduce(combine, run_time, identity)
+
+    return test
+
+
+def _maths(on_host: _Function, on_device: _Function) -> _Function:
+    return lambda *args: (on_device if any(isinstance(x, Operand) for x in args) else on_host)(*args)
+
+
+def _len(value: Any) -> Any:
+    if isinstance(value, DeviceSequence) and is_run_time(length := value.length()):
+        return length
+    return len(value)
+
+
+def _zip(*iterables: Any, strict: bool = False) -> Any:
+    parts = tuple(part for part in map(as_device_sequence, iterables) if part is not None)
+    if not parts or len(parts) < len(iterables):
+        return zip(*iterables, strict=strict)
+    for part in parts[1:] if strict else ():
+        differs = arithmetic.truth(unwrap(part.length() != parts[0].length()))
+        arithmetic.fault_if(differs, "zip() arguments differ in length")
+    return sequences.Zipped(parts)
+
+
+def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    items = as_device_sequence(iterable)
+    if items is None:
+        return ((start + position, item) for position, item in enumerate(iterable))
+    return sequences.Enumerated(items, start)
+
+
+def _reversed(iterable: Any) -> Any:
+    if isinstance(iterable, range):
+        return iterable[::-1]
+    return sequences.Reversed(iterable) if isinstance(iterable, DeviceSequence) else reversed(iterable)
+
+
+# What also works in a function that Python runs.
+_EVERYWHERE: dict[Any, _Function] = {
+    min: _extreme(min, maths.minimum),
+    max: _extreme(max, maths.maximum),
+    int: _conversion(int, math.trunc),
+    float: _conversion(float, lambda value: DType.of(tracing.current().float_type)(value)),
+    bool: _conversion(bool, dtypes.bool_),
+    any: _logical(lambda a, b: a | b, False),
+    all: _logical(lambda a, b: a & b, True),
+    len: _len,
+}
+_REPLACEMENTS: dict[Any, _Function] = {
+    **_EVERYWHERE,
+    range: sequences.make_range,
+    zip: _zip,
+    enumerate: _enumerate,
+    reversed: _reversed,
+    print: messages.device_print,
+    str: _conversion(str, messages.formatted),
+    **{
+        function: _maths(function, getattr(maths, ours))
+        for name, function in vars(math).items()
+        for ours in [f"arc{name[1:]}" if name.startswith("a") else name]
+        if callable(function) and name not in ("floor", "ceil", "trunc") and hasattr(maths, ours)
+    },
+}
+_BY_IDENTITY = {id(original): replacement for original, replacement in _REPLACEMENTS.items()}
+_BY_NAME = {original.__name__: replacement for original, replacement in _EVERYWHERE.items()}
+
+
+def extended(callee: Any, enclosing: tuple[Any, ...] = ()) -> Any:
+    """`callee`, or a version of it in which `max(x, 0)` and the like take run-time values."""
+    if isinstance(callee, MethodType):
+        return MethodType(extended(callee.__func__), callee.__self__)
+    if not isinstance(callee, FunctionType):
+        return _BY_IDENTITY.get(id(callee), callee)
+    namespace = callee.__globals__
+    used = names_used(callee.__code__)
+    if is_settled(namespace.get("__name__")) or used.stores_globals or callee in enclosing:
+        return callee
+
+    def extend(value: Any) -> Any:
+        return extended(value, (*enclosing, callee)) if isinstance(value, FunctionType) else value
+
+    replaced = {name: _BY_NAME[name] for name in (used.only_called & _BY_NAME.keys()) - namespace.keys()}
+    for name in used.only_called & namespace.keys():
+        if (helper := extend(namespace[name])) is not namespace[name]:
+            replaced[name] = helper
+    cells = tuple(
+        cell if (helper := extend(cell_value(cell))) is cell_value(cell) else CellType(helper)
+        for cell in callee.__closure__ or ()
+    )
+    if not replaced and all(map(lambda a, b: a is b, cells, callee.__closure__ or ())):
+        return callee
+    copy = FunctionType(callee.__code__, namespace | replaced, None, callee.__defaults__, cells)
+    copy.__kwdefaults__ = callee.__kwdefaults__
+    return copy

@@ -1,0 +1,314 @@
+"""Run-time control flow: compiles each path from the same state, then merges what they leave."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from cubelet import ir
+from cubelet.errors import CompileError
+from cubelet.frontend import objects
+from cubelet.frontend.merging import RESULT, Merge
+from cubelet.frontend.state import (
+    Changes,
+    Scope,
+    Slot,
+    Snapshot,
+    Unreadable,
+    Variables,
+    reachable,
+)
+from cubelet.ir import opcodes
+from cubelet.lang import arithmetic
+from cubelet.lang.values import Value, describe, is_run_time
+
+MAX_LOOP_PASSES = 32
+
+
+class PathEnded(BaseException):
+    """The current path has jumped away, so what follows it is not compiled."""
+
+
+class LimitError(CompileError):
+    """Compilation ran past one of its limits, so no other way of reading the code is tried."""
+
+
+@dataclass
+class _Edge:
+    region: ir.Region  # the jump is appended to it once the merge is known
+    changes: Changes
+    resized: Any
+    result: Any
+
+
+@dataclass
+class Join:
+    """The point after a construct, and the paths that have reached it so far."""
+
+    op: ir.Op
+    snapshot: Snapshot
+    edges: list[_Edge] = field(default_factory=list)
+    dying: Variables | None = None  # a scope that ends here, so needs no merge
+
+
+class Flow:
+    def __init__(self, builder: ir.Builder, scopes: Callable[[], Iterable[Scope]]) -> None:
+        self._builder = builder
+        self._scopes = scopes
+        self._open: list[Join] = []
+        self._captured: dict[int, Any] = {}
+        # Objects whose identity depends on a run-time path: a write would reach only one of them.
+        self._entangled: dict[int, Any] = {}
+
+    def capture(self, value: Any) -> None:
+        """Notes an object from outside the kernel, so that changes to it are seen."""
+        if id(value) not in self._captured and (
+            isinstance(value, Iterator) or objects.parts(value) is not None
+        ):
+            self._captured[id(value)] = value
+            for join in self._open:
+                join.snapshot.capture([value])
+
+    def is_unconditional(self) -> bool:
+        return self._run_time_join() is None
+
+    def is_outer(self, value: object) -> bool:
+        """Whether `value` is older than the innermost run-time control flow."""
+        join = self._run_time_join()
+        return join is not None and id(value) in join.snapshot.outer
+
+    def _run_time_join(self) -> Join | None:
+        joins = (j for j in reversed(self._open) if j.edges or j.op.opcode is not opcodes.BLOCK)
+        return next(joins, None)
+
+    def require_writable(self, container: object) -> None:
+        if id(container) in self._entangled:
+            raise CompileError(
+                f"run-time control flow chose between this {type(container).__name__} and another, "
+                "so it can no longer be changed in place; build a new one"
+            )
+
+    def leave(self, join: Join, result: Any = None) -> NoReturn:
+        """Jumps to the end of a construct."""
+        join.edges.append(self._edge(join, result))
+        raise PathEnded
+
+    def leave_if(self, condition: Any, join: Join) -> None:
+        self.branch(condition, lambda: self.leave(join), lambda: None)
+
+    def branch(
+        self, condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]
+    ) -> Any:
+        if not is_run_time(condition):
+            return if_true() if condition else if_false()
+        op = self._builder.construct(opcodes.IF, arithmetic.truth(condition.ir))
+        with self._opened(op, self._snapshot()) as join:
+            for region, compile_side in zip(op.regions, (if_true, if_false), strict=True):
+                with self._builder.inside(region), suppress(PathEnded):
+                    self.leave(join, compile_side())
+                join.snapshot.restore()
+        return self._close(join)
+
+    def block(self, compile_body: Callable[[Join], Any], dying: Variables | None = None) -> Any:
+        """Compiles code that may leave early, as with `return`, `break` and `continue`."""
+        op = self._builder.construct(opcodes.BLOCK)
+        (body,) = op.regions
+        with self._opened(op, self._snapshot()) as join:
+            join.dying = dying
+            with self._builder.inside(body), suppress(PathEnded):
+                self.leave(join, compile_body(join))
+        if any(edge.region is not body for edge in join.edges):
+            join.snapshot.restore()
+            return self._close(join)
+        # Nothing left it at run time, so the state stands as it is and the block is not needed.
+        self._builder.region[-1:] = body
+        for edge in (edge for outer in self._open for edge in outer.edges):
+            if edge.region is body:
+                edge.region = self._builder.region
+        if not join.edges:
+            raise PathEnded
+        return join.edges[0].result
+
+    def loop(
+        self,
+        compile_body: Callable[[Join, Any], Value | None],
+        start: Value | None,
+        assigned: Iterable[tuple[Variables, str]],
+    ) -> None:
+        """Compiles a body until the types of what it carries stop changing.
+
+        The body gets the join for leaving the loop, and the counter, and returns the next counter.
+        """
+        snapshot = self._snapshot()
+        op = self._builder.construct(opcodes.LOOP)
+        rewind = self._checkpoint(snapshot)
+        held = {Slot(id(variables), name): variables.get(name) for variables, name in assigned}
+        # Run-time variables are assumed to change. Literals are first tried as they are, since
+        # what they meet gives them their type.
+        passes: list[Changes] = [{}, _varied(held, Value)]
+        first_error = None
+        for _ in range(MAX_LOOP_PASSES):
+            merge = Merge(snapshot, passes)
+            try:
+                join, back, counter = self._loop_pass(op, snapshot, merge, compile_body, start)
+            except CompileError as error:
+                # A literal's first value may have caused it, as 0 does in `1 / n`.
+                literals = _varied(held, int, float)
+                if first_error or not literals or isinstance(error, LimitError):
+                    raise first_error or error from None
+                first_error = error
+                passes.append(literals)
+            else:
+                if back is None:
+                    break
+                _require_same_size(back.resized)
+                changes = back.changes.items()
+                passes.append({s: v for s, v in changes if not isinstance(snapshot.before(s), Unreadable)})
+                if Merge(snapshot, passes).signature() == merge.signature():
+                    with self._builder.inside(back.region):
+                        operands = [*counter, *merge.operands(back.changes)]
+                        self._builder.jump(opcodes.REPEAT, op, operands)
+                    break
+            rewind()
+        else:
+            raise LimitError("the variables of this loop never settle on types")
+        self._builder.region.pop()
+        op.operands = [*([] if start is None else [start.ir]), *merge.operands({})]
+        self._builder.region.append(op)
+        snapshot.restore()
+        if not any(outer.edges for outer in (*self._open, join)):
+            raise CompileError("this loop never ends: no `break` or `return` can be reached")
+        self._close(join)
+
+    def _loop_pass(
+        self,
+        op: ir.Op,
+        snapshot: Snapshot,
+        merge: Merge,
+        compile_body: Callable[[Join, Any], Value | None],
+        start: Value | None,
+    ) -> tuple[Join, _Edge | None, list[ir.Value]]:
+        op.regions = ([],)
+        counter = [] if start is None else [ir.Value(start.ir.type, op)]
+        _, carried = self._adopt(merge, op, snapshot)
+        op.params = [*counter, *carried]
+        with self._opened(op, snapshot) as join, self._builder.inside(op.regions[0]):
+            try:
+                following = compile_body(join, Value.of(counter[0]) if counter else None)
+            except PathEnded:
+                return join, None, []
+            return join, self._edge(join, None), [] if following is None else [following.ir]
+
+    def attempt(self, evaluate: Callable[[], bool]) -> bool:
+        """Keeps what `evaluate` did if it succeeds without making device code; else undoes it."""
+        rewind = self._checkpoint(self._snapshot())
+        scratch: ir.Region = []
+        edge_count = sum(len(join.edges) for join in self._open)
+        with self._builder.inside(scratch), suppress(PathEnded):
+            try:
+                succeeded = evaluate()
+            except LimitError:
+                raise
+            except CompileError:
+                succeeded = False
+            if succeeded and not scratch and edge_count == sum(len(j.edges) for j in self._open):
+                return True
+        rewind()
+        return False
+
+    def _checkpoint(self, snapshot: Snapshot) -> Callable[[], None]:
+        edge_counts = [len(join.edges) for join in self._open]
+
+        def rewind() -> None:
+            snapshot.restore()
+            for join, count in zip(self._open, edge_counts, strict=True):
+                del join.edges[count:]
+
+        return rewind
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self._captured.values(), self._scopes())
+
+    @contextmanager
+    def _opened(self, op: ir.Op, snapshot: Snapshot) -> Iterator[Join]:
+        self._open.append(Join(op, snapshot))
+        try:
+            yield self._open[-1]
+        finally:
+            self._open.pop()
+
+    def _edge(self, join: Join, result: Any) -> _Edge:
+        changes, resized = join.snapshot.changes()
+        changes[RESULT] = result
+        copies: dict[int, Any] = {}
+
+        def frozen(value: Any) -> Any:
+            """Objects made on this path may change later, on the path that did not jump."""
+            contents = None if id(value) in join.snapshot.outer else objects.parts(value)
+            if contents is None or callable(value):
+                return value
+            if id(value) not in copies:
+                copy = objects.rebuilt(value, {key: frozen(v) for key, v in contents.items()})
+                copies[id(value)] = copy
+                if id(value) in self._entangled:
+                    self._entangled[id(copy)] = copy
+            return copies[id(value)]
+
+        kept = {s: frozen(v) for s, v in changes.items() if s.container_id != id(join.dying)}
+        if join.op.opcode is opcodes.LOOP:
+            del kept[RESULT]
+        return _Edge(self._builder.region, kept, resized, result)
+
+    def _close(self, join: Join) -> Any:
+        if not join.edges:
+            raise PathEnded
+        for edge in join.edges:
+            _require_same_size(edge.resized)
+        merge = Merge(join.snapshot, [edge.changes for edge in join.edges])
+        for edge in join.edges:
+            with self._builder.inside(edge.region):
+                self._builder.jump(opcodes.EXIT, join.op, merge.operands(edge.changes))
+        result, join.op.results = self._adopt(merge, join.op, join.snapshot)
+        return result
+
+    def _adopt(self, merge: Merge, op: ir.Op, snapshot: Snapshot) -> tuple[Any, list[ir.Value]]:
+        """Makes a merge's outcome the current state."""
+        changes, values, copies = merge.instantiate(op)
+        result = changes.pop(RESULT, None)
+        snapshot.apply(changes)
+        alive: dict[int, Any] = dict(self._entangled) if copies else {}
+        if any(id(source) in snapshot.outer for source, _ in copies):
+            roots = [result, *self._captured.values(), *self._scopes()]
+            alive.update((id(value), value) for value, _ in reachable(roots, {}))
+        copy_counts = Counter(source for source, _ in {(id(s), id(c)) for s, c in copies})
+        for source, copy in copies:
+            is_shared = copy_counts[id(source)] > 1
+            if id(source) in alive or is_shared:
+                self._entangled.update({id(source): source, id(copy): copy})
+        return result, values
+
+
+def _varied(held: Changes, *kinds: type) -> Changes:
+    """A made-up pass of a loop, which gives every variable of those kinds a new value."""
+    return {
+        slot: Value.of(ir.Value(arithmetic.common_type([getattr(value, "ir", value)])))
+        for slot, value in held.items()
+        if isinstance(value, kinds)
+    }
+
+
+def _require_same_size(resized: Any) -> None:
+    if resized is not None:
+        raise resize_error(resized)
+
+
+def resize_error(container: object) -> CompileError:
+    what = "adds a field to" if objects.has_fields(container) else "resizes"
+    return CompileError(
+        f"run-time control flow {what} a {type(container).__name__} that was made before it "
+        f"({describe(container)}). Its size is fixed at compile time: assign to what it already "
+        "has, loop with cl.unroll, or use cl.local"
+    )

@@ -1,0 +1,85 @@
+"""The patterns of `match`. A test has no effects, so its parts are combined without branching."""
+
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+from cubelet.errors import CompileError
+from cubelet.frontend.expressions import Expressions, equality, truth
+from cubelet.lang.values import Line, Value, is_run_time
+
+
+class Matcher:
+    """Tests a subject against one pattern, and collects the names that the pattern binds."""
+
+    def __init__(self, expressions: Expressions) -> None:
+        self._expressions = expressions
+        self.bindings: dict[str, Any] = {}
+
+    def test(self, pattern: ast.pattern, subject: Any) -> Any:
+        match pattern:
+            case ast.MatchValue(value=value):
+                return truth(equality(subject, self._expressions.evaluate(value)))
+            case ast.MatchSingleton(value=value):
+                is_comparable = value is not None and _is_instance(subject, bool)
+                return truth(subject == value) if is_comparable else subject is value
+            case ast.MatchAs(pattern=inner, name=name):
+                if name:
+                    self.bindings[name] = subject
+                return True if inner is None else self.test(inner, subject)
+            case ast.MatchOr(patterns=alternatives):
+                return self._any(alternatives, subject)
+            case ast.MatchSequence(patterns=items):
+                return isinstance(subject, (tuple, list, Line)) and self._sequence(items, [*subject])
+            case ast.MatchClass():
+                return self._instance(pattern, subject)
+        raise CompileError("mapping patterns have no meaning in a kernel")
+
+    def _all(self, patterns: Sequence[ast.pattern], subjects: Sequence[Any]) -> Any:
+        matches: Any = True
+        for pattern, subject in zip(patterns, subjects, strict=True):
+            matches = matches & self.test(pattern, subject)
+            if not is_run_time(matches) and not matches:
+                return False
+        return matches
+
+    def _any(self, alternatives: list[ast.pattern], subject: Any) -> Any:
+        """The first alternative that matches supplies the names."""
+        matcher = Matcher(self._expressions)
+        matches = matcher.test(alternatives[0], subject)
+        rest = Matcher(self._expressions)
+        rest_matches = len(alternatives) > 1 and rest._any(alternatives[1:], subject)
+        if not is_run_time(rest_matches) and not rest_matches:
+            self.bindings |= matcher.bindings
+        else:
+            choose = self._expressions.flow.branch
+            self.bindings |= choose(matches, lambda: matcher.bindings, lambda: rest.bindings)
+        return matches | rest_matches
+
+    def _sequence(self, patterns: list[ast.pattern], items: list[Any]) -> Any:
+        for position, star in enumerate(patterns):
+            if isinstance(star, ast.MatchStar) and len(items) >= len(patterns) - 1:
+                end = len(items) - (len(patterns) - position - 1)
+                if star.name:
+                    self.bindings[star.name] = items[position:end]
+                others = patterns[:position] + patterns[position + 1 :]
+                return self._all(others, items[:position] + items[end:])
+        return len(patterns) == len(items) and self._all(patterns, items)
+
+    def _instance(self, pattern: ast.MatchClass, subject: Any) -> Any:
+        cls = self._expressions.evaluate(pattern.cls)
+        if not _is_instance(subject, cls):
+            return False
+        positional = [subject]
+        if hasattr(cls, "__match_args__"):
+            positional = [getattr(subject, name) for name in cls.__match_args__]
+        subjects = positional[: len(pattern.patterns)]
+        subjects += [getattr(subject, name) for name in pattern.kwd_attrs]
+        return self._all(pattern.patterns + pattern.kwd_patterns, subjects)
+
+
+def _is_instance(subject: Any, cls: type) -> bool:
+    if not isinstance(subject, Value) or cls not in (bool, int, float):
+        return isinstance(subject, cls)
+    dtype = subject.dtype
+    return issubclass(float if dtype.is_float else int if dtype.is_integer else bool, cls)

@@ -1,0 +1,221 @@
+"""What variables hold where paths join.
+
+The values that the paths bring are reduced to a pattern: the same object on all of them, a number
+that the IR must carry, or an object to rebuild from the patterns of its parts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from cubelet import ir
+from cubelet.errors import CompileError
+from cubelet.frontend import objects
+from cubelet.frontend.state import UNSET, Changes, Slot, Snapshot, Unreadable, Variables
+from cubelet.lang import arithmetic, promotion
+from cubelet.lang.functions import field_annotations, is_const
+from cubelet.lang.tensors import Tensor
+from cubelet.lang.values import Line, Value, describe, is_numeric, unwrap
+
+RESULT = Slot(0, "")  # the value of a conditional expression or of a call
+
+
+@dataclass(eq=False)
+class _Same:
+    value: Any
+
+
+@dataclass(eq=False)
+class _Carried:
+    type: ir.ScalarType
+    width: int  # 0 for a scalar
+    name: str
+
+
+@dataclass(eq=False)
+class _Rebuilt:
+    sources: Sequence[Any]
+    parts: dict[Any, _Pattern]
+
+
+_Pattern: TypeAlias = _Same | _Carried | _Rebuilt
+
+
+class _MismatchError(Exception):
+    """Paths bring values that no one run-time value can stand for."""
+
+
+class Merge:
+    """The pattern of every slot that some path changed since `snapshot`."""
+
+    def __init__(self, snapshot: Snapshot, paths: Sequence[Changes]) -> None:
+        self._snapshot = snapshot
+        self._rebuilt: dict[tuple[int, ...], _Rebuilt] = {}
+        self._patterns: dict[Slot, _Pattern] = {}
+        for slot in dict.fromkeys(slot for path in paths for slot in path):
+            pattern = self._slot_pattern(slot, [self._held(slot, path) for path in paths])
+            is_unchanged = isinstance(pattern, _Same) and _equal(pattern.value, self._held(slot, {}))
+            if not is_unchanged:
+                self._patterns[slot] = pattern
+        self._all = self._in_order()
+
+    def _held(self, slot: Slot, path: Changes) -> Any:
+        if slot == RESULT:
+            return path.get(slot, UNSET)
+        return path[slot] if slot in path else self._snapshot.before(slot)
+
+    def _slot_pattern(self, slot: Slot, values: list[Any]) -> _Pattern:
+        container = self._snapshot.outer.get(slot.container_id)
+        name = slot.key if isinstance(slot.key, str) else ""
+        try:
+            before = None if slot == RESULT else self._snapshot.before(slot)
+            pattern = self._part_pattern(container, slot.key, values, before, name)
+        except _MismatchError as mismatch:
+            reason = f"depends on the path taken at run time: {mismatch}"
+            if isinstance(container, Variables):
+                return _Same(Unreadable(reason))
+            what = "this value" if slot == RESULT else f"`{slot.key}` of {describe(container)}"
+            raise CompileError(f"{what} {reason}") from None
+        if slot.container_id in self._snapshot.captured and not isinstance(pattern, _Same):
+            raise CompileError(
+                f"run-time control flow changes a {type(container).__name__} that was made outside "
+                "the kernel; make it inside the kernel, or pass it as an argument"
+            )
+        return pattern
+
+    def _part_pattern(
+        self, container: Any, key: Any, values: list[Any], before: Any, name: str
+    ) -> _Pattern:
+        pattern = self._pattern(values, before, name)
+        if not isinstance(pattern, _Same) and is_const(field_annotations(type(container)).get(key)):
+            raise _MismatchError(f"`{key}` is a cl.Const, so it cannot differ")
+        return pattern
+
+    def _pattern(self, values: list[Any], before: Any, name: str) -> _Pattern:
+        for value in values:
+            if isinstance(value, Unreadable):
+                return _Same(value)
+        first = values[0]
+        if all(_equal(first, value) for value in values) and self._exists_before(first):
+            return _Same(first)
+        if all(map(is_numeric, values)):
+            return _carried(values, before, name)
+        contents = [objects.parts(value) or {} for value in values]
+        for value, parts in zip(values, contents, strict=True):
+            is_alike = type(value) is type(first) and parts.keys() == contents[0].keys()
+            if isinstance(first, Tensor) and is_alike and value.buffer is not first.buffer:
+                raise _MismatchError(
+                    f"it may be {first!r} or {value!r}; index one larger tensor, or use each "
+                    "inside its own branch"
+                )
+            if not is_alike or objects.parts(first) is None or callable(first):
+                other = value if not is_alike else values[-1]
+                raise _MismatchError(f"it may be {describe(first)} or {describe(other)}")
+        identities = tuple(map(id, values))
+        if identities not in self._rebuilt:  # two names for one object stay two names for one
+            earlier = objects.parts(before) or {}
+            patterns = {
+                key: self._part_pattern(first, key, [c[key] for c in contents], earlier.get(key), name)
+                for key in contents[0]
+            }
+            if not objects.is_mutable(first) and all(
+                isinstance(pattern, _Same) for pattern in patterns.values()
+            ):
+                return _Same(first)
+            self._rebuilt[identities] = _Rebuilt(values, patterns)
+        return self._rebuilt[identities]
+
+    def _exists_before(self, value: Any) -> bool:
+        if isinstance(value, Value):
+            return value.ir.serial < self._snapshot.first_serial
+        if isinstance(value, Line):
+            return all(map(self._exists_before, value.lanes))
+        return id(value) in self._snapshot.outer or objects.parts(value) is None
+
+    def _in_order(self) -> list[_Pattern]:
+        seen: dict[_Pattern, None] = {}
+        pending = list(self._patterns.values())
+        for pattern in pending:
+            if pattern not in seen:
+                seen[pattern] = None
+                pending += pattern.parts.values() if isinstance(pattern, _Rebuilt) else ()
+        return list(seen)
+
+    def signature(self) -> Hashable:
+        """Equal for two merges that carry the same things in the same way."""
+        number = {pattern: position for position, pattern in enumerate(self._all)}
+        return tuple(self._patterns), tuple(
+            (pattern.type, pattern.width) if isinstance(pattern, _Carried)
+            else tuple(map(number.get, pattern.parts.values())) if isinstance(pattern, _Rebuilt)
+            else None
+            for pattern in self._all
+        )  # fmt: skip
+
+    def operands(self, path: Changes) -> list[ir.Value]:
+        """What a path hands over. Casts go to the current region."""
+        held = {pattern: self._held(slot, path) for slot, pattern in self._patterns.items()}
+        operands = []
+        for pattern in self._all:
+            value = held[pattern]
+            if isinstance(pattern, _Rebuilt):
+                contents = objects.parts(value) or {}
+                held.update({part: contents[key] for key, part in pattern.parts.items()})
+            elif isinstance(pattern, _Carried):
+                lanes = value.lanes if isinstance(value, Line) else [value] * (pattern.width or 1)
+                operands += [arithmetic.cast(unwrap(lane), pattern.type) for lane in lanes]
+        return operands
+
+    def instantiate(self, op: ir.Op) -> tuple[Changes, list[ir.Value], list[tuple[Any, Any]]]:
+        """The joined state, its new IR values, and each (mutable original, its copy)."""
+        made: dict[_Pattern, Any] = {}
+        values: list[ir.Value] = []
+        copies: list[tuple[Any, Any]] = []
+        for pattern in self._all:
+            if isinstance(pattern, _Carried):
+                lanes = [ir.Value(pattern.type, op, pattern.name) for _ in range(pattern.width or 1)]
+                values += lanes
+                wrapped = tuple(map(Value.of, lanes))
+                made[pattern] = Line(wrapped) if pattern.width else wrapped[0]
+
+        def build(pattern: _Pattern) -> Any:
+            if isinstance(pattern, _Same):
+                return pattern.value
+            if isinstance(pattern, _Rebuilt) and pattern not in made:
+                contents = {key: build(part) for key, part in pattern.parts.items()}
+                made[pattern] = objects.rebuilt(pattern.sources[0], contents)
+                if objects.is_mutable(made[pattern]):
+                    copies.extend((source, made[pattern]) for source in pattern.sources)
+            return made[pattern]
+
+        return {slot: build(p) for slot, p in self._patterns.items()}, values, copies
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if a is b or (isinstance(a, Unreadable) and isinstance(b, Unreadable)):
+        return True
+    if isinstance(a, Value) and isinstance(b, Value):
+        return a.ir == b.ir
+    is_plain = type(a) is type(b) and isinstance(a, (int, float, str, range))
+    return is_plain and repr(a) == repr(b)  # tells 0.0 from -0.0, and lets NaN equal itself
+
+
+def _carried(values: list[Any], before: Any, name: str) -> _Carried:
+    widths = {len(value) for value in values if isinstance(value, Line)}
+    if len(widths) > 1:
+        raise _MismatchError(f"it is a line of {min(widths)} or of {max(widths)}")
+    scalars = [unwrap(value[0] if isinstance(value, Line) else value) for value in values]
+    # A variable that had no value before may start as a literal on any of the paths.
+    starts = values if isinstance(before, Unreadable) else [before]
+    try:
+        type = promotion.common_type(scalars)
+        for start in starts:
+            if isinstance(start, (int, float)):
+                type = promotion.widened(type, start)
+        for scalar in scalars:
+            if not isinstance(scalar, ir.Value):
+                promotion.constant(scalar, type)
+    except CompileError as error:
+        raise _MismatchError(error.message) from None
+    return _Carried(type, max(widths, default=0), name)

@@ -1,0 +1,49 @@
+"""The typed, structured SSA form that the front end writes and every back end reads."""
+
+from cubelet.ir import opcodes, types
+from cubelet.ir.builder import Builder
+from cubelet.ir.nodes import (
+    Buffer,
+    Constant,
+    Field,
+    Kernel,
+    Op,
+    Param,
+    Region,
+    Site,
+    Space,
+    TensorMap,
+    Value,
+    walk,
+)
+from cubelet.ir.opcodes import Effect, Opcode, Scope
+from cubelet.ir.printer import to_text
+from cubelet.ir.targets import Feature, Target
+from cubelet.ir.types import ScalarType
+from cubelet.ir.verifier import verify
+
+__all__ = [
+    "Buffer",
+    "Builder",
+    "Constant",
+    "Effect",
+    "Feature",
+    "Field",
+    "Kernel",
+    "Op",
+    "Opcode",
+    "Param",
+    "Region",
+    "ScalarType",
+    "Scope",
+    "Site",
+    "Space",
+    "Target",
+    "TensorMap",
+    "Value",
+    "opcodes",
+    "to_text",
+    "types",
+    "verify",
+    "walk",
+]

@@ -1,0 +1,190 @@
+"""The data structures of the IR."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from cubelet.errors import Location
+from cubelet.ir.opcodes import Effect, Opcode
+from cubelet.ir.semantics import Array
+from cubelet.ir.targets import Target
+from cubelet.ir.types import UNSIGNED, ScalarType
+
+# With 32-bit indices, lengths, strides, index arguments and the launch all stay below this.
+INDEX32_LIMIT = 2**30
+
+next_serial = itertools.count().__next__
+
+
+class Value:
+    """One scalar per unit, defined once. Serial numbers grow in order of creation."""
+
+    __slots__ = ("name", "op", "serial", "type")
+
+    def __init__(self, type: ScalarType, op: Op | None = None, name: str = "") -> None:
+        self.type = type
+        self.op = op
+        self.name = name  # a hint for readers of generated code
+        self.serial = next_serial()
+
+
+class Constant(Value):
+    """A known value. It belongs to no kernel and is visible everywhere."""
+
+    __slots__ = ("array", "bits", "number")
+
+    def __init__(self, type: ScalarType, number: float | Array) -> None:
+        super().__init__(type)
+        self.serial = -1
+        self.array: Array = np.asarray(number, type.numpy).reshape(1)
+        self.number: Any = float(self.array[0]) if type.is_float else self.array.item()
+        self.bits: int = self.array.view(UNSIGNED[type.bits].numpy).item()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and (self.type, self.bits) == (other.type, other.bits)
+
+    def __hash__(self) -> int:
+        return hash(self.bits)
+
+
+class Param(Value):
+    """A scalar that the launch supplies."""
+
+    __slots__ = ("is_extent", "multiple_of")
+
+    def __init__(
+        self, type: ScalarType, name: str, multiple_of: int = 1, is_extent: bool = False
+    ) -> None:
+        super().__init__(type, name=name)
+        self.multiple_of = multiple_of
+        self.is_extent = is_extent  # a length, so never negative
+
+
+class Space(enum.Enum):
+    GLOBAL = "global"
+    SHARED = "shared"
+    LOCAL = "local"
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Mutable storage. A global buffer is a kernel parameter, and offsets in it may be negative."""
+
+    space: Space
+    element: ScalarType
+    name: str = ""
+    count: int = 0  # elements; unknown for a global buffer
+    alignment: int = 16  # bytes
+
+    @property
+    def bytes(self) -> int:
+        return self.count * self.element.bytes
+
+
+@dataclass(eq=False)
+class TensorMap:
+    """A kernel parameter that lets the copy engine move boxes of a tensor."""
+
+    name: str
+    element: ScalarType
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+@dataclass(frozen=True)
+class Field:
+    """The place of a reported value in a message, with its format specification."""
+
+    spec: str = ""
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a record means. The device writes only the site's number and the values."""
+
+    kind: Literal["fault", "print"]
+    parts: tuple[str | Field, ...]
+
+    def render(self, values: Sequence[Any]) -> str:
+        remaining = iter(values)
+        return "".join(
+            part if isinstance(part, str) else _format(next(remaining), part.spec)
+            for part in self.parts
+        )
+
+
+def _format(value: np.generic, spec: str) -> str:
+    return format(value.item(), spec) if spec else str(value)
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    opcode: Opcode
+    operands: list[Value]
+    location: Location | None
+    results: list[Value] = field(default_factory=list)
+    buffers: tuple[Buffer, ...] = ()
+    attributes: dict[str, Any] = field(default_factory=dict)
+    regions: tuple[Region, ...] = ()
+    params: list[Value] = field(default_factory=list)  # what a loop carries
+    target: Op | None = None  # the enclosing construct that a jump exits or repeats
+
+    @property
+    def result(self) -> Value:
+        (result,) = self.results
+        return result
+
+    @property
+    def buffer(self) -> Buffer:
+        (buffer,) = self.buffers
+        return buffer
+
+    def add_result(self, type: ScalarType) -> Value:
+        self.results.append(Value(type, self))
+        return self.results[-1]
+
+
+Region: TypeAlias = list[Op]
+
+
+def walk(region: Region) -> Iterator[Op]:
+    """Every operation in `region` and below, in source order."""
+    pending = region[::-1]
+    while pending:
+        op = pending.pop()
+        yield op
+        for inner in reversed(op.regions):
+            pending.extend(reversed(inner))
+
+
+@dataclass(eq=False)
+class Kernel:
+    name: str
+    target: Target
+    index_type: ScalarType
+    cube_dim: int  # units in a cube, whatever its shape
+    cluster_dim: int = 1  # neighbouring cubes along x that form a cluster
+    checked: bool = True
+    params: list[Param | Buffer | TensorMap] = field(default_factory=list)
+    body: Region = field(default_factory=list)
+
+    def buffers(self, space: Space) -> list[Buffer]:
+        """The buffers of `space` that some operation uses, in order of first use."""
+        used = (buffer for op in walk(self.body) for buffer in op.buffers)
+        return list(dict.fromkeys(buffer for buffer in used if buffer.space is space))
+
+    def written(self) -> set[Buffer | TensorMap]:
+        """The storage that the kernel may write."""
+        written: set[Buffer | TensorMap] = set()
+        for op in walk(self.body):
+            if Effect.WRITES in op.opcode.effects:
+                written.update(op.buffers)
+            if "destination" in op.attributes:
+                written.add(op.attributes["destination"])
+        return written

@@ -1,0 +1,182 @@
+"""The one table of operations: their types, effects, convergence and meaning.
+
+A signature lists operand types, then result types. A capital letter stands for one type
+throughout a signature: A any, N a number, I an integer, L an integer or bool, F a float,
+E the element type of the operation's buffer. `_` is any type, and `*` repeats an entry.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cubelet.ir import semantics
+from cubelet.ir.targets import Feature
+
+
+class Scope(enum.IntEnum):
+    """A set of units: those that must reach an operation together, or that share a value."""
+
+    UNIT = 0
+    PLANE = 1
+    GROUP = 2  # four neighbouring planes
+    CUBE = 3
+    GRID = 4
+
+
+class Effect(enum.Flag):
+    NONE = 0
+    READS = enum.auto()
+    WRITES = enum.auto()
+    SYNCHRONISES = enum.auto()
+    REPORTS = enum.auto()
+    CONTROL = enum.auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Opcode:
+    name: str
+    signature: str
+    evaluate: Callable[..., Any] | None = None  # NumPy arrays in, one out
+    effects: Effect = Effect.NONE
+    convergence: Scope = Scope.UNIT
+    uniformity: Scope = Scope.GRID  # the widest set that shares a result, given equal operands
+    feature: Feature | None = None
+    commutes: bool = False
+    converts: bool = False  # `evaluate` also takes the result's type
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def is_pure(self) -> bool:
+        return self.effects is Effect.NONE and self.convergence is Scope.UNIT
+
+
+# Control flow. Every region ends in a jump, or in a construct that nothing exits.
+IF = Opcode("if", "bool -> _*", effects=Effect.CONTROL)
+BLOCK = Opcode("block", "-> _*", effects=Effect.CONTROL)
+LOOP = Opcode("loop", "_* -> _*", effects=Effect.CONTROL)  # operands start its params
+EXIT = Opcode("exit", "_* ->", effects=Effect.CONTROL)  # operands become the target's results
+REPEAT = Opcode("repeat", "_* ->", effects=Effect.CONTROL)  # operands become the target's params
+
+# Arithmetic, defined for all operands as in NumPy.
+ADD = Opcode("add", "N N -> N", np.add, commutes=True)
+SUB = Opcode("sub", "N N -> N", np.subtract)
+MUL = Opcode("mul", "N N -> N", np.multiply, commutes=True)
+NEG = Opcode("neg", "N -> N", np.negative)
+ABS = Opcode("abs", "N -> N", np.abs)
+DIV = Opcode("div", "F F -> F", np.divide)
+FLOOR_DIV = Opcode("floor_div", "I I -> I", np.floor_divide)
+MOD = Opcode("mod", "I I -> I", np.mod)
+MIN = Opcode("min", "N N -> N", np.minimum)
+MAX = Opcode("max", "N N -> N", np.maximum)
+AND = Opcode("and", "L L -> L", np.bitwise_and, commutes=True)
+OR = Opcode("or", "L L -> L", np.bitwise_or, commutes=True)
+XOR = Opcode("xor", "L L -> L", np.bitwise_xor, commutes=True)
+NOT = Opcode("not", "L -> L", np.invert)
+SHL = Opcode("shl", "I I -> I", semantics.shift_left)
+SHR = Opcode("shr", "I I -> I", semantics.shift_right)
+MUL_HI = Opcode("mul_hi", "I I -> I", semantics.mul_hi, commutes=True)
+POPCOUNT = Opcode("popcount", "I -> I", semantics.popcount)
+EQ = Opcode("eq", "A A -> bool", np.equal, commutes=True)
+NE = Opcode("ne", "A A -> bool", np.not_equal, commutes=True)
+LT = Opcode("lt", "N N -> bool", np.less)
+LE = Opcode("le", "N N -> bool", np.less_equal)
+SELECT = Opcode("select", "bool A A -> A", np.where)
+CAST = Opcode("cast", "_ -> _", semantics.cast, converts=True)
+BITCAST = Opcode("bitcast", "_ -> _", semantics.bitcast, converts=True)
+
+# What machines have. Legalisation builds the operations above from these, which have no meaning
+# for a zero divisor, a count past the width, or a float that the integer type cannot hold.
+QUOTIENT = Opcode("quotient", "I I -> I", semantics.quotient)
+REMAINDER = Opcode("remainder", "I I -> I", np.fmod)
+MACHINE_SHL = Opcode("machine_shl", "I I -> I", semantics.shift_left)
+MACHINE_SHR = Opcode("machine_shr", "I I -> I", semantics.shift_right)
+TRUNCATE = Opcode("truncate", "F -> I", semantics.cast, converts=True)
+
+
+def _maths(name: str, function: Callable[..., Any] | None = None, arity: int = 1) -> Opcode:
+    return Opcode(name, "F " * arity + "-> F", semantics.rounded_once(function or vars(np)[name]))
+
+
+FMA = Opcode("fma", "F F F -> F", semantics.fma)
+FMIN, FMAX, FMOD, COPYSIGN = (_maths(n, arity=2) for n in ("fmin", "fmax", "fmod", "copysign"))
+POW, ARCTAN2, HYPOT = (_maths(n, arity=2) for n in ("power", "arctan2", "hypot"))
+FLOOR, CEIL, TRUNC, RINT = map(_maths, ("floor", "ceil", "trunc", "rint"))
+SQRT, CBRT, RSQRT = _maths("sqrt"), _maths("cbrt"), _maths("rsqrt", lambda x: 1 / np.sqrt(x))
+EXP, EXP2, EXPM1 = map(_maths, ("exp", "exp2", "expm1"))
+LOG, LOG2, LOG10, LOG1P = map(_maths, ("log", "log2", "log10", "log1p"))
+SIN, COS, TAN = map(_maths, ("sin", "cos", "tan"))
+ARCSIN, ARCCOS, ARCTAN = map(_maths, ("arcsin", "arccos", "arctan"))
+SINH, COSH, TANH = map(_maths, ("sinh", "cosh", "tanh"))
+ARCSINH, ARCCOSH, ARCTANH = map(_maths, ("arcsinh", "arccosh", "arctanh"))
+ERF, ERFC = _maths("erf", semantics.erf), _maths("erfc", semantics.erfc)
+
+# Topology. Units are numbered linearly; cubes along an `axis`.
+UNIT_POS = Opcode("unit_pos", "-> I", uniformity=Scope.UNIT)
+CUBE_POS = Opcode("cube_pos", "-> I", uniformity=Scope.CUBE)
+CUBE_COUNT = Opcode("cube_count", "-> I")
+
+# Memory: (offset in elements, mask, values...). Several values are neighbours, and `alignment`
+# then says what is known of their address, in bytes. Where the mask is false a load gives 0.
+LOAD = Opcode("load", "I bool -> E*", effects=Effect.READS)
+STORE = Opcode("store", "I bool E* ->", effects=Effect.WRITES)
+SHARED_ADDRESS = Opcode("shared_address", "I -> u32")
+
+# Records for the host, described by a `site`. Neither stops the unit.
+CHECK_BOUNDS = Opcode("check_bounds", "I* -> bool", effects=Effect.REPORTS)  # indices, extents
+REPORT = Opcode("report", "_* ->", effects=Effect.REPORTS)
+
+# (value, lane). A broadcast's lane is the same across the plane.
+PLANE_BROADCAST = Opcode("plane_broadcast", "A i32 -> A", convergence=Scope.PLANE)
+
+
+def _ordering(
+    name: str, operands: str = "", convergence: Scope = Scope.UNIT, feature: Feature | None = None
+) -> Opcode:
+    """An operation that no memory access may move across."""
+    effects = Effect.READS | Effect.WRITES | Effect.SYNCHRONISES
+    return Opcode(name, f"{operands} ->", None, effects, convergence, feature=feature)
+
+
+SYNC_PLANE = _ordering("sync_plane", "", Scope.PLANE)
+SYNC_CUBE = _ordering("sync_cube", "", Scope.CUBE)
+SYNC_STORAGE = _ordering("sync_storage", "", Scope.CUBE)
+SYNC_CLUSTER = _ordering("sync_cluster", "", Scope.CUBE, Feature.CLUSTERS)
+
+# (barrier number), with the count of `units` that take part.
+NAMED_SYNC = _ordering("named_sync", "i32", Scope.PLANE, Feature.NAMED_BARRIERS)
+NAMED_ARRIVE = _ordering("named_arrive", "i32", Scope.PLANE, Feature.NAMED_BARRIERS)
+
+# (shared address, then arrivals | bytes | a cube of the cluster | parity)
+BARRIER_INIT = _ordering("barrier_init", "u32 u32", feature=Feature.TRANSACTION_BARRIERS)
+BARRIER_ARRIVE = _ordering("barrier_arrive", "u32", feature=Feature.TRANSACTION_BARRIERS)
+BARRIER_EXPECT = _ordering("barrier_expect", "u32 u32", feature=Feature.TRANSACTION_BARRIERS)
+BARRIER_ARRIVE_AT = _ordering("barrier_arrive_at", "u32 u32", feature=Feature.CLUSTERS)
+BARRIER_WAIT = _ordering("barrier_wait", "u32 u32", feature=Feature.TRANSACTION_BARRIERS)
+FENCE_BARRIER_INIT = _ordering("fence_barrier_init", feature=Feature.TRANSACTION_BARRIERS)
+
+# (shared address, [barrier address,] coordinates outermost first), with a tensor map as
+# `source` or `destination`.
+BOX_LOAD = _ordering("box_load", "u32 u32 i32*", feature=Feature.TENSOR_MAPS)  # `multicast` mask
+BOX_STORE = _ordering("box_store", "u32 i32*", feature=Feature.TENSOR_MAPS)
+BOX_COMMIT = _ordering("box_commit", feature=Feature.TENSOR_MAPS)
+BOX_WAIT = _ordering("box_wait", feature=Feature.TENSOR_MAPS)  # leaves `pending` batches
+PREFETCH_MAP = _ordering("prefetch_map", feature=Feature.TENSOR_MAPS)
+FENCE_ASYNC = _ordering("fence_async", feature=Feature.TENSOR_MAPS)
+
+# (descriptor of A, descriptor of B, accumulate). The buffer is the accumulator, which the MMA
+# writes at some time up to the wait that covers it. So a wait counts as writing every accumulator.
+GROUP_MMA = _ordering("group_mma", "u64 u64 bool", Scope.GROUP, Feature.GROUP_MMA)
+MMA_FENCE = _ordering("mma_fence", "", Scope.GROUP, Feature.GROUP_MMA)
+MMA_COMMIT = _ordering("mma_commit", "", Scope.GROUP, Feature.GROUP_MMA)
+MMA_WAIT = _ordering("mma_wait", "", Scope.GROUP, Feature.GROUP_MMA)  # leaves `pending` batches
+
+# (address of this lane's row, two 16-bit values for each 8x8 matrix)
+STORE_MATRICES = _ordering("store_matrices", "u32 A*", Scope.PLANE, Feature.MATRIX_STORES)
+SET_REGISTERS = _ordering("set_registers", "", Scope.GROUP, Feature.REGISTER_BUDGETS)

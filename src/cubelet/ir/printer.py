@@ -1,0 +1,75 @@
+"""The IR as text."""
+
+from typing import Any
+
+from cubelet.ir import opcodes
+from cubelet.ir.nodes import Buffer, Constant, Kernel, Op, Param, Region, Site, Space, TensorMap, Value
+
+
+def to_text(kernel: Kernel) -> str:
+    return _Printer().kernel(kernel)
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.names: dict[object, str] = {}
+        self.lines: list[str] = []
+
+    def kernel(self, kernel: Kernel) -> str:
+        self.lines.append(
+            f"kernel {kernel.name} [{kernel.target.name}, cube_dim={kernel.cube_dim}, "
+            f"cluster_dim={kernel.cluster_dim}]"
+        )
+        self.lines += [f"  param {self.declare(param)}" for param in kernel.params]
+        for space in (Space.SHARED, Space.LOCAL):
+            self.lines += [f"  {self.declare(buffer)}" for buffer in kernel.buffers(space)]
+        self.region(kernel.body, "  ")
+        return "\n".join(self.lines) + "\n"
+
+    def name(self, item: Value | Buffer | TensorMap | Op) -> str:
+        if isinstance(item, Constant):
+            return f"{item.type}({item.number})"
+        if item not in self.names:
+            if isinstance(item, Op):
+                self.names[item] = f"^{len(self.names)}"
+            else:
+                sigil = "%" if isinstance(item, Value) else "@"
+                self.names[item] = f"{sigil}{item.name}{'.' * bool(item.name)}{len(self.names)}"
+        return self.names[item]
+
+    def declare(self, item: Value | Buffer | TensorMap) -> str:
+        if isinstance(item, Buffer):
+            description = f"{item.space.value} {item.element}[{item.count or ''}]"
+            description += f" align {item.alignment}"
+        elif isinstance(item, TensorMap):
+            description = f"map {item.element}{list(item.box)} swizzle {item.swizzle_bytes}"
+        elif isinstance(item, Param) and item.multiple_of > 1:
+            description = f"{item.type} multiple of {item.multiple_of}"
+        else:
+            description = item.type.name
+        return f"{self.name(item)}: {description}"
+
+    def attribute(self, value: Any) -> str:
+        if isinstance(value, Site):
+            return repr("".join(part if isinstance(part, str) else "{}" for part in value.parts))
+        return self.name(value) if isinstance(value, TensorMap) else repr(value)
+
+    def region(self, region: Region, indent: str) -> None:
+        for op in region:
+            results = ", ".join(map(self.declare, op.results))
+            words = [f"{results} ="] if results else []
+            words.append(op.opcode.name)
+            if op.regions or op.target:
+                words.append(self.name(op.target or op))
+            words.append(self.operands(op))
+            words += [f"{key}={self.attribute(value)}" for key, value in op.attributes.items()]
+            self.lines.append(indent + " ".join(filter(None, words)) + " {" * bool(op.regions))
+            for number, inner in enumerate(op.regions, 1):
+                self.region(inner, indent + "  ")
+                self.lines.append(indent + ("}" if number == len(op.regions) else "} else {"))
+
+    def operands(self, op: Op) -> str:
+        if op.opcode is opcodes.LOOP:
+            pairs = zip(op.params, op.operands, strict=True)
+            return ", ".join(f"{self.declare(p)} = {self.name(start)}" for p, start in pairs)
+        return ", ".join([*map(self.name, op.buffers), *map(self.name, op.operands)])

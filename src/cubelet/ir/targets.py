@@ -1,0 +1,78 @@
+"""What each target can do. Code asks these descriptions, never who made the hardware."""
+
+import enum
+import re
+from dataclasses import dataclass
+
+from cubelet.errors import ArgumentError
+
+
+class Feature(enum.Enum):
+    NAMED_BARRIERS = "named barriers"
+    CLUSTERS = "clusters"
+    TRANSACTION_BARRIERS = "transaction barriers"
+    TENSOR_MAPS = "tensor maps"
+    MATRIX_STORES = "matrix stores"
+    GROUP_MMA = "group MMA"
+    REGISTER_BUDGETS = "register budgets"
+    BF16_CASTS = "bf16 conversion instructions"
+    NAN_EXTREMES = "f32 min and max that propagate NaN"
+
+
+@dataclass(frozen=True)
+class Target:
+    """A kind of device, as the compiler sees it."""
+
+    backend: str
+    architecture: str = ""
+    plane_dim: int = 32
+    max_cube_dim: int = 1024
+    max_cube_count: tuple[int, int, int] = (2**31 - 1, 2**31 - 1, 2**31 - 1)
+    max_cluster_dim: int = 1
+    max_shared_bytes: int = 48 * 1024
+    max_local_bytes: int = 256 * 1024
+    forward_progress: bool = False  # a cube may wait for another
+    features: frozenset[Feature] = frozenset()
+
+    @property
+    def name(self) -> str:
+        return f"{self.backend}:{self.architecture}" if self.architecture else self.backend
+
+    def supports(self, *features: Feature) -> bool:
+        return self.features.issuperset(features)
+
+
+SIM = Target("sim", max_cluster_dim=8, max_shared_bytes=227 * 1024, features=frozenset(Feature))
+
+_CUDA_SHARED_KIB = {
+    70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227,
+    100: 227, 103: 227, 110: 227, 120: 99, 121: 99,
+}  # fmt: skip
+_CUDA_FEATURES_SINCE = {
+    Feature.NAMED_BARRIERS: 70,
+    Feature.BF16_CASTS: 80,
+    Feature.NAN_EXTREMES: 80,
+    Feature.CLUSTERS: 90,
+    Feature.TRANSACTION_BARRIERS: 90,
+    Feature.TENSOR_MAPS: 90,
+    Feature.MATRIX_STORES: 90,
+}
+_CUDA_FEATURES_ONLY_ON = {"sm_90a": {Feature.GROUP_MMA, Feature.REGISTER_BUDGETS}}
+
+
+def cuda(architecture: str) -> Target:
+    match = re.fullmatch(r"sm_(\d+)(a?)", architecture)
+    version = int(match[1]) if match else 0
+    if version not in _CUDA_SHARED_KIB or (architecture.endswith("a") and version < 90):
+        known = ", ".join(f"sm_{number}" for number in _CUDA_SHARED_KIB)
+        raise ArgumentError(f"unknown architecture {architecture!r}; expected sm_90a or {known}")
+    features = {feature for feature, since in _CUDA_FEATURES_SINCE.items() if version >= since}
+    return Target(
+        "cuda",
+        architecture,
+        max_cube_count=(2**31 - 1, 65535, 65535),
+        max_cluster_dim=8 if Feature.CLUSTERS in features else 1,
+        max_shared_bytes=_CUDA_SHARED_KIB[version] * 1024,
+        forward_progress=True,
+        features=frozenset(features | _CUDA_FEATURES_ONLY_ON.get(architecture, set())),
+    )

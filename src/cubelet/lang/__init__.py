@@ -1,0 +1,1 @@
+"""What kernels call. Each function here appends to the kernel being compiled."""

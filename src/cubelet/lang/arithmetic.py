@@ -1,0 +1,207 @@
+"""Python's operators on scalars, at least one of which has a type."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from cubelet import ir
+from cubelet.errors import CompileError
+from cubelet.ir import ScalarType
+from cubelet.ir import opcodes as op
+from cubelet.ir.types import BOOL, F32, I32, I64, U64, UNSIGNED
+from cubelet.lang import tracing
+from cubelet.lang.promotion import (
+    Literal,
+    Scalar,
+    common_type,
+    constant,
+    promote,
+    rounded,
+    type_name,
+)
+
+
+def compute(opcode: ir.Opcode, *operands: ir.Value, type: ScalarType | None = None) -> ir.Value:
+    return tracing.current().builder.compute(opcode, *operands, type=type)
+
+
+def cast(value: Scalar, type: ScalarType) -> ir.Value:
+    if isinstance(value, ir.Value):
+        return tracing.current().builder.cast(value, type)
+    return constant(value, type)
+
+
+def typed(value: Scalar) -> ir.Value:
+    return cast(value, common_type([value]))
+
+
+def _apply(opcode: ir.Opcode, type: ScalarType, *operands: Scalar) -> ir.Value:
+    return compute(opcode, *(cast(operand, type) for operand in operands))
+
+
+def _number_type(*operands: Scalar) -> ScalarType:
+    type = common_type(operands)
+    return I32 if type is BOOL else type
+
+
+def _integer_type(opcode: ir.Opcode, *operands: Scalar) -> ScalarType:
+    type = _number_type(*operands)
+    if type.is_float:
+        raise CompileError(f"`{opcode.name}` takes integers, not {type}; see cl.bitcast")
+    return type
+
+
+def on_numbers(opcode: ir.Opcode, *operands: Scalar) -> ir.Value:
+    return _apply(opcode, _number_type(*operands), *operands)
+
+
+def on_integers(opcode: ir.Opcode, *operands: Scalar) -> ir.Value:
+    return _apply(opcode, _integer_type(opcode, *operands), *operands)
+
+
+def on_bits(opcode: ir.Opcode, *operands: Scalar) -> ir.Value:
+    if common_type(operands) is BOOL:
+        return _apply(opcode, BOOL, *operands)
+    return on_integers(opcode, *operands)
+
+
+def on_floats(opcode: ir.Opcode, *operands: Scalar) -> ir.Value:
+    has_float = any(isinstance(x, ir.Value) and x.type.is_float for x in operands)
+    type = common_type(operands) if has_float else tracing.current().float_type
+    return _apply(opcode, type, *operands)
+
+
+def extreme(opcode: ir.Opcode, a: Scalar, b: Scalar) -> ir.Value:
+    if common_type([a, b]) is BOOL:
+        return on_bits(op.AND if opcode is op.MIN else op.OR, a, b)
+    return on_numbers(opcode, a, b)
+
+
+def truth(value: Scalar) -> ir.Value:
+    return cast(value, BOOL)
+
+
+def select(condition: Scalar, if_true: Scalar, if_false: Scalar) -> ir.Value:
+    type = common_type([if_true, if_false])
+    return compute(op.SELECT, truth(condition), cast(if_true, type), cast(if_false, type))
+
+
+def shift(opcode: ir.Opcode, value: Scalar, count: Scalar) -> ir.Value:
+    if isinstance(count, ir.Value) and isinstance(value, ir.Value) and count.type.is_integer:
+        try:
+            promote(value.type, count.type)
+        except CompileError:  # a count's sign says nothing about the result's
+            in_range = on_bits(op.AND, compare(op.LE, 0, count), compare(op.LT, count, 64))
+            count = cast(select(in_range, count, 64), value.type)
+    elif isinstance(count, int):
+        if count < 0:
+            raise CompileError("negative shift count")
+        count = min(count, 64)
+    return on_integers(opcode, value, count)
+
+
+def floor_divide(a: Scalar, b: Scalar) -> ir.Value:
+    return _divide(op.FLOOR_DIV, a, b)
+
+
+def modulo(a: Scalar, b: Scalar) -> ir.Value:
+    return _divide(op.MOD, a, b)
+
+
+def _divide(opcode: ir.Opcode, a: Scalar, b: Scalar) -> ir.Value:
+    type = _number_type(a, b)
+    if not type.is_float:
+        return _apply(opcode, type, a, b)
+    a, b = (cast(cast(operand, type), promote(type, F32)) for operand in (a, b))
+    truncated = compute(op.FMOD, a, b)
+    is_exact = compare(op.EQ, truncated, 0)
+    signs_differ = compute(op.XOR, compare(op.LT, truncated, 0), compare(op.LT, b, 0))
+    if opcode is op.MOD:
+        floored = select(signs_differ, compute(op.ADD, truncated, b), truncated)
+        return cast(select(is_exact, on_floats(op.COPYSIGN, 0.0, b), floored), type)
+    whole = compute(op.RINT, compute(op.DIV, compute(op.SUB, a, truncated), b))
+    whole = on_numbers(op.SUB, whole, select(is_exact, False, signs_differ))
+    ratio = compute(op.DIV, a, b)
+    return cast(select(compare(op.EQ, b, 0), ratio, compute(op.COPYSIGN, whole, ratio)), type)
+
+
+def power(base: Scalar, exponent: Scalar) -> ir.Value:
+    type = _number_type(base, exponent)
+    is_literal = not isinstance(exponent, ir.Value)
+    if type.is_float or (isinstance(exponent, int) and exponent < 0):
+        if is_literal and exponent == 2:
+            return on_floats(op.MUL, base, base)
+        return on_floats(op.POW, base, exponent)
+    square, exponent = cast(base, type), cast(exponent, type)
+    if type.is_signed:
+        fault_if(compare(op.LT, exponent, 0), "an integer is raised to a negative power")
+    bits = exponent.bits.bit_length() if isinstance(exponent, ir.Constant) else type.bits
+    # Unused squares overflow, which is no fault of the user's.
+    wrapping = UNSIGNED[type.bits]
+    square, result = cast(square, wrapping), cast(1, wrapping)
+    for bit in range(bits):
+        is_set = on_bits(op.AND, shift(op.SHR, exponent, bit), 1)
+        result = select(is_set, compute(op.MUL, result, square), result)
+        square = compute(op.MUL, square, square)
+    return cast(result, type)
+
+
+def compare(opcode: ir.Opcode, a: Scalar, b: Scalar) -> ir.Value:
+    """`a == b`, `a != b`, `a < b` or `a <= b`, exact where no one type holds both."""
+    if not isinstance(b, ir.Value):
+        return _compare_with_literal(partial(compare, opcode), typed(a), b)
+    if not isinstance(a, ir.Value):
+        return _compare_with_literal(lambda x, y: compare(opcode, y, x), b, a)
+    if a.type.is_integer and b.type.is_integer and a.type.is_signed != b.type.is_signed:
+        if U64 not in (a.type, b.type):
+            return _apply(opcode, I32 if max(a.type.bits, b.type.bits) < 32 else I64, a, b)
+        if_negative = compare(opcode, 0, 1) if a.type.is_signed else compare(opcode, 1, 0)
+        is_negative = compare(op.LT, a if a.type.is_signed else b, 0)
+        return select(is_negative, if_negative, _apply(opcode, U64, a, b))
+    type = common_type([a, b])
+    if type is BOOL and opcode in (op.LT, op.LE):
+        type = I32
+    integer = a.type if a.type.is_integer else b.type
+    if not type.is_float or not integer.is_integer or integer.bits <= type.precision:
+        return _apply(opcode, type, a, b)
+    # Rounding keeps order, so only a tie between the floats needs a second look.
+    is_tie = _apply(op.EQ, type, a, b)
+    is_tie_in_range = on_bits(op.AND, is_tie, compare(op.LT, cast(a, type), integer.highest + 1.0))
+    if_past_range = compare(opcode, 0, 1) if a.type.is_integer else compare(opcode, 1, 0)
+    rounded_answer = select(is_tie, if_past_range, _apply(opcode, type, a, b))
+    return select(is_tie_in_range, _apply(opcode, integer, a, b), rounded_answer)
+
+
+def _compare_with_literal(
+    relation: Callable[[Scalar, Scalar], ir.Value], value: ir.Value, literal: Literal
+) -> ir.Value:
+    type = value.type
+    if type.is_float:
+        return relation(value, rounded(literal, type))
+    if literal != literal:
+        return relation(rounded(0, F32), rounded(literal, F32))
+    if_below, if_above = (relation(constant(x, I32), constant(1 - x, I32)) for x in (0, 1))
+    if not type.lowest <= literal <= type.highest:
+        return if_below if literal > 0 else if_above
+    floor = constant(math.floor(literal), type)
+    if literal == floor.number:
+        return relation(value, floor)
+    return select(compare(op.LE, value, floor), if_below, if_above)
+
+
+def bitcast(value: ir.Value, type: ScalarType) -> ir.Value:
+    for side in (value.type, type):
+        if side is BOOL or side.is_index:
+            raise CompileError(f"{type_name(side)} has no fixed bits; cast it to cl.i32 or cl.u8")
+    if value.type.bits != type.bits:
+        raise CompileError(f"a bit cast needs types of one width, not {value.type} and {type}")
+    return compute(op.BITCAST, value, type=type)
+
+
+def fault_if(condition: ir.Value, *message: str | ir.Value) -> None:
+    """Records a fault, which the host raises as a `KernelError`. The unit goes on."""
+    parts = tuple(part if isinstance(part, str) else ir.Field() for part in message)
+    values = [part for part in message if isinstance(part, ir.Value)]
+    with tracing.current().builder.when(condition):
+        if condition != ir.Constant(BOOL, False):
+            tracing.emit(op.REPORT, *values, site=ir.Site("fault", parts))

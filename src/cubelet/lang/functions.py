@@ -1,0 +1,108 @@
+"""`@cl.func`, and the annotations that parameters and fields may carry."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import linecache
+import sys
+from collections.abc import Callable, Mapping
+from types import FunctionType, MethodType
+from typing import Annotated, Any, TypeAlias, TypeVar, cast, get_args, get_origin
+
+from cubelet.errors import ArgumentError, CompileError
+from cubelet.lang import tracing
+
+_T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+COMPILE_TIME = "compile time"
+Const: TypeAlias = Annotated[_T, COMPILE_TIME]
+
+
+class DeviceFunction:
+    """A function whose body is compiled into each kernel that calls it."""
+
+    def __init__(self, function: Callable[..., Any], enclosing: Mapping[str, Any]) -> None:
+        if not isinstance(function, FunctionType):
+            raise ArgumentError(f"expected a function made by def or lambda, got {function!r}")
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self.signature = inspect.signature(function, follow_wrapped=False)
+        # Read now: the file may be edited before the first launch.
+        linecache.checkcache(function.__code__.co_filename)
+        self.source_lines = linecache.getlines(function.__code__.co_filename, function.__globals__)
+        self.syntax: object = None  # the front end parses on first use
+        self.annotations = {
+            name: resolve_annotation(annotation, function.__globals__, enclosing)
+            for name, annotation in function.__annotations__.items()
+        }
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if tracing.is_compiling():
+            return tracing.current().inline(self, args, kwargs)
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<cl.func {self.function.__qualname__}>"
+
+
+def func(function: _F) -> _F:
+    """Marks a function or method that may branch and loop on run-time values.
+
+    Outside a kernel it runs as plain Python.
+    """
+    if isinstance(function, (staticmethod, classmethod)):
+        return cast(_F, type(function)(func(function.__func__)))
+    is_nested = tracing.is_compiling() and not isinstance(function, FunctionType)
+    if is_nested or isinstance(function, DeviceFunction):  # it is device code already
+        return function
+    return cast(_F, DeviceFunction(function, sys._getframe(1).f_locals))
+
+
+def resolve_annotation(
+    annotation: Any, module: dict[str, Any], enclosing: Mapping[str, Any] | None = None
+) -> Any:
+    """An annotation as an object, also under `from __future__ import annotations`."""
+    if not isinstance(annotation, str):
+        return annotation
+    try:
+        return eval(annotation, module, enclosing)
+    except NameError:
+        # Such names are for type checkers: a class defined later, or an import that never runs.
+        outermost = annotation.partition("[")[0].rpartition(".")[2]
+        return Const[Any] if outermost == "Const" else None
+
+
+def is_const(annotation: Any) -> bool:
+    return get_origin(annotation) is Annotated and COMPILE_TIME in get_args(annotation)
+
+
+@functools.lru_cache(maxsize=1024)
+def field_annotations(cls: type) -> dict[str, Any]:
+    """The annotations of a class and its bases."""
+    annotations = {}
+    for base in reversed(cls.__mro__):
+        module = getattr(sys.modules.get(base.__module__), "__dict__", {})
+        for name, annotation in getattr(base, "__annotations__", {}).items():
+            text = getattr(annotation, "__forward_arg__", annotation)  # NamedTuple wraps strings
+            annotations[name] = resolve_annotation(text, module)
+    return annotations
+
+
+def compile_time_int(value: Any, what: str, lowest: int = 0, highest: int | None = None) -> int:
+    """`value` as an int, for shapes, counts and other things that the compiler must know."""
+    try:
+        number: int = value.__index__()
+    except (CompileError, AttributeError):
+        raise CompileError(
+            f"{what} must be an integer known at compile time, not {value!r}; "
+            "a kernel parameter can be annotated cl.Const[int]"
+        ) from None
+    if number < lowest or (highest is not None and number > highest):
+        limits = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
+        raise CompileError(f"{what} must be {limits}, not {number}")
+    return number

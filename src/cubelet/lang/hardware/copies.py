@@ -1,0 +1,115 @@
+"""Moving tiles: boxes between global and shared memory, and 8x8 matrices out of registers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cubelet import ir
+from cubelet.errors import ArgumentError, CompileError
+from cubelet.ir import opcodes as op
+from cubelet.lang import tracing
+from cubelet.lang.dtypes import i32
+from cubelet.lang.functions import compile_time_int
+from cubelet.lang.hardware.barriers import TransactionBarrier
+from cubelet.lang.tensors import Tensor
+from cubelet.lang.values import DType
+
+
+@dataclass(frozen=True, eq=False)
+class TensorMap:
+    """A kernel argument through which the copy engine moves boxes of `tensor`.
+
+    The tensor's last axis has unit stride; its address and other strides are multiples of 16
+    bytes. A box lies in shared memory row-major, swizzled if `swizzle_bytes` is 32, 64 or 128.
+    """
+
+    tensor: Any
+    box: tuple[int, ...]
+    swizzle_bytes: int = 0
+
+    def __post_init__(self) -> None:
+        if self.swizzle_bytes not in (0, 32, 64, 128):
+            raise ArgumentError(f"swizzle_bytes must be 0, 32, 64 or 128, not {self.swizzle_bytes}")
+        if not 1 <= len(self.box) <= 5 or not all(1 <= side <= 256 for side in self.box):
+            raise ArgumentError(f"a box has 1 to 5 sides, each from 1 to 256, not {self.box}")
+
+    @property
+    def dtype(self) -> DType:
+        return DType.of(self._param.element)
+
+    def load(
+        self,
+        destination: Tensor,
+        corner: Sequence[Any],
+        barrier: TransactionBarrier,
+        *,
+        multicast: bool = False,
+    ) -> None:
+        """Starts to copy the box at `corner`, with zeros past the edges; `barrier` gets its bytes.
+
+        With `multicast`, every cube of the cluster gets the box and the bytes.
+        """
+        cluster_dim = tracing.in_kernel().cluster_dim
+        mask = (1 << cluster_dim) - 1 if multicast and cluster_dim > 1 else 0
+        addresses = self._address(destination), barrier.address.ir
+        tracing.emit(op.BOX_LOAD, *addresses, *self._corner(corner), source=self._param, multicast=mask)
+
+    def store(self, source: Tensor, corner: Sequence[Any]) -> None:
+        """Starts to copy a box to `corner`, dropping what is past the edges."""
+        tracing.emit(op.BOX_STORE, self._address(source), *self._corner(corner), destination=self._param)
+
+    def prefetch(self) -> None:
+        """Warms the copy engine's cache with this map."""
+        tracing.emit(op.PREFETCH_MAP, source=self._param)
+
+    @property
+    def _param(self) -> ir.TensorMap:
+        if not isinstance(self.tensor, ir.TensorMap):
+            raise CompileError("make a TensorMap on the host, and pass it to the kernel")
+        return self.tensor
+
+    def _corner(self, corner: Sequence[Any]) -> list[ir.Value]:
+        if len(corner) != len(self.box):
+            raise CompileError(f"this map takes {len(self.box)} coordinates, not {len(corner)}")
+        return [i32(coordinate).ir for coordinate in corner]
+
+    def _address(self, tile: Tensor) -> ir.Value:
+        if tile.dtype is not self.dtype:
+            raise CompileError(f"{tile!r} cannot hold a box of {self.dtype.name}")
+        alignment = max(8 * self.swizzle_bytes, 128)  # the swizzle repeats every eight rows
+        tile.buffer.alignment = max(tile.buffer.alignment, alignment)
+        return tile.address.ir
+
+
+def commit_stores() -> None:
+    """Closes this unit's batch of box stores."""
+    tracing.emit(op.BOX_COMMIT)
+
+
+def wait_stores(pending: int = 0) -> None:
+    """Waits until all but this unit's newest `pending` batches have read their shared memory."""
+    tracing.emit(op.BOX_WAIT, pending=compile_time_int(pending, "pending"))
+
+
+def fence_async() -> None:
+    """Makes this unit's writes to shared memory visible to the copy engine and to group MMA."""
+    tracing.emit(op.FENCE_ASYNC)
+
+
+def swizzle(row: Any, column: Any, dtype: DType, swizzle_bytes: int = 128) -> Any:
+    """The column at which a swizzled tile with rows of `swizzle_bytes` keeps (row, column)."""
+    if not swizzle_bytes:
+        return column
+    chunks_per_row, rows_per_step = swizzle_bytes // 16, 128 // swizzle_bytes
+    return column ^ (row // rows_per_step % chunks_per_row * (16 // dtype.itemsize))
+
+
+def store_matrices(row: Tensor, values: Sequence[Any]) -> None:
+    """A plane stores one, two or four 8x8 matrices of 16-bit elements to shared memory.
+
+    Lane `8 i + r` names where row `r` of matrix `i` starts. Lane `l` gives two values for each
+    matrix: those of row `l // 4`, columns `2 (l % 4)` and the next.
+    """
+    if row.dtype.bits != 16 or len(values) not in (2, 4, 8):
+        raise CompileError("store_matrices takes a 16-bit tensor and 2, 4 or 8 values")
+    tracing.emit(op.STORE_MATRICES, row.address.ir, *(row.dtype(value).ir for value in values))

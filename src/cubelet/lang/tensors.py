@@ -1,0 +1,315 @@
+"""Tensors and their views. A view is arithmetic on an offset; only its elements touch memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cubelet import ir
+from cubelet.errors import CompileError
+from cubelet.ir import opcodes as op
+from cubelet.ir.types import BOOL, I64, U32
+from cubelet.lang import arithmetic, maths, tracing
+from cubelet.lang.functions import Const, compile_time_int
+from cubelet.lang.sequences import DeviceSequence
+from cubelet.lang.values import DType, Line, Value, describe, is_run_time, resolved, unwrap
+
+MAX_LINE_WIDTH = 64
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tensor(DeviceSequence):
+    """An array in global, shared or local memory. It indexes like a NumPy array."""
+
+    buffer: ir.Buffer
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]  # in elements
+    offset: Any = 0
+    is_valid: Any = True  # false in a view that a stray index made
+    line_width: Const[int] = 0  # 0 if the elements are scalars
+    lane_stride: Any = 1
+    # If set, an offset is a row-major position in this tensor, not a place in the buffer.
+    base: Tensor | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return DType.of(self.buffer.element)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    @property
+    def T(self) -> Tensor:  # noqa: N802
+        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+
+    @property
+    def flat(self) -> Tensor:
+        """All elements along one axis, in row-major order."""
+        if self.ndim == 1:
+            return self
+        if self._is_known_contiguous():
+            return replace(self, shape=(self.size,), strides=(self.line_width or 1,))
+        scalars = self._scalars()
+        flat = Tensor(self.buffer, (scalars.size,), (1,), is_valid=self.is_valid, base=scalars)
+        return flat._grouped(self.line_width) if self.line_width else flat
+
+    @property
+    def address(self) -> Value:
+        """Where a view of shared memory starts, in bytes, as `cl.hardware` takes it."""
+        if self.buffer.space is not ir.Space.SHARED or self.base:
+            raise CompileError(f"{self!r} is not a strided view of shared memory")
+        offset = _as_index(self.offset)
+        address = tracing.emit(op.SHARED_ADDRESS, offset, results=[U32], buffers=[self.buffer])
+        return Value.of(address.result)
+
+    def lines(self, width: int) -> Tensor:
+        """A view whose elements are lines of `width` neighbours on the last axis."""
+        width = compile_time_int(width, "a line's width", 1, MAX_LINE_WIDTH)
+        if self.line_width or not self.shape:
+            raise CompileError(f"{self!r} has no last axis of scalars to cut into lines")
+        _require_divisible(self.shape[-1], width)
+        return self._grouped(width)
+
+    def get(self, index: Any, default: Any = 0) -> Any:
+        """The element at `index`, or `default` if that is past an edge."""
+        element = self._element(index, is_checked=False)
+        return maths.select(element.is_valid, element._load(), self.dtype(default))
+
+    def __getitem__(self, key: Any) -> Any:
+        view = self._view(key, is_checked=True)
+        return view if view.shape or Ellipsis in map(_if_plain, _as_tuple(key)) else view._load()
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        element = self._element(key, is_checked=True)
+        value = self.dtype(value)
+        if isinstance(value, Line) and len(value) != self.line_width:
+            advice = f"store it through .lines({len(value)})"
+            raise CompileError(f"{value!r} does not fit an element of {self!r}; {advice}")
+        lanes = value.lanes if isinstance(value, Line) else [value] * (self.line_width or 1)
+        remaining = iter(lanes)
+        for offset, count in element._runs():
+            values = [next(remaining).ir for _ in range(count)]
+            tracing.emit(op.STORE, offset, element._mask(), *values, buffers=[self.buffer])
+
+    def length(self) -> Any:
+        if not self.shape:
+            raise CompileError("a tensor with no axes has no length")
+        return self.shape[0]
+
+    def item(self, position: Any) -> Any:
+        return self[position]
+
+    def __bool__(self) -> bool:
+        raise CompileError("a tensor is neither true nor false; index it, or test `is not None`")
+
+    def __eq__(self, other: object) -> bool:
+        if other is None or isinstance(other, str):
+            return False
+        raise CompileError("tensors do not compare; index them first")
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def __repr__(self) -> str:
+        name = f" `{self.buffer.name}`" if self.buffer.name else ""
+        lines = f" in lines of {self.line_width}" if self.line_width else ""
+        return f"the {self.ndim}-axis {self.dtype.name} tensor{name}{lines}"
+
+    def _grouped(self, width: int) -> Tensor:
+        return replace(
+            self,
+            shape=(*self.shape[:-1], self.shape[-1] // width),
+            strides=(*self.strides[:-1], self.strides[-1] * width),
+            line_width=width,
+            lane_stride=self.strides[-1],
+        )
+
+    def _scalars(self) -> Tensor:
+        """The same elements, with the lanes of a line as one more axis."""
+        if not self.line_width:
+            return self
+        shape, strides = (*self.shape, self.line_width), (*self.strides, self.lane_stride)
+        return replace(self, shape=shape, strides=strides, line_width=0)
+
+    def _is_known_contiguous(self) -> bool:
+        scalars = self._scalars()
+        if any(map(is_run_time, scalars.shape + scalars.strides)):
+            return False
+        return scalars.strides == row_major_strides(scalars.shape)
+
+    def _element(self, key: Any, is_checked: bool) -> Tensor:
+        element = self._view(key, is_checked)
+        if element.shape:
+            raise CompileError(
+                f"this needs one element of {self!r}, which takes {self.ndim} integer indices"
+            )
+        return element
+
+    def _view(self, key: Any, is_checked: bool) -> Tensor:
+        axes = iter(zip(self.shape, self.strides, strict=True))
+        offset, shape, strides, indices, extents = self.offset, [], [], [], []
+        for entry in self._one_entry_per_axis(key):
+            extent, stride = (1, 0) if entry is None else next(axes)
+            if entry is None or isinstance(entry, slice):
+                start, count, step = _clamp(entry or slice(None), extent)
+                shape.append(count)
+                strides.append(stride * step)
+            else:
+                indices.append(_from_end(_integer(entry), extent))
+                extents.append(extent)
+                start = indices[-1]
+                if isinstance(start, Value):
+                    start = Value.of(_as_index(start))
+            offset = offset + start * stride
+        is_inside = self._contains(indices, extents, is_checked)
+        is_valid = self.is_valid & is_inside
+        return replace(
+            self, shape=tuple(shape), strides=tuple(strides), offset=offset, is_valid=is_valid
+        )
+
+    def _one_entry_per_axis(self, key: Any) -> list[Any]:
+        entries = [resolved(entry) for entry in _as_tuple(key)]
+        plain = [_if_plain(entry) for entry in entries]
+        missing = self.ndim - len(entries) + plain.count(None) + plain.count(Ellipsis)
+        if missing < 0 or plain.count(Ellipsis) > 1:
+            raise CompileError(f"too many indices for {self!r}")
+        gap = plain.index(Ellipsis) if Ellipsis in plain else len(entries)
+        return [*entries[:gap], *[slice(None)] * missing, *entries[gap + 1 :]]
+
+    def _contains(self, indices: list[Any], extents: list[Any], is_checked: bool) -> Any:
+        is_known = not any(map(is_run_time, indices + extents))
+        if is_known and all(0 <= i < n for i, n in zip(indices, extents, strict=True)):
+            return True
+        if not is_checked:
+            is_inside = True
+            for position, extent in zip(indices, extents, strict=True):
+                is_inside = is_inside & (position >= 0) & (position < extent)
+            return is_inside
+        # Compare in 64 bits where narrowing could bring a stray index back inside.
+        type = tracing.current().index_type
+        scalars = [unwrap(number) for number in indices + extents]
+        if not all(type.holds(arithmetic.common_type([x]).highest) for x in scalars):
+            type = I64
+        fields: list[str | ir.Field] = [ir.Field(), ", "] * len(indices)
+        index = ("(", *fields[:-1], ")") if len(indices) > 1 else fields[:1]
+        shape = ("(", *fields[:-1], ")" if len(indices) > 1 else ",)")
+        whose = "shape" if len(indices) == self.ndim else "indexed axes of shape"
+        name = f"`{self.buffer.name}`" if self.buffer.name else "a tensor"
+        parts = ("index ", *index, f" is out of bounds for {name} with {whose} ", *shape)
+        operands = [arithmetic.cast(scalar, type) for scalar in scalars]
+        check = tracing.emit(op.CHECK_BOUNDS, *operands, results=[BOOL], site=ir.Site("fault", parts))
+        return Value.of(check.result)
+
+    def _load(self) -> Any:
+        lanes: list[Value] = []
+        for offset, count in self._runs():
+            results = [self.buffer.element] * count
+            load = tracing.emit(op.LOAD, offset, self._mask(), results=results, buffers=[self.buffer])
+            lanes += map(Value.of, load.results)
+        return Line(tuple(lanes)) if self.line_width else lanes[0]
+
+    def _mask(self) -> ir.Value:
+        return arithmetic.truth(unwrap(self.is_valid))
+
+    def _runs(self) -> list[tuple[ir.Value, int]]:
+        """Where this element's lanes lie, as (offset in the buffer, count of neighbours)."""
+        width = self.line_width or 1
+        if not self.base and not is_run_time(self.lane_stride) and self.lane_stride == 1:
+            return [(_as_index(self.offset), width)]
+        offsets = (self.offset + lane * self.lane_stride for lane in range(width))
+        return [(_as_index(self._in_buffer(offset)), 1) for offset in offsets]
+
+    def _in_buffer(self, offset: Any) -> Any:
+        if self.base is None:
+            return offset
+        position, offset = offset, self.base.offset
+        for axis in reversed(range(self.base.ndim)):
+            extent = maths.maximum(self.base.shape[axis], 1)
+            position, coordinate = divmod(position, extent) if axis else (0, position)
+            offset = offset + coordinate * self.base.strides[axis]
+        return self.base._in_buffer(offset)
+
+
+def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _as_tuple(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def _if_plain(entry: Any) -> Any:
+    """`None` and `...` as they are, and 0 for the rest, whose `==` would emit code."""
+    return entry if entry is None or entry is Ellipsis else 0
+
+
+def _as_index(value: Any) -> ir.Value:
+    return arithmetic.cast(unwrap(value), tracing.current().index_type)
+
+
+def _integer(entry: Any) -> Any:
+    if isinstance(entry, Value):
+        if entry.dtype.is_integer:
+            return entry
+    elif hasattr(entry, "__index__") and not isinstance(entry, (bool, Line)):
+        return entry.__index__()
+    raise CompileError(f"a tensor index is an integer or a slice, not {describe(entry)}")
+
+
+def _from_end(index: Any, extent: Any) -> Any:
+    return index + extent if isinstance(index, int) and index < 0 else index
+
+
+def _clamp(span: slice, extent: Any) -> tuple[Any, Any, Any]:
+    """The start, length and step of a slice."""
+    start, stop, step = (
+        None if bound is None else _integer(resolved(bound))
+        for bound in (span.start, span.stop, span.step)
+    )
+    if step is None and start is None and stop is None:
+        return 0, extent, 1
+    if not any(isinstance(number, Value) for number in (start, stop, step, extent)):
+        positions = range(extent)[start:stop:step]
+        return positions.start, len(positions), positions.step
+    index = DType.of(tracing.current().index_type)
+    step = 1 if step is None else step
+    if is_run_time(step):
+        arithmetic.fault_if((step == 0).ir, "slice step cannot be zero")
+        step = index(step)
+    elif (step := int(step)) == 0:
+        raise CompileError("slice step cannot be zero")
+    is_forward = step > 0
+    low = maths.select(is_forward, 0, -1)
+    high = extent + low
+
+    def clamped(bound: Any, if_absent: Any) -> Any:
+        if bound is None:
+            return if_absent
+        if isinstance(bound, int):
+            limit = index.element.highest
+            bound = _from_end(max(min(bound, limit), -limit), extent)
+        return maths.select(bound < low, low, maths.select(bound > high, high, index(bound)))
+
+    start = clamped(start, maths.select(is_forward, low, high))
+    stop = clamped(stop, maths.select(is_forward, high, low))
+    count = stop - start if isinstance(step, int) and step == 1 else -((start - stop) // step)
+    return start, maths.maximum(count, 0), step
+
+
+def _require_divisible(extent: Any, width: int) -> None:
+    trace = tracing.current()
+    message = f"lines of {width} do not divide a last axis of length "
+    if not is_run_time(extent):
+        if extent % width:
+            raise CompileError(f"{message}{int(extent)}")
+    elif isinstance(extent.ir, ir.Param) and trace.is_unconditional():
+        trace.divisibilities.append(tracing.Divisibility(extent.ir, width, trace.builder.locate()))
+    else:
+        arithmetic.fault_if((extent % width != 0).ir, message, extent.ir)

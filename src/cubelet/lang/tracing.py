@@ -1,0 +1,82 @@
+"""The compilation in progress on this thread."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, NoReturn
+
+from cubelet import ir
+from cubelet.errors import CompileError, Location, UnsupportedError
+from cubelet.ir import types
+
+
+class Divisibility(NamedTuple):
+    """A condition on an argument's length that each launch must check."""
+
+    param: ir.Param
+    divisor: int
+    location: Location | None
+
+
+def _outside_a_kernel(*args: object) -> NoReturn:
+    raise CompileError("this has a meaning only inside a @cl.kernel function")
+
+
+@dataclass
+class Trace:
+    target: ir.Target
+    builder: ir.Builder
+    index_type: ir.ScalarType = types.INDEX[32]
+    float_type: ir.ScalarType = types.F32
+    cube_dim: tuple[int, int, int] = (1, 1, 1)
+    cluster_dim: int = 1
+    # Under `kernel.over`, how many units run along each axis.
+    extents: tuple[ir.Value, ...] | None = None
+    divisibilities: list[Divisibility] = field(default_factory=list)
+    # The front end supplies these: one compiles a marked function's body in place, and the other
+    # says whether every unit is sure to reach the current statement.
+    inline: Callable[..., Any] = _outside_a_kernel
+    is_unconditional: Callable[[], bool] = _outside_a_kernel
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+
+# Constants fold without emitting anything, so `cl.f32(1) / 3` also works on the host.
+_HOST = Trace(ir.targets.SIM, ir.Builder([], locate=_outside_a_kernel))
+_current: ContextVar[Trace] = ContextVar("trace", default=_HOST)
+current = _current.get
+
+
+def is_compiling() -> bool:
+    return current() is not _HOST
+
+
+def in_kernel() -> Trace:
+    return current() if is_compiling() else _outside_a_kernel()
+
+
+def emit(opcode: ir.Opcode, *operands: ir.Value, **options: Any) -> ir.Op:
+    """Appends an operation, if the target has it and this kind of launch allows it."""
+    trace = in_kernel()
+    if opcode.feature and not trace.target.supports(opcode.feature):
+        raise UnsupportedError(f"{trace.target.name} has no {opcode.feature.value}")
+    if opcode.convergence is not ir.Scope.UNIT:
+        require_cubes(f"`{opcode.name}`")
+    return trace.builder.emit(opcode, *operands, **options)
+
+
+def require_cubes(what: str) -> None:
+    if in_kernel().extents is not None:
+        raise CompileError(
+            f"{what} needs units that work together, but kernel.over() launches independent ones; "
+            "launch with kernel[cube_count, cube_dim]"
+        )

@@ -1,0 +1,331 @@
+"""What kernel code holds: run-time scalars, lines, and the types that make them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from cubelet import ir
+from cubelet.errors import CompileError
+from cubelet.ir import opcodes as op
+from cubelet.ir import types
+from cubelet.lang import arithmetic, tracing
+from cubelet.lang.promotion import Scalar, type_name
+
+_Binary = Callable[[Any, Any], Any]
+
+
+def _forward(on_host: _Binary, on_device: Callable[..., ir.Value]) -> _Binary:
+    def method(a: Any, b: Any) -> Any:
+        a, b = resolved(a), resolved(b)
+        if not isinstance(a, Operand) and not isinstance(b, Operand):
+            return on_host(a, b)
+        if not (is_numeric(a) and is_numeric(b)):
+            return NotImplemented
+        return lanewise(on_device, a, b)
+
+    return method
+
+
+def _both_ways(on_host: _Binary, on_device: Callable[..., ir.Value]) -> tuple[_Binary, _Binary]:
+    method = _forward(on_host, on_device)
+    return method, lambda self, other: method(other, self)
+
+
+def _unary(on_host: Callable[[Any], Any], on_device: Callable[..., ir.Value]) -> Callable[..., Any]:
+    def method(self: Any) -> Any:
+        value = resolved(self)
+        return lanewise(on_device, value) if isinstance(value, Operand) else on_host(value)
+
+    return method
+
+
+class Operand:
+    """Python's operators, for everything that stands for numbers on the device."""
+
+    __slots__ = ()
+    __array_ufunc__ = None  # NumPy scalars then leave `np.float32(2) * value` to us
+
+    __add__, __radd__ = _both_ways(operator.add, partial(arithmetic.on_numbers, op.ADD))
+    __sub__, __rsub__ = _both_ways(operator.sub, partial(arithmetic.on_numbers, op.SUB))
+    __mul__, __rmul__ = _both_ways(operator.mul, partial(arithmetic.on_numbers, op.MUL))
+    __truediv__, __rtruediv__ = _both_ways(operator.truediv, partial(arithmetic.on_floats, op.DIV))
+    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv, arithmetic.floor_divide)
+    __mod__, __rmod__ = _both_ways(operator.mod, arithmetic.modulo)
+    __pow__, __rpow__ = _both_ways(operator.pow, arithmetic.power)
+    __and__, __rand__ = _both_ways(operator.and_, partial(arithmetic.on_bits, op.AND))
+    __or__, __ror__ = _both_ways(operator.or_, partial(arithmetic.on_bits, op.OR))
+    __xor__, __rxor__ = _both_ways(operator.xor, partial(arithmetic.on_bits, op.XOR))
+    __lshift__, __rlshift__ = _both_ways(operator.lshift, partial(arithmetic.shift, op.SHL))
+    __rshift__, __rrshift__ = _both_ways(operator.rshift, partial(arithmetic.shift, op.SHR))
+    __lt__, __gt__ = _both_ways(operator.lt, partial(arithmetic.compare, op.LT))
+    __le__, __ge__ = _both_ways(operator.le, partial(arithmetic.compare, op.LE))
+    __eq__ = _forward(operator.eq, partial(arithmetic.compare, op.EQ))
+    __ne__ = _forward(operator.ne, partial(arithmetic.compare, op.NE))
+    __neg__ = _unary(operator.neg, partial(arithmetic.on_numbers, op.NEG))
+    __abs__ = _unary(operator.abs, partial(arithmetic.on_numbers, op.ABS))
+    __invert__ = _unary(operator.invert, partial(arithmetic.on_bits, op.NOT))
+    __pos__ = _unary(operator.pos, lambda value: value)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is not None:
+            raise CompileError("round() takes no digits in a kernel; scale, then use cl.rint")
+        return self._to_integer(round, op.RINT)
+
+    def __floor__(self) -> Any:
+        return self._to_integer(np.floor, op.FLOOR)
+
+    def __ceil__(self) -> Any:
+        return self._to_integer(np.ceil, op.CEIL)
+
+    def __trunc__(self) -> Any:
+        return self._to_integer(np.trunc, None)
+
+    def _to_integer(self, on_host: Callable[[Any], Any], rounding: ir.Opcode | None) -> Any:
+        def on_device(value: ir.Value) -> ir.Value:
+            if value.type.is_integer:
+                return value
+            if rounding and value.type.is_float:
+                value = arithmetic.compute(rounding, value)
+            return arithmetic.cast(value, tracing.current().index_type)
+
+        return _unary(lambda number: int(on_host(number)), on_device)(self)
+
+    def known(self, advice: str) -> Any:
+        """The number that this stands for, which Python itself has asked for."""
+        value = resolved(self)
+        if isinstance(value, Value) and isinstance(value.ir, ir.Constant):
+            return value.ir.number
+        if isinstance(value, Operand):
+            raise CompileError(f"Python needs the value of {value!r} at compile time; {advice}")
+        return value
+
+    def __bool__(self) -> bool:
+        return bool(self.known("mark a function that branches on one with @cl.func"))
+
+    def __index__(self) -> int:
+        advice = "loop with cl.unroll, annotate a parameter cl.Const[int], or index a cl.local"
+        return operator.index(self.known(advice))
+
+    def __int__(self) -> int:
+        return int(self.known("cast it with cl.i32(value)"))
+
+    def __float__(self) -> float:
+        return float(self.known("use Cubelet's maths and casts, such as cl.sqrt and cl.f32"))
+
+    def __hash__(self) -> int:
+        return hash(self.known("a run-time value cannot be a key"))
+
+
+class Value(Operand):
+    """A typed scalar. Each unit has its own."""
+
+    __slots__ = ("ir",)
+    ir: ir.Value
+
+    @classmethod
+    def of(cls, value: ir.Value) -> Self:
+        self = object.__new__(cls)
+        self.ir = value
+        return self
+
+    @property
+    def dtype(self) -> DType:
+        return DType.of(self.ir.type)
+
+    def __repr__(self) -> str:
+        if isinstance(self.ir, ir.Constant):
+            return f"{self.dtype!r}({self.ir.number})"
+        return f"a run-time {type_name(self.ir.type)}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Line(Operand):
+    """A short vector, with lane-wise arithmetic."""
+
+    lanes: tuple[Value, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.lanes[0].dtype
+
+    def __len__(self) -> int:
+        return len(self.lanes)
+
+    def __iter__(self) -> Iterator[Value]:
+        return iter(self.lanes)
+
+    def __getitem__(self, lane: Any) -> Any:
+        if isinstance(lane, slice):
+            return line(*self.lanes[lane])
+        result: Any = 0
+        for is_chosen, value in zip(self._choose(lane), self.lanes, strict=True):
+            result = lanewise(arithmetic.select, is_chosen, value, result)
+        return self.dtype(result)
+
+    def replace(self, lane: Any, value: Any) -> Line:
+        """A copy with one lane changed, which is what `v[lane] = value` gives `v`."""
+        return lanewise(arithmetic.select, line(*self._choose(lane)), self.dtype(value), self)  # type: ignore[no-any-return]
+
+    def _choose(self, lane: Any) -> list[Any]:
+        position = unwrap(lane)
+        if isinstance(position, int):
+            if not -len(self) <= position < len(self):
+                raise CompileError(f"lane {position} is outside a line of {len(self)}")
+            return [number == position % len(self) for number in range(len(self))]
+        if isinstance(position, float) or not position.type.is_integer:
+            raise CompileError(f"a lane is an integer, not {lane!r}")
+        is_stray = unwrap((lane < 0) | (lane >= len(self)))
+        message = f" is out of bounds for a line of shape ({len(self)},)"
+        arithmetic.fault_if(arithmetic.truth(is_stray), "index ", position, message)
+        return [lane == number for number in range(len(self))]
+
+    def sum(self) -> Any:
+        return reduce(operator.add, self.lanes)
+
+    def __bool__(self) -> bool:
+        raise CompileError("a line is neither true nor false; use any(), all() or cl.select")
+
+    def __repr__(self) -> str:
+        return f"a line of {len(self)} {self.dtype.name}"
+
+
+def line(*values: Any) -> Line:
+    """A line of the given scalars, or of one sequence of them, in their common type."""
+    if len(values) == 1 and not is_numeric(values[0]):
+        values = tuple(values[0])
+    if not values:
+        raise CompileError("a line needs at least one lane")
+    scalars = [unwrap(value) for value in values]
+    type = arithmetic.common_type(scalars)
+    return Line(tuple(Value.of(arithmetic.cast(scalar, type)) for scalar in scalars))
+
+
+class Ambient(Operand):
+    """A module-level name, such as `cl.UNIT_POS`, whose value depends on the kernel reading it."""
+
+    __slots__ = ("name", "read")
+
+    def __init__(self, name: str, read: Callable[[], Any]) -> None:
+        self.name = name
+        self.read = read
+
+    def __repr__(self) -> str:
+        return f"cl.{self.name}"
+
+
+class DType(type):
+    """The type of `cl.f32` and its kin. Calling one casts."""
+
+    _by_element: ClassVar[dict[ir.ScalarType, DType]] = {}
+    _element: ir.ScalarType
+
+    def __init__(cls, *args: Any) -> None:
+        super().__init__(*args)
+        cls.__module__ = "cubelet"
+        widths = types.INDEX.values() if cls._element.is_index else [cls._element]
+        cls._by_element.update(dict.fromkeys(widths, cls))
+
+    @classmethod
+    def of(cls, element: ir.ScalarType) -> DType:
+        return cls._by_element[element]
+
+    @property
+    def element(cls) -> ir.ScalarType:
+        return tracing.current().index_type if cls._element.is_index else cls._element
+
+    @property
+    def name(cls) -> str:
+        return cls.__name__
+
+    @property
+    def bits(cls) -> int:
+        return cls.element.bits
+
+    @property
+    def itemsize(cls) -> int:
+        return cls.element.bytes
+
+    @property
+    def is_float(cls) -> bool:
+        return cls.element.is_float
+
+    @property
+    def is_integer(cls) -> bool:
+        return cls.element.is_integer
+
+    @property
+    def is_signed(cls) -> bool:
+        """Whether the type holds negative numbers."""
+        return cls.element.is_signed or cls.is_float
+
+    @property
+    def numpy(cls) -> np.dtype[Any]:
+        return cls.element.numpy
+
+    def __call__(cls, value: Any = 0) -> Any:
+        return lanewise(partial(arithmetic.cast, type=cls.element), value)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Value) and instance.dtype is cls
+
+    def __repr__(cls) -> str:
+        return f"cl.{cls.__name__}"
+
+
+def resolved(value: Any) -> Any:
+    return value.read() if type(value) is Ambient else value
+
+
+def is_numeric(value: object) -> bool:
+    if isinstance(value, np.generic):
+        return value.dtype.name in types.BY_NUMPY_NAME
+    return isinstance(value, (Operand, int, float))
+
+
+def is_run_time(value: object) -> bool:
+    return isinstance(value, Line) or (
+        isinstance(value, Value) and not isinstance(value.ir, ir.Constant)
+    )
+
+
+def unwrap(value: Any) -> Scalar:
+    """The IR value or literal behind a scalar of kernel code."""
+    value = resolved(value)
+    if isinstance(value, Value):
+        return value.ir
+    if not is_numeric(value) or isinstance(value, Line):
+        raise CompileError(f"expected a scalar, got {describe(value)}")
+    if isinstance(value, np.generic):
+        return ir.Constant(types.BY_NUMPY_NAME[value.dtype.name], np.asarray(value))
+    if isinstance(value, bool):
+        return value
+    return int(value) if isinstance(value, int) else float(value)
+
+
+def lanewise(function: Callable[..., ir.Value], *operands: Any) -> Any:
+    """Applies a function of scalars. If any operand is a line, scalars stand for all its lanes."""
+    widths = {len(operand) for operand in operands if isinstance(operand, Line)}
+    if not widths:
+        return Value.of(function(*map(unwrap, operands)))
+    if len(widths) > 1:
+        raise CompileError(f"lines of different widths meet: {sorted(widths)}")
+    columns = [x.lanes if isinstance(x, Line) else [resolved(x)] * max(widths) for x in operands]
+    return Line(tuple(lanewise(function, *lane) for lane in zip(*columns, strict=True)))
+
+
+def describe(value: object) -> str:
+    """A short phrase for an error message."""
+    text = repr(value)
+    return text if len(text) <= 60 and "\n" not in text else f"a {type(value).__name__}"

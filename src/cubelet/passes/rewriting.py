@@ -1,0 +1,35 @@
+"""Replaces operations one at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from cubelet import ir
+
+# Builds a replacement and returns its results, or returns None to keep the operation.
+Rule: TypeAlias = Callable[[ir.Op, ir.Builder], Sequence[ir.Value] | None]
+
+
+def rewrite(kernel: ir.Kernel, rule: Rule) -> None:
+    """Applies `rule` to every operation, those that it builds included."""
+    replacements: dict[ir.Value, ir.Value] = {}
+
+    def visit(ops: ir.Region, output: ir.Region) -> None:
+        for op in ops:
+            op.operands = [replacements.get(operand, operand) for operand in op.operands]
+            built: ir.Region = []
+            results = rule(op, ir.Builder(built, lambda op=op: op.location))  # type: ignore[misc]
+            if results is None:
+                output.append(op)
+                for region in op.regions:
+                    visit_in_place(region)
+                continue
+            visit(built, output)
+            for old, new in zip(op.results, results, strict=True):
+                replacements[old] = replacements.get(new, new)
+                replacements[old].name = replacements[old].name or old.name
+
+    def visit_in_place(region: ir.Region) -> None:
+        ops, region[:] = region[:], []
+        visit(ops, region)
+
+    visit_in_place(kernel.body)

@@ -1,0 +1,86 @@
+"""Constant folding, value numbering and the removal of needless control flow, in one walk."""
+
+from collections import Counter
+from collections.abc import Hashable
+
+from cubelet import ir
+from cubelet.ir import opcodes
+from cubelet.ir.folding import fold
+
+_SPECULATION_LIMIT = 4  # operations that may run needlessly, to turn a branch into a select
+_CHEAP = frozenset(
+    {
+        *(opcodes.ADD, opcodes.SUB, opcodes.MUL, opcodes.NEG, opcodes.ABS, opcodes.SELECT),
+        *(opcodes.AND, opcodes.OR, opcodes.XOR, opcodes.NOT, opcodes.CAST, opcodes.BITCAST),
+        *(opcodes.EQ, opcodes.NE, opcodes.LT, opcodes.LE),
+    }
+)
+
+
+def simplify(kernel: ir.Kernel) -> None:
+    kernel.body = _Simplifier().region(kernel.body)
+
+
+class _Simplifier:
+    def __init__(self) -> None:
+        self.replacements: dict[ir.Value, ir.Value] = {}
+        self.available: dict[Hashable, ir.Value] = {}  # in order of definition
+        self.exit_counts: Counter[ir.Op] = Counter()
+
+    def region(self, ops: ir.Region) -> ir.Region:
+        output: ir.Region = []
+        outer_count = len(self.available)
+        for op in ops:
+            if not self.append(op, output):
+                break
+        while len(self.available) > outer_count:
+            self.available.popitem()
+        return output
+
+    def append(self, op: ir.Op, output: ir.Region) -> bool:
+        """Appends what is left of `op`, and says whether anything can follow it."""
+        op.operands = [self.replacements.get(operand, operand) for operand in op.operands]
+        if op.regions:
+            return self.construct(op, output)
+        if op.opcode.is_pure or op.opcode is opcodes.CHECK_BOUNDS:
+            known = fold(op.opcode, op.operands, op.result.type)
+            known = known or self.available.setdefault(_key(op), op.result)
+            if known is not op.result:
+                self.replacements[op.result] = known
+                return True
+        if op.target and op.opcode is opcodes.EXIT:
+            self.exit_counts[op.target] += 1
+        output.append(op)
+        return op.target is None
+
+    def construct(self, op: ir.Op, output: ir.Region) -> bool:
+        if op.opcode is opcodes.IF and isinstance(condition := op.operands[0], ir.Constant):
+            op.opcode, op.operands, op.regions = opcodes.BLOCK, [], (op.regions[not condition.number],)
+        op.regions = tuple(self.region(region) for region in op.regions)
+        ends = [region[-1] for region in op.regions]
+        falls_through = all(end.opcode is opcodes.EXIT and end.target is op for end in ends)
+        if op.opcode is opcodes.BLOCK and self.exit_counts[op] == falls_through:
+            output += op.regions[0][: -1 if falls_through else None]
+            if falls_through:
+                self.replacements.update(zip(op.results, ends[0].operands, strict=True))
+            return falls_through
+        if op.opcode is opcodes.IF and falls_through and _is_cheap(op):
+            output += op.regions[0][:-1] + op.regions[1][:-1]
+            for result, *sides in zip(op.results, *(end.operands for end in ends), strict=True):
+                result.op = ir.Op(opcodes.SELECT, [op.operands[0], *sides], op.location, [result])
+                self.append(result.op, output)
+            return True
+        output.append(op)
+        return self.exit_counts[op] > 0
+
+
+def _is_cheap(branch: ir.Op) -> bool:
+    inner = [op for region in branch.regions for op in region[:-1]]
+    return len(inner) <= _SPECULATION_LIMIT and all(op.opcode in _CHEAP for op in inner)
+
+
+def _key(op: ir.Op) -> Hashable:
+    operands = frozenset(op.operands) if op.opcode.commutes else tuple(op.operands)
+    # A bounds check repeats an earlier one whatever its message: only the first fault is raised.
+    attributes = tuple(op.attributes.items()) if op.opcode.is_pure else ()
+    return op.opcode, operands, op.result.type, op.buffers, attributes

@@ -1,0 +1,1 @@
+"""Operations that some target lacks, written once, in Cubelet. Legalisation inlines them."""

@@ -1,0 +1,69 @@
+"""NumPy's integer operations, from a machine's. Range analysis folds what cannot happen."""
+
+from typing import Any
+
+from cubelet.lang.dtypes import i64, u32, u64
+from cubelet.lang.functions import func
+from cubelet.lang.maths import popcount, select
+from cubelet.lang.values import is_run_time
+from cubelet.polyfills import machine
+
+
+def _log2(divisor: Any) -> int | None:
+    """The exponent, if `divisor` is a known power of two."""
+    if is_run_time(divisor) or int(divisor) <= 0 or int(divisor).bit_count() != 1:
+        return None
+    return int(divisor).bit_length() - 1
+
+
+def _harmless(divisor: Any) -> Any:
+    """Machines trap on 0, and on -1 under the least integer."""
+    return select((divisor == 0) | (divisor == -1), 1, divisor)
+
+
+@func
+def floor_div(a: Any, b: Any) -> Any:
+    if _log2(b) is not None:
+        return machine.shift_right(a, _log2(b))
+    divisor = _harmless(b)
+    is_rounded_up = ((a < 0) ^ (b < 0)) & (machine.remainder(a, divisor) != 0)
+    floored = machine.quotient(a, divisor) - is_rounded_up
+    return select(b == 0, 0, select(b == -1, -a, floored))
+
+
+@func
+def mod(a: Any, b: Any) -> Any:
+    if _log2(b) is not None:
+        return a & (b - 1)
+    truncated = machine.remainder(a, _harmless(b))
+    return truncated + select(((a < 0) ^ (b < 0)) & (truncated != 0), b, 0)
+
+
+@func
+def shift_left(value: Any, count: Any) -> Any:
+    is_inside = (count >= 0) & (count < value.dtype.bits)
+    return select(is_inside, machine.shift_left(value, select(is_inside, count, 0)), 0)
+
+
+@func
+def shift_right(value: Any, count: Any) -> Any:
+    is_inside = (count >= 0) & (count < value.dtype.bits)
+    shifted = machine.shift_right(value, select(is_inside, count, value.dtype.bits - 1))
+    return shifted if value.dtype.is_signed else select(is_inside, shifted, 0)
+
+
+@func
+def mul_hi(a: Any, b: Any) -> Any:
+    if a.dtype.bits < 64:
+        wide = i64 if a.dtype.is_signed else u64
+        return a.dtype(wide(a) * wide(b) >> a.dtype.bits)
+    (a_high, a_low), (b_high, b_low) = divmod(u64(a), 2**32), divmod(u64(b), 2**32)
+    first = a_high * b_low + (a_low * b_low >> 32)
+    second = a_low * b_high + first % 2**32
+    unsigned = a_high * b_high + (first >> 32) + (second >> 32)
+    return a.dtype(unsigned - u64(select(a < 0, b, 0)) - u64(select(b < 0, a, 0)))
+
+
+@func
+def narrow_popcount(value: Any) -> Any:
+    return value.dtype(popcount(u32(value) % 2**value.dtype.bits))
