@@ -47,7 +47,9 @@ def _logical(combine: _Function, identity: bool) -> _Function:
 
 
 def _maths(on_host: _Function, on_device: _Function) -> _Function:
-    return lambda *args: (on_device if any(isinstance(x, Operand) for x in args) else on_host)(*args)
+    return lambda *args: (on_device if any(isinstance(x, Operand) for x in args) else on_host)(
+        *args
+    )
 
 
 def _len(value: Any) -> Any:
@@ -76,7 +78,9 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
 def _reversed(iterable: Any) -> Any:
     if isinstance(iterable, range):
         return iterable[::-1]
-    return sequences.Reversed(iterable) if isinstance(iterable, DeviceSequence) else reversed(iterable)
+    return (
+        sequences.Reversed(iterable) if isinstance(iterable, DeviceSequence) else reversed(iterable)
+    )
 
 
 # What also works in a function that Python runs.
@@ -123,7 +127,9 @@ def extended(callee: Any, enclosing: tuple[Any, ...] = ()) -> Any:
     def extend(value: Any) -> Any:
         return extended(value, (*enclosing, callee)) if isinstance(value, FunctionType) else value
 
-    replaced = {name: _BY_NAME[name] for name in (used.only_called & _BY_NAME.keys()) - namespace.keys()}
+    replaced = {
+        name: _BY_NAME[name] for name in (used.only_called & _BY_NAME.keys()) - namespace.keys()
+    }
     for name in used.only_called & namespace.keys():
         if (helper := extend(namespace[name])) is not namespace[name]:
             replaced[name] = helper

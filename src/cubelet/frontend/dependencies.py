@@ -70,7 +70,9 @@ class Dependencies:
         self._watched: dict[int, Any] = {}
 
     def guards(self) -> Guards:
-        names = ((space, name, space.get(name, MISSING)) for (_, name), space in self._names.items())
+        names = (
+            (space, name, space.get(name, MISSING)) for (_, name), space in self._names.items()
+        )
         return Guards(tuple(names), tuple((c, cell_value(c)) for c in self._cells.values()))
 
     def read_global(self, namespace: dict[str, Any], name: str) -> Any:

@@ -275,7 +275,11 @@ class Expressions(CallStack):
                     self.assign(clause.target, value)
                     if not all(map(self._filter, clause.ifs)):
                         continue
-                    inner = make_item() if is_innermost else iter(self.evaluate(clauses[depth + 1].iter))
+                    inner = (
+                        make_item()
+                        if is_innermost
+                        else iter(self.evaluate(clauses[depth + 1].iter))
+                    )
                 yield from [inner] if is_innermost else items(inner, depth + 1)
 
         return items(iter(self.evaluate(clauses[0].iter)), 0)

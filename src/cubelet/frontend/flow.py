@@ -166,7 +166,9 @@ class Flow:
                     break
                 _require_same_size(back.resized)
                 changes = back.changes.items()
-                passes.append({s: v for s, v in changes if not isinstance(snapshot.before(s), Unreadable)})
+                passes.append(
+                    {s: v for s, v in changes if not isinstance(snapshot.before(s), Unreadable)}
+                )
                 if Merge(snapshot, passes).signature() == merge.signature():
                     with self._builder.inside(back.region):
                         operands = [*counter, *merge.operands(back.changes)]

@@ -120,7 +120,13 @@ class CallStack:
         if scope is None:
             raise CompileError(f"a kernel cannot assign to `{name}`, which lives outside it")
         scope.variables[name] = value
-        named = value.ir if isinstance(value, Value) else value.buffer if isinstance(value, Tensor) else None
+        named = (
+            value.ir
+            if isinstance(value, Value)
+            else value.buffer
+            if isinstance(value, Tensor)
+            else None
+        )
         if named is not None and not named.name:
             named.name = name
 

@@ -11,7 +11,7 @@ from inspect import Parameter
 from types import FunctionType
 from typing import Any
 
-from cubelet.errors import CompileError
+from cubelet.errors import CompileError, Error
 from cubelet.frontend import objects, source
 from cubelet.frontend.dependencies import Dependencies
 from cubelet.frontend.flow import Join, PathEnded
@@ -41,6 +41,9 @@ def compile_call(
             for argument in (*args, *kwargs.values()):
                 interpreter.dependencies.watch(argument)
             return interpreter.inline(function, args, kwargs)
+    except Error as error:
+        # The error holds the kernel's own chain of calls, which the interpreter's would bury.
+        raise error.with_traceback(None) from error.__cause__
     finally:
         trace.builder.locate = outer
 
@@ -114,7 +117,10 @@ class _Interpreter(Loops):
         positional += [(arg, Parameter.POSITIONAL_OR_KEYWORD) for arg in arguments.args]  # type: ignore[misc]
         defaults = [*[None] * (len(positional) - len(arguments.defaults)), *arguments.defaults]
         declared: list[tuple[ast.arg | None, Any, ast.expr | None]] = [
-            *((arg, kind, default) for (arg, kind), default in zip(positional, defaults, strict=True)),
+            *(
+                (arg, kind, default)
+                for (arg, kind), default in zip(positional, defaults, strict=True)
+            ),
             (arguments.vararg, Parameter.VAR_POSITIONAL, None),
             *(
                 (arg, Parameter.KEYWORD_ONLY, default)

@@ -137,5 +137,7 @@ class Loops(Statements):
     def _device_loop(
         self, node: _Loop, iteration: Callable[[Join, Any], Value | None], start: Value | None
     ) -> None:
-        scopes = ((self.frame.scope.owner(name), name) for name in sorted(source.assigned_names(node)))
+        scopes = (
+            (self.frame.scope.owner(name), name) for name in sorted(source.assigned_names(node))
+        )
         self.flow.loop(iteration, start, [(s.variables, name) for s, name in scopes if s])

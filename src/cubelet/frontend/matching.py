@@ -30,7 +30,9 @@ class Matcher:
             case ast.MatchOr(patterns=alternatives):
                 return self._any(alternatives, subject)
             case ast.MatchSequence(patterns=items):
-                return isinstance(subject, (tuple, list, Line)) and self._sequence(items, [*subject])
+                return isinstance(subject, (tuple, list, Line)) and self._sequence(
+                    items, [*subject]
+                )
             case ast.MatchClass():
                 return self._instance(pattern, subject)
         raise CompileError("mapping patterns have no meaning in a kernel")

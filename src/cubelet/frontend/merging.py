@@ -56,7 +56,9 @@ class Merge:
         self._patterns: dict[Slot, _Pattern] = {}
         for slot in dict.fromkeys(slot for path in paths for slot in path):
             pattern = self._slot_pattern(slot, [self._held(slot, path) for path in paths])
-            is_unchanged = isinstance(pattern, _Same) and _equal(pattern.value, self._held(slot, {}))
+            is_unchanged = isinstance(pattern, _Same) and _equal(
+                pattern.value, self._held(slot, {})
+            )
             if not is_unchanged:
                 self._patterns[slot] = pattern
         self._all = self._in_order()
@@ -117,7 +119,9 @@ class Merge:
         if identities not in self._rebuilt:  # two names for one object stay two names for one
             earlier = objects.parts(before) or {}
             patterns = {
-                key: self._part_pattern(first, key, [c[key] for c in contents], earlier.get(key), name)
+                key: self._part_pattern(
+                    first, key, [c[key] for c in contents], earlier.get(key), name
+                )
                 for key in contents[0]
             }
             if not objects.is_mutable(first) and all(
@@ -174,7 +178,9 @@ class Merge:
         copies: list[tuple[Any, Any]] = []
         for pattern in self._all:
             if isinstance(pattern, _Carried):
-                lanes = [ir.Value(pattern.type, op, pattern.name) for _ in range(pattern.width or 1)]
+                lanes = [
+                    ir.Value(pattern.type, op, pattern.name) for _ in range(pattern.width or 1)
+                ]
                 values += lanes
                 wrapped = tuple(map(Value.of, lanes))
                 made[pattern] = Line(wrapped) if pattern.width else wrapped[0]

@@ -98,7 +98,9 @@ class Snapshot:
         for container_id, old in self._saved.items():
             container = self.outer[container_id]
             new = objects.parts(container) or {}
-            if old.keys() != new.keys() or not all(map(operator.is_, old.values(), map(new.get, old))):
+            if old.keys() != new.keys() or not all(
+                map(operator.is_, old.values(), map(new.get, old))
+            ):
                 yield container, old, new
 
     def changes(self) -> tuple[Changes, Any]:

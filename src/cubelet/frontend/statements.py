@@ -72,8 +72,13 @@ class Statements(Expressions):
             return partial(self._at, target, read), partial(self._at, target, write)
         key = self.evaluate(target.slice)
         if isinstance(owner, Line) and write_owner:  # a line is a value: its holder gets a new one
-            return partial(owner.__getitem__, key), lambda lane: write_owner(owner.replace(key, lane))
-        read, write = partial(operator.getitem, owner, key), partial(self._set, operator.setitem, owner, key)
+            return partial(owner.__getitem__, key), lambda lane: write_owner(
+                owner.replace(key, lane)
+            )
+        read, write = (
+            partial(operator.getitem, owner, key),
+            partial(self._set, operator.setitem, owner, key),
+        )
         return partial(self._at, target, read), partial(self._at, target, write)
 
     def _at(self, node: ast.expr, action: Callable[..., Any], *args: Any) -> Any:
@@ -168,7 +173,9 @@ class Statements(Expressions):
 
     def _execute_Assert(self, node: ast.Assert) -> None:
         def message() -> str | messages.Message:
-            text = messages.formatted(self.evaluate(node.msg)) if node.msg else ast.unparse(node.test)
+            text = (
+                messages.formatted(self.evaluate(node.msg)) if node.msg else ast.unparse(node.test)
+            )
             return "assertion failed: " + text
 
         holds = self.condition(node.test)

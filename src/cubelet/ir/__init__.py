@@ -1,6 +1,6 @@
 """The typed, structured SSA form that the front end writes and every back end reads."""
 
-from cubelet.ir import opcodes, types
+from cubelet.ir import opcodes, targets, types
 from cubelet.ir.builder import Builder
 from cubelet.ir.nodes import (
     Buffer,
@@ -42,6 +42,7 @@ __all__ = [
     "TensorMap",
     "Value",
     "opcodes",
+    "targets",
     "to_text",
     "types",
     "verify",

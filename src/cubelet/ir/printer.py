@@ -3,7 +3,18 @@
 from typing import Any
 
 from cubelet.ir import opcodes
-from cubelet.ir.nodes import Buffer, Constant, Kernel, Op, Param, Region, Site, Space, TensorMap, Value
+from cubelet.ir.nodes import (
+    Buffer,
+    Constant,
+    Kernel,
+    Op,
+    Param,
+    Region,
+    Site,
+    Space,
+    TensorMap,
+    Value,
+)
 
 
 def to_text(kernel: Kernel) -> str:

@@ -1,5 +1,6 @@
 """The element types. They are classes so that type checkers accept them as annotations."""
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,14 +33,18 @@ class f32(_Scalar, metaclass=DType): _element = types.F32
 class f64(_Scalar, metaclass=DType): _element = types.F64
 # fmt: on
 
+_known: dict[Hashable, DType] = {}
+
 
 def dtype(kind: Any) -> DType:
     """Cubelet's type for its own name of one, or for NumPy's or PyTorch's type."""
     if isinstance(kind, DType):
         return kind
+    if isinstance(kind, Hashable) and kind in _known:
+        return _known[kind]
     name = np.dtype(kind).name if isinstance(kind, type) else str(kind).removeprefix("torch.")
     for element in types.ELEMENT_TYPES:
-        if name in (element.name, element.numpy_name):
-            return DType.of(element)
+        if name in (element.name, element.numpy_name.rstrip("_")):
+            return _known.setdefault(kind, DType.of(element))
     supported = ", ".join(element.name for element in types.ELEMENT_TYPES)
     raise ArgumentError(f"dtype {name} is not supported; expected one of {supported}")

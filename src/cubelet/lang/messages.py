@@ -49,7 +49,9 @@ def formatted(value: Any, spec: str = "", as_repr: bool = False) -> str | Messag
         items = concatenate((formatted(item, spec, True) for item in value), ", ")
         return concatenate([brackets[0], items, brackets[1]])
     if is_dataclass(value) and not isinstance(value, type):
-        named = (f"{f.name}=" + formatted(getattr(value, f.name), spec, True) for f in fields(value))
+        named = (
+            f"{f.name}=" + formatted(getattr(value, f.name), spec, True) for f in fields(value)
+        )
         text = concatenate([f"{type(value).__qualname__}(", concatenate(named, ", "), ")"])
         if isinstance(text, Message):
             return text

@@ -63,7 +63,7 @@ class Tensor(DeviceSequence):
     @property
     def address(self) -> Value:
         """Where a view of shared memory starts, in bytes, as `cl.hardware` takes it."""
-        if self.buffer.space is not ir.Space.SHARED or self.base:
+        if self.buffer.space is not ir.Space.SHARED or self.base is not None:
             raise CompileError(f"{self!r} is not a strided view of shared memory")
         offset = _as_index(self.offset)
         address = tracing.emit(op.SHARED_ADDRESS, offset, results=[U32], buffers=[self.buffer])
@@ -204,14 +204,18 @@ class Tensor(DeviceSequence):
         name = f"`{self.buffer.name}`" if self.buffer.name else "a tensor"
         parts = ("index ", *index, f" is out of bounds for {name} with {whose} ", *shape)
         operands = [arithmetic.cast(scalar, type) for scalar in scalars]
-        check = tracing.emit(op.CHECK_BOUNDS, *operands, results=[BOOL], site=ir.Site("fault", parts))
+        check = tracing.emit(
+            op.CHECK_BOUNDS, *operands, results=[BOOL], site=ir.Site("fault", parts)
+        )
         return Value.of(check.result)
 
     def _load(self) -> Any:
         lanes: list[Value] = []
         for offset, count in self._runs():
             results = [self.buffer.element] * count
-            load = tracing.emit(op.LOAD, offset, self._mask(), results=results, buffers=[self.buffer])
+            load = tracing.emit(
+                op.LOAD, offset, self._mask(), results=results, buffers=[self.buffer]
+            )
             lanes += map(Value.of, load.results)
         return Line(tuple(lanes)) if self.line_width else lanes[0]
 
@@ -221,7 +225,7 @@ class Tensor(DeviceSequence):
     def _runs(self) -> list[tuple[ir.Value, int]]:
         """Where this element's lanes lie, as (offset in the buffer, count of neighbours)."""
         width = self.line_width or 1
-        if not self.base and not is_run_time(self.lane_stride) and self.lane_stride == 1:
+        if self.base is None and not is_run_time(self.lane_stride) and self.lane_stride == 1:
             return [(_as_index(self.offset), width)]
         offsets = (self.offset + lane * self.lane_stride for lane in range(width))
         return [(_as_index(self._in_buffer(offset)), 1) for offset in offsets]

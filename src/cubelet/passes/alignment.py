@@ -57,7 +57,9 @@ class Factors:
         factors = [self.of(operand) for operand in op.operands]
         if op.opcode is opcodes.SELECT:
             return min(factors[1:])
-        if op.opcode in _GCD_OF_OPERANDS or (op.opcode is opcodes.CAST and op.operands[0].type.is_integer):
+        if op.opcode in _GCD_OF_OPERANDS or (
+            op.opcode is opcodes.CAST and op.operands[0].type.is_integer
+        ):
             return min(factors)
         if op.opcode is opcodes.MUL:
             return math.prod(factors)

@@ -12,7 +12,9 @@ def remove_dead_code(kernel: ir.Kernel) -> None:
     live = _live(kernel)
 
     def kept(values: list[ir.Value], receivers: list[ir.Value]) -> list[ir.Value]:
-        return [value for value, receiver in zip(values, receivers, strict=True) if receiver in live]
+        return [
+            value for value, receiver in zip(values, receivers, strict=True) if receiver in live
+        ]
 
     def sweep(region: ir.Region) -> None:
         region[:] = [op for op in region if op in live]

@@ -123,7 +123,11 @@ class _Analysis:
                 if op.opcode is opcodes.IF:
                     self.assume(op.operands[0], number == 0, inner)
                 self.region(region, inner)
-            wrong = [p for p in op.params if not self.intervals[p].contains(self.arriving.get(p, self.intervals[p]))]
+            wrong = [
+                p
+                for p in op.params
+                if not self.intervals[p].contains(self.arriving.get(p, self.intervals[p]))
+            ]
             if not wrong:
                 break
             self.intervals.update({param: _whole(param.type) for param in wrong})
@@ -147,7 +151,11 @@ class _Analysis:
                     if counter is param or counter is addition.result:
                         bound = self.of(test.operands[1 - side], facts)
                         overshoot = step if counter is param else _FALSE
-                        end = bound.low + 1 + overshoot.low if side else bound.high - 1 + overshoot.high
+                        end = (
+                            bound.low + 1 + overshoot.low
+                            if side
+                            else bound.high - 1 + overshoot.high
+                        )
                         interval = start.union(Interval(end, end))
                         if _whole(param.type).contains(interval):
                             return interval

@@ -55,7 +55,11 @@ class _Simplifier:
 
     def construct(self, op: ir.Op, output: ir.Region) -> bool:
         if op.opcode is opcodes.IF and isinstance(condition := op.operands[0], ir.Constant):
-            op.opcode, op.operands, op.regions = opcodes.BLOCK, [], (op.regions[not condition.number],)
+            op.opcode, op.operands, op.regions = (
+                opcodes.BLOCK,
+                [],
+                (op.regions[not condition.number],),
+            )
         op.regions = tuple(self.region(region) for region in op.regions)
         ends = [region[-1] for region in op.regions]
         falls_through = all(end.opcode is opcodes.EXIT and end.target is op for end in ends)

@@ -84,7 +84,9 @@ class Uniformity:
         exits.add(op)
         is_a_choice = len(exits) > 1 or any(s.construct.opcode is opcodes.LOOP for s in crossed)
         for result, operand in zip(target.results, op.operands, strict=True):
-            self._narrow(result, min(self.of(operand), narrowest.scope if is_a_choice else Scope.GRID))
+            self._narrow(
+                result, min(self.of(operand), narrowest.scope if is_a_choice else Scope.GRID)
+            )
 
     def _result_scope(self, op: ir.Op) -> Scope:
         scope = min([op.opcode.uniformity, *map(self.of, op.operands)])

@@ -44,6 +44,7 @@ class Device(ABC):
     target: ir.Target
     multiprocessors: int  # how many cubes can run side by side, at the least
     uses_host_memory: bool
+    dlpack_device = (1, 0)  # the host
 
     @abstractmethod
     def load(self, kernel: ir.Kernel) -> Program:

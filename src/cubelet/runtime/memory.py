@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -43,14 +44,29 @@ class View(NamedTuple):
             expected *= extent
         return True
 
+    def moved(self, byte_count: int) -> View:
+        return self._replace(address=self.address + byte_count)
+
+    def outline(self, keep_alive: object = None) -> Array:
+        """Unsigned integers at this address, for NumPy to derive views from without reading."""
+        size = self.element.bytes
+        interface = {
+            "version": 3,
+            "data": (self.address or ALLOCATION_ALIGNMENT, False),  # an empty tensor may be at 0
+            "typestr": f"<u{size}",
+            "shape": self.shape,
+            "strides": tuple(stride * size for stride in self.strides),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=keep_alive))
+
+    def like(self, outline: Array) -> View:
+        """The view that a changed `outline` stands for."""
+        strides = tuple(stride // self.element.bytes for stride in outline.strides)
+        return View(outline.ctypes.data, self.element, outline.shape, strides)
+
     def on_host(self) -> Array:
         """The NumPy array at this address, which has to be the host's."""
-        start, end = self.span()
-        if start == end:
-            return np.empty(self.shape, self.element.numpy)
-        strides = tuple(stride * self.element.bytes for stride in self.strides)
-        memory = host_bytes(start, end - start)
-        return np.ndarray(self.shape, self.element.numpy, memory, self.address - start, strides)
+        return self.outline().view(self.element.numpy)
 
     @property
     def size(self) -> int:

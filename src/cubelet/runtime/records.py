@@ -51,7 +51,9 @@ def register(kernel: ir.Kernel) -> int:
     with _lock:
         first = len(_entries) + 1
         _entries.extend(
-            _Entry(kernel.name, op.attributes["site"], op.location, tuple(v.type for v in op.operands))
+            _Entry(
+                kernel.name, op.attributes["site"], op.location, tuple(v.type for v in op.operands)
+            )
             for op in reports(kernel)
         )
     return first
@@ -83,10 +85,13 @@ def _read(log: Array) -> Iterator[tuple[_Entry, list[Any]]]:
     while position < len(log) and log[position]:
         entry = _entries[int(log[position]) - 1]
         bits = log[position + 1 :]
-        yield entry, [
-            np.array(word).astype(UNSIGNED[type.bits].numpy).view(type.numpy)[()]
-            for word, type in zip(bits, entry.types, strict=False)
-        ]
+        yield (
+            entry,
+            [
+                np.array(word).astype(UNSIGNED[type.bits].numpy).view(type.numpy)[()]
+                for word, type in zip(bits, entry.types, strict=False)
+            ],
+        )
         position += 1 + len(entry.types)
 
 

@@ -72,7 +72,9 @@ def _init(strand: Strand, op: ir.Op, mask: Array) -> None:
     for lane, (address, arrivals) in strand.active_operands(op, mask):
         if not 0 < arrivals < 2**20:
             raise strand.launch.error(f"a barrier cannot count {arrivals} arrivals", op)
-        strand.cubes.barriers[int(strand.cube[lane]), address] = TransactionBarrier(arrivals, arrivals)
+        strand.cubes.barriers[int(strand.cube[lane]), address] = TransactionBarrier(
+            arrivals, arrivals
+        )
 
 
 @handles(opcodes.BARRIER_ARRIVE, opcodes.BARRIER_EXPECT, opcodes.BARRIER_ARRIVE_AT)

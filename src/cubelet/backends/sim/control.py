@@ -49,7 +49,9 @@ def _construct(strand: Strand, op: ir.Op, mask: Array, arrivals: _Arrivals) -> S
         yield from _region(strand, op.regions[0], mask, arrivals)
 
 
-def _jump(kind: ir.Opcode, target: ir.Op, values: list[Array], mask: Array, arrivals: _Arrivals) -> None:
+def _jump(
+    kind: ir.Opcode, target: ir.Op, values: list[Array], mask: Array, arrivals: _Arrivals
+) -> None:
     if (kind, target) in arrivals:
         earlier_mask, earlier = arrivals[kind, target]
         pairs = zip(values, earlier, strict=True)

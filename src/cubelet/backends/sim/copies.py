@@ -43,7 +43,9 @@ class _Box:
         sides = zip(corner, self.shape, strict=True)
         self.inside = tensor[tuple(slice(max(at, 0), max(at + side, 0)) for at, side in sides)]
         overlap = zip(corner, self.inside.shape, strict=True)
-        self.places_inside = self.places[tuple(slice(max(-at, 0), max(-at, 0) + n) for at, n in overlap)]
+        self.places_inside = self.places[
+            tuple(slice(max(-at, 0), max(-at, 0) + n) for at, n in overlap)
+        ]
 
 
 @handles(opcodes.BOX_LOAD)
@@ -109,5 +111,7 @@ def _store_matrices(strand: Strand, op: ir.Op, mask: Array) -> None:
         raise strand.launch.error("a matrix's rows must start at multiples of 16 bytes", op)
     memory = strand.cubes.shared[strand.cube[0]].view(element.numpy)
     for position, column in enumerate(values):
-        addresses = rows[position // 2 * 8 + lane // 4] + (lane % 4 * 2 + position % 2) * element.bytes
+        addresses = (
+            rows[position // 2 * 8 + lane // 4] + (lane % 4 * 2 + position % 2) * element.bytes
+        )
         memory[elements_at(strand.launch, addresses, element, op)] = column

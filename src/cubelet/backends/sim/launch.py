@@ -53,7 +53,9 @@ def _run_in_lockstep(cubes: Cubes) -> None:
 
 def _run_planes(cubes: Cubes) -> None:
     kernel = cubes.launch.kernel
-    planes = np.split(np.arange(kernel.cube_dim), range(0, kernel.cube_dim, kernel.target.plane_dim)[1:])
+    planes = np.split(
+        np.arange(kernel.cube_dim), range(0, kernel.cube_dim, kernel.target.plane_dim)[1:]
+    )
     strands = [
         Strand(cubes, np.full(len(units), cube), units)
         for cube in range(len(cubes.positions))

@@ -102,5 +102,7 @@ def _plane_broadcast(strand: Strand, op: ir.Op, mask: Array) -> None:
     if (mask & ~exists).any():
         raise strand.launch.error("the lane to read is past the end of the cube", op)
     if (mask & (source != source[strand.lanes - lane])).any():
-        raise strand.launch.error("the units of a plane ask plane_broadcast for different lanes", op)
+        raise strand.launch.error(
+            "the units of a plane ask plane_broadcast for different lanes", op
+        )
     strand.values[op.result] = values[np.where(exists, strand.lanes - lane + source, 0)]

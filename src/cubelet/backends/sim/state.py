@@ -115,7 +115,9 @@ class Strand:
     def local(self, buffer: ir.Buffer) -> Array:
         """A local buffer, as (element, lane)."""
         if buffer not in self.locals:
-            poison = np.full((buffer.count, len(self.lanes) * buffer.element.bytes), POISON, np.uint8)
+            poison = np.full(
+                (buffer.count, len(self.lanes) * buffer.element.bytes), POISON, np.uint8
+            )
             self.locals[buffer] = poison.view(buffer.element.numpy)
         return self.locals[buffer]
 

@@ -33,6 +33,23 @@ class TensorMap:
         if not 1 <= len(self.box) <= 5 or not all(1 <= side <= 256 for side in self.box):
             raise ArgumentError(f"a box has 1 to 5 sides, each from 1 to 256, not {self.box}")
 
+    def obstacle(self, array: Any) -> str | None:
+        """Why the copy engine cannot move such boxes of a `cl.Array`, if it cannot."""
+        size, row_bytes = array.dtype.itemsize, self.box[-1] * array.dtype.itemsize
+        if array.ndim != len(self.box):
+            return f"a box of {len(self.box)} sides does not fit a tensor of {array.ndim} axes"
+        if not all(0 < extent < 2**31 for extent in array.shape):
+            return f"a tensor map's axes are from 1 to 2**31 - 1 long, not {array.shape}"
+        if row_bytes % 16 or row_bytes != (self.swizzle_bytes or row_bytes):
+            return f"a box's rows are swizzle_bytes or else a multiple of 16 bytes, not {row_bytes}"
+        if array.strides[-1] != 1 and array.shape[-1] > 1:
+            return f"a tensor map's last axis must have stride 1, not {array.strides[-1]}"
+        outer = zip(array.shape[:-1], array.strides, strict=False)
+        pitches = [stride * size for extent, stride in outer if extent > 1]
+        if array.address % 16 or any(pitch % 16 or not 0 < pitch < 2**40 for pitch in pitches):
+            return "a tensor map's address and other strides must be positive multiples of 16 bytes"
+        return None
+
     @property
     def dtype(self) -> DType:
         return DType.of(self._param.element)
@@ -52,11 +69,15 @@ class TensorMap:
         cluster_dim = tracing.in_kernel().cluster_dim
         mask = (1 << cluster_dim) - 1 if multicast and cluster_dim > 1 else 0
         addresses = self._address(destination), barrier.address.ir
-        tracing.emit(op.BOX_LOAD, *addresses, *self._corner(corner), source=self._param, multicast=mask)
+        tracing.emit(
+            op.BOX_LOAD, *addresses, *self._corner(corner), source=self._param, multicast=mask
+        )
 
     def store(self, source: Tensor, corner: Sequence[Any]) -> None:
         """Starts to copy a box to `corner`, dropping what is past the edges."""
-        tracing.emit(op.BOX_STORE, self._address(source), *self._corner(corner), destination=self._param)
+        tracing.emit(
+            op.BOX_STORE, self._address(source), *self._corner(corner), destination=self._param
+        )
 
     def prefetch(self) -> None:
         """Warms the copy engine's cache with this map."""

@@ -1,0 +1,70 @@
+"""Pure operations as C++ expressions. A 16-bit float is held as its bits."""
+
+from cubelet import ir
+from cubelet.ir import opcodes as op
+from cubelet.ir.types import BOOL, F32, F64, SIGNED, UNSIGNED
+
+TYPEDEFS = """\
+typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
+typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32;
+typedef unsigned long long u64; typedef u16 f16; typedef u16 bf16; typedef float f32; typedef double f64;
+template <class To, class From> DEVICE To bitcast(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
+"""  # noqa: E501
+
+_WRAPPING = {op.ADD: "+", op.SUB: "-", op.MUL: "*", op.MACHINE_SHL: "<<"}
+_INFIX = {
+    op.DIV: "/", op.QUOTIENT: "/", op.REMAINDER: "%", op.MACHINE_SHR: ">>", op.AND: "&",
+    op.OR: "|", op.XOR: "^", op.EQ: "==", op.NE: "!=", op.LT: "<", op.LE: "<=", **_WRAPPING,
+}  # fmt: skip
+_MATHS_NAMES = {op.POW: "pow", op.ABS: "fabs"}
+
+
+def type_name(type: ir.ScalarType) -> str:
+    return SIGNED[type.bits].name if type.is_index else type.name
+
+
+def literal(constant: ir.Constant) -> str:
+    type, number = constant.type, constant.number
+    if type is BOOL:
+        return "true" if number else "false"
+    if type in (F32, F64):
+        if number - number != 0:
+            return f"bitcast<{type}>({UNSIGNED[type.bits]}({constant.bits:#x}))"
+        return (
+            f"({number!r}{'f' * (type is F32)})"
+            if constant.bits >> type.bits - 1
+            else f"{number!r}{'f' * (type is F32)}"
+        )
+    if type.is_signed and type.bits == 32 and number >= 0:
+        return str(number)
+    is_spelled = not type.is_float and abs(number) < 2**31
+    return f"{type_name(type)}({number if is_spelled else hex(constant.bits)})"
+
+
+def expression(operation: ir.Op, operands: list[str]) -> str:
+    """Its value is right once it is converted to the result's type."""
+    opcode, type, result = operation.opcode, operation.operands[-1].type, operation.result.type
+    first = operands[0]
+    # C++ gives signed overflow no meaning, and widens narrow integers to signed ones.
+    wide = UNSIGNED[max(type.bits, 32)]
+    if opcode in _INFIX:
+        if opcode in _WRAPPING and type.is_integer and type is not wide:
+            operands = [f"{wide}({operand})" for operand in operands]
+        return f" {_INFIX[opcode]} ".join(operands)
+    match opcode:
+        case op.SELECT:
+            return "{} ? {} : {}".format(*operands)
+        case op.CAST | op.TRUNCATE:
+            return f"{type_name(result)}({first})"
+        case op.BITCAST:
+            return f"bitcast<{type_name(result)}>({first})"
+        case op.NOT:
+            return f"!{first}" if type is BOOL else f"~{first}"
+        case op.NEG:
+            return f"-{first}" if type.is_float else f"0 - {wide}({first})"
+        case op.ABS if type.is_integer:
+            return f"{first} < 0 ? 0 - {wide}({first}) : {first}" if type.is_signed else first
+        case op.MIN | op.MAX:
+            return f"{first} {'<' if opcode is op.MIN else '>'} {operands[1]} ? {first} : {operands[1]}"
+    name = _MATHS_NAMES.get(opcode, opcode.name.replace("arc", "a"))
+    return f"{name}{'f' * (type is F32)}({', '.join(operands)})"

@@ -1,0 +1,223 @@
+"""Statements: names, structured control flow, and memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, TypeVar
+
+from cubelet import ir
+from cubelet.backends.cpp.expressions import expression, literal, type_name
+from cubelet.ir import opcodes
+from cubelet.ir.types import BOOL, U8, U32, UNSIGNED
+from cubelet.passes.memory_layout import lay_out_memory
+
+_Method = TypeVar("_Method", bound=Callable[[Any, ir.Op], None])
+_TRUE = ir.Constant(BOOL, True)
+_WIDEST_ACCESS_BYTES = 16
+_PACK = "template <class T, int N> struct alignas(sizeof(T) * N) Pack { T lane[N]; };"
+
+
+def prints(*handled: ir.Opcode) -> Callable[[_Method], _Method]:
+    """Marks a printer's method as the one for these operations."""
+
+    def mark(method: _Method) -> _Method:
+        vars(method)["opcodes"] = handled
+        return method
+
+    return mark
+
+
+class Printer:
+    _handlers: ClassVar[dict[ir.Opcode, Callable[[Any, ir.Op], None]]]
+
+    def __init_subclass__(cls) -> None:
+        methods = (method for base in reversed(cls.__mro__) for method in vars(base).values())
+        cls._handlers = {
+            code: method for method in methods for code in getattr(method, "opcodes", ())
+        }
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.kernel = kernel
+        self.layout = lay_out_memory(kernel)
+        self.lines: list[str] = []
+        self.helpers: dict[str, None] = {}  # definitions that the body has used
+        self._names: dict[object, str] = {}
+        self._indent = "  "
+        self._enclosing: list[tuple[ir.Op, ir.Region]] = []
+        self._labelled: set[ir.Op] = set()
+
+    def name(self, item: ir.Value | ir.Buffer | ir.TensorMap) -> str:
+        """A user's name is only a hint: the number keeps it apart from every keyword and macro."""
+        if isinstance(item, ir.Constant):
+            return literal(item)
+        if item not in self._names:
+            self._names[item] = self.fresh_name(item.name)
+        return self._names[item]
+
+    def fresh_name(self, hint: str) -> str:
+        name = f"{self.plain(hint) or 'v'}_{len(self._names)}"
+        return self._names.setdefault(name, name)
+
+    @staticmethod
+    def plain(text: str) -> str:
+        return "_".join(re.findall("[a-z][a-z0-9]*", text.lower()))
+
+    def operands(self, op: ir.Op) -> list[str]:
+        return [self.name(operand) for operand in op.operands]
+
+    def line(self, text: str) -> None:
+        self.lines.append(self._indent + text)
+
+    def define(self, value: ir.Value, text: str) -> None:
+        self.line(f"const {type_name(value.type)} {self.name(value)} = {text};")
+
+    @contextmanager
+    def braces(self, head: str) -> Iterator[None]:
+        self.line(f"{head} {{".lstrip())
+        self._indent += "  "
+        yield
+        self._indent = self._indent[:-2]
+        self.line("}")
+
+    @staticmethod
+    def stored_type(buffer: ir.Buffer) -> str:
+        return type_name(U8 if buffer.element is BOOL else buffer.element)
+
+    def body(self, shared_memory: str) -> None:
+        for buffer, offset in self.layout.offsets.items():
+            pointer = f"{self.stored_type(buffer)}*"
+            self.line(
+                f"{pointer} const {self.name(buffer)} = ({pointer})({shared_memory} + {offset});"
+            )
+        for buffer in self.kernel.buffers(ir.Space.LOCAL):
+            self.line(f"{self.stored_type(buffer)} {self.name(buffer)}[{buffer.count}];")
+        self._region(self.kernel.body)
+
+    def _region(self, region: ir.Region) -> None:
+        for op in region:
+            self._handlers.get(op.opcode, Printer.compute)(self, op)
+
+    def compute(self, op: ir.Op) -> None:
+        self.define(op.result, expression(op, self.operands(op)))
+
+    @prints(opcodes.IF, opcodes.BLOCK, opcodes.LOOP)
+    def _construct(self, op: ir.Op) -> None:
+        for result in op.results:
+            self.line(f"{type_name(result.type)} {self.name(result)};")
+        for param, start in zip(op.params, op.operands, strict=False):
+            self.line(f"{type_name(param.type)} {self.name(param)} = {self.name(start)};")
+        heads = ["for (;;)" if op.opcode is opcodes.LOOP else ""]
+        if op.opcode is opcodes.IF:
+            condition = self.name(op.operands[0])
+            heads = [f"if (!{condition})" if _is_empty(op, 0) else f"if ({condition})", "else"]
+        for region in (region for n, region in enumerate(op.regions) if not _is_empty(op, n)):
+            self._enclosing.append((op, region))
+            with self.braces(heads.pop(0)):
+                self._region(region)
+            self._enclosing.pop()
+        if op in self._labelled:
+            self.line(f"{self._names[op]}:;")
+
+    @prints(opcodes.EXIT, opcodes.REPEAT)
+    def _jump(self, op: ir.Op) -> None:
+        assert op.target is not None
+        is_exit = op.opcode is opcodes.EXIT
+        self._assign(op.target.results if is_exit else op.target.params, op.operands)
+        is_last = self._enclosing[-1][0] is op.target
+        loops = [outer for outer, _ in self._enclosing if outer.opcode is opcodes.LOOP]
+        if not is_exit:
+            assert op.target is loops[-1]
+            if not is_last:
+                self.line("continue;")
+        elif op.target in loops[-1:]:
+            self.line("break;")
+        elif not is_last:
+            if op.target not in self._labelled:
+                self._labelled.add(op.target)
+                self._names[op.target] = self.fresh_name("end")
+            self.line(f"goto {self._names[op.target]};")
+
+    def _assign(self, receivers: Sequence[ir.Value], values: Sequence[ir.Value]) -> None:
+        """All at once: a value that is itself about to change is copied first."""
+        texts = {}
+        for receiver, value in zip(receivers, values, strict=True):
+            if value is not receiver:
+                if value in receivers:
+                    old, value = value, ir.Value(value.type, name=value.name)
+                    self.define(value, self.name(old))
+                texts[receiver] = self.name(value)
+        for receiver, text in texts.items():
+            self.line(f"{self.name(receiver)} = {text};")
+
+    @prints(opcodes.LOAD)
+    def load(self, op: ir.Op) -> None:
+        mask = None if op.operands[1] == _TRUE else self.name(op.operands[1])
+        for place, lanes in self._accesses(op, op.results):
+            if len(lanes) == 1:
+                self.define(lanes[0], f"{mask} ? {place} : 0" if mask else place)
+                continue
+            pack, per_word = self._pack(lanes)
+            name, load = self.fresh_name("pack"), f"*(const {pack}*)&{place}"
+            self.line(
+                f"{pack} {name} = {{}}; if ({mask}) {name} = {load};"
+                if mask
+                else f"const {pack} {name} = {load};"
+            )
+            for number, lane in enumerate(lanes):
+                word, position = divmod(number, per_word)
+                text = f"{name}.lane[{word}]"
+                if per_word > 1:
+                    text = f"{UNSIGNED[lane.type.bits]}({text} >> {position * lane.type.bits})"
+                self.define(lane, text)
+
+    @prints(opcodes.STORE)
+    def store(self, op: ir.Op) -> None:
+        guard = "" if op.operands[1] == _TRUE else f"if ({self.name(op.operands[1])}) "
+        for place, lanes in self._accesses(op, op.operands[2:]):
+            if len(lanes) == 1:
+                self.line(f"{guard}{place} = {self.name(lanes[0])};")
+                continue
+            pack, per_word = self._pack(lanes)
+            words = (self.word(lanes[n : n + per_word]) for n in range(0, len(lanes), per_word))
+            self.line(f"{guard}*({pack}*)&{place} = {{{{{', '.join(words)}}}}};")
+
+    def word(self, lanes: Sequence[ir.Value]) -> str:
+        """Narrow values side by side in 32 bits, the first lowest."""
+        if len(lanes) == 1:
+            return f"{type_name(U8 if lanes[0].type is BOOL else lanes[0].type)}({self.name(lanes[0])})"
+        bits = lanes[0].type.bits
+        return " | ".join(
+            f"u32({UNSIGNED[bits]}({self.name(lane)})) << {n * bits}"
+            for n, lane in enumerate(lanes)
+        )
+
+    def _pack(self, lanes: Sequence[ir.Value]) -> tuple[str, int]:
+        """The type of one wide access, and how many lanes each of its members holds."""
+        self.helpers[_PACK] = None
+        element = lanes[0].type
+        per_word = 4 // element.bytes if element.bytes < 4 <= element.bytes * len(lanes) else 1
+        member = U32 if per_word > 1 else U8 if element is BOOL else element
+        return f"Pack<{type_name(member)}, {len(lanes) // per_word}>", per_word
+
+    def _accesses(
+        self, op: ir.Op, lanes: Sequence[ir.Value]
+    ) -> Iterator[tuple[str, Sequence[ir.Value]]]:
+        """Cuts an access into the widest pieces that its alignment allows."""
+        alignment = 1 if op.buffer.space is ir.Space.LOCAL else op.attributes.get("alignment", 1)
+        width = max(min(alignment, _WIDEST_ACCESS_BYTES) // op.buffer.element.bytes, 1)
+        buffer, offset, first = self.name(op.buffer), self.name(op.operands[0]), 0
+        while first < len(lanes):
+            while first + width > len(lanes):
+                width //= 2
+            yield (
+                f"({buffer} + {offset})[{first}]" if first else f"{buffer}[{offset}]",
+                lanes[first : first + width],
+            )
+            first += width
+
+
+def _is_empty(op: ir.Op, region: int) -> bool:
+    first = op.regions[region][0]
+    return op.opcode is opcodes.IF and first.target is op and not first.operands

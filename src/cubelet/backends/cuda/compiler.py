@@ -1,0 +1,59 @@
+"""From the front end's IR to a cubin."""
+
+from typing import NamedTuple
+
+from cubelet import ir, passes
+from cubelet.backends.cuda.bindings import checked, nvrtc
+from cubelet.backends.cuda.hardware import HardwareDialect
+from cubelet.errors import CompileError, UnsupportedError
+from cubelet.runtime import cache
+from cubelet.runtime.device import Compiled
+
+
+class Module(NamedTuple):
+    entry: str
+    source: str
+    cubin: bytes
+    shared_bytes: int
+
+
+def build(kernel: ir.Kernel) -> Module:
+    passes.lower(kernel)
+    dialect = HardwareDialect(kernel)
+    source = dialect.source()
+    _, major, minor = nvrtc().nvrtcVersion()
+    key = f"NVRTC {major}.{minor}", kernel.target.architecture, source
+    cubin = cache.cached(key, lambda: _compile(kernel, source))
+    return Module(dialect.entry, source, cubin, dialect.layout.total_bytes)
+
+
+def compile_kernel(kernel: ir.Kernel) -> Compiled:
+    module = build(kernel)
+    return Compiled(ir.to_text(kernel), module.source, module.cubin)
+
+
+def _compile(kernel: ir.Kernel, source: str) -> bytes:
+    api, architecture = nvrtc(), kernel.target.architecture
+    if int(architecture[3:].rstrip("a")) not in checked(api.nvrtcGetSupportedArchs()):
+        raise UnsupportedError(
+            f"this NVRTC cannot compile for {architecture}; CUDA 13's needs sm_75, and CUDA 12's ends at sm_121"
+        )
+    options = [f"-arch={architecture}".encode(), b"-std=c++17"]
+    program = checked(api.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    try:
+        (failed,) = api.nvrtcCompileProgram(program, len(options), options)
+        log = bytearray(checked(api.nvrtcGetProgramLogSize(program)))
+        checked(api.nvrtcGetProgramLog(program, log))
+        text = log.decode(errors="replace").rstrip("\0\n")
+        if failed:
+            raise CompileError(f"NVRTC refused kernel `{kernel.name}`:\n{text}")
+        if "instructions are serialized" in text:  # the only sign of a several-fold slowdown
+            reason = next(line for line in text.splitlines() if "serialized" in line)
+            raise CompileError(
+                f"the group MMAs of kernel `{kernel.name}` cannot overlap:\n{reason}"
+            )
+        cubin = bytearray(checked(api.nvrtcGetCUBINSize(program)))
+        checked(api.nvrtcGetCUBIN(program, cubin))
+        return bytes(cubin)
+    finally:
+        api.nvrtcDestroyProgram(program)

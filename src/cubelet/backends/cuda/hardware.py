@@ -1,0 +1,123 @@
+"""The operations of `cl.hardware`, as inline PTX."""
+
+from collections.abc import Sequence
+
+from cubelet import ir
+from cubelet.backends.cpp import prints
+from cubelet.backends.cuda.dialect import Dialect, constraint
+from cubelet.ir import opcodes
+
+# `%n` is operand n, and `{name}` an attribute.
+_INSTRUCTIONS = {
+    opcodes.SYNC_CLUSTER: "barrier.cluster.arrive; barrier.cluster.wait;",
+    opcodes.NAMED_SYNC: "bar.sync %0, {units};",
+    opcodes.NAMED_ARRIVE: "bar.arrive %0, {units};",
+    opcodes.BARRIER_INIT: "mbarrier.init.shared::cta.b64 [%0], %1;",
+    opcodes.BARRIER_ARRIVE: "mbarrier.arrive.shared::cta.b64 _, [%0];",
+    opcodes.BARRIER_EXPECT: "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;",
+    opcodes.BARRIER_ARRIVE_AT: (
+        "{{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; "
+        "mbarrier.arrive.shared::cluster.b64 _, [twin]; }}"
+    ),
+    opcodes.BARRIER_WAIT: (
+        "{{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; "
+        "@!over bra again; }}"
+    ),
+    opcodes.FENCE_BARRIER_INIT: "fence.mbarrier_init.release.cluster;",
+    opcodes.BOX_COMMIT: "cp.async.bulk.commit_group;",
+    opcodes.BOX_WAIT: "cp.async.bulk.wait_group.read {pending};",
+    opcodes.FENCE_ASYNC: "fence.proxy.async.shared::cta;",
+    opcodes.MMA_FENCE: "wgmma.fence.sync.aligned;",
+    opcodes.MMA_COMMIT: "wgmma.commit_group.sync.aligned;",
+    opcodes.MMA_WAIT: "wgmma.wait_group.sync.aligned {pending};",
+}
+
+
+def _placeholders(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{number}" for number in range(first, first + count)) + "}"
+
+
+class HardwareDialect(Dialect):
+    def __init__(self, kernel: ir.Kernel) -> None:
+        super().__init__(kernel)
+        products = (op for op in ir.walk(kernel.body) if op.opcode is opcodes.GROUP_MMA)
+        self._accumulators = {op.buffer for op in products}
+
+    def _asm(self, text: str, inputs: Sequence[str], outputs: Sequence[str] = ()) -> None:
+        self.line(
+            f'asm volatile("{text}" : {", ".join(outputs)} : {", ".join(inputs)} : "memory");'
+        )
+
+    def _inputs(self, values: Sequence[ir.Value]) -> list[str]:
+        return [f'"{constraint(value.type)}"({self.name(value)})' for value in values]
+
+    def _map(self, op: ir.Op) -> str:
+        return f'"l"(&{self.name(op.attributes.get("source") or op.attributes["destination"])})'
+
+    @prints(*_INSTRUCTIONS)
+    def _instruction(self, op: ir.Op) -> None:
+        self._asm(_INSTRUCTIONS[op.opcode].format(**op.attributes), self._inputs(op.operands))
+
+    @prints(opcodes.SET_REGISTERS)
+    def _set_registers(self, op: ir.Op) -> None:
+        way = "inc" if op.attributes["grows"] else "dec"
+        self._asm(f"setmaxnreg.{way}.sync.aligned.u32 {op.attributes['count']};", [])
+
+    @prints(opcodes.PREFETCH_MAP)
+    def _prefetch(self, op: ir.Op) -> None:
+        self._asm("prefetch.tensormap [%0];", [self._map(op)])
+
+    @prints(opcodes.BOX_LOAD)
+    def _box_load(self, op: ir.Op) -> None:
+        addresses, corner, mask = op.operands[:2], op.operands[:1:-1], op.attributes["multicast"]
+        text = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        operands = f"[%1], [%0, {_placeholders(3, len(corner))}], [%2]"
+        inputs = [self._map(op), *self._inputs(addresses + corner)]
+        if mask:
+            text, operands = f"{text}.multicast::cluster", f"{operands}, %{len(inputs)}"
+            inputs.append(f'"h"(u16({mask}))')
+        self._asm(f"{text} {operands};", inputs)
+
+    @prints(opcodes.BOX_STORE)
+    def _box_store(self, op: ir.Op) -> None:
+        address, corner = op.operands[:1], op.operands[:0:-1]
+        text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
+        operands = f"[%0, {_placeholders(2, len(corner))}], [%1]"
+        self._asm(f"{text} {operands};", [self._map(op), *self._inputs(address + corner)])
+
+    @prints(opcodes.STORE_MATRICES)
+    def _store_matrices(self, op: ir.Op) -> None:
+        words = [f'"r"({self.word(op.operands[n : n + 2])})' for n in range(1, len(op.operands), 2)]
+        text = f"stmatrix.sync.aligned.m8n8.x{len(words)}.shared.b16 [%0], {_placeholders(1, len(words))};"
+        self._asm(text, self._inputs(op.operands[:1]) + words)
+
+    @prints(opcodes.GROUP_MMA)
+    def _group_mma(self, op: ir.Op) -> None:
+        count, element = op.buffer.count, op.attributes["element"]
+        shape = f"m64n{2 * count}k{32 // element.bytes}.{op.buffer.element}.{element}.{element}"
+        transposes = ", ".join(str(int(not is_k_major)) for is_k_major in op.attributes["k_major"])
+        text = (
+            f"{{ .reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0; "
+            f"wgmma.mma_async.sync.aligned.{shape} {_placeholders(0, count)}, "
+            f"%{count}, %{count + 1}, adds, 1, 1, {transposes}; }}"
+        )
+        inputs = [*self._inputs(op.operands[:2]), f'"r"(i32({self.name(op.operands[2])}))']
+        self._asm(text, inputs, [self._register(op.buffer, str(n)) for n in range(count)])
+
+    def _register(self, accumulator: ir.Buffer, position: str) -> str:
+        return f'"+{constraint(accumulator.element)}"({self.name(accumulator)}[{position}])'
+
+    def _pin(self, op: ir.Op) -> None:
+        """C++ does not know that an MMA goes on writing, so ties the access to its place."""
+        if op.buffer in self._accumulators:
+            self.line(f'asm volatile("" : {self._register(op.buffer, self.name(op.operands[0]))});')
+
+    @prints(opcodes.LOAD)
+    def load(self, op: ir.Op) -> None:
+        self._pin(op)
+        super().load(op)
+
+    @prints(opcodes.STORE)
+    def store(self, op: ir.Op) -> None:
+        super().store(op)
+        self._pin(op)

@@ -1,0 +1,39 @@
+"""Encodes the 128 bytes that describe a tensor to the copy engine."""
+
+import ctypes
+import functools
+
+from cubelet.backends.cuda.bindings import checked, driver
+from cubelet.runtime.memory import View
+
+MAP_BYTES = 128
+_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # by size: a copy needs to know no more
+_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_PROMOTE_256_BYTES = 3
+
+
+@functools.lru_cache(maxsize=1024)
+def encode(box: tuple[int, ...], swizzle_bytes: int, view: View) -> bytes:
+    cu, size = driver(), view.element.bytes
+    outer = zip(view.shape[:-1], view.strides, strict=False)
+    pitches = [stride * size if extent > 1 else 16 for extent, stride in outer]
+    encoded = checked(
+        cu.cuTensorMapEncodeTiled(
+            cu.CUtensorMapDataType(_UNSIGNED_TYPES[size]),
+            len(box),
+            view.address,
+            [cu.cuuint64_t(extent) for extent in reversed(view.shape)],
+            [cu.cuuint64_t(pitch) for pitch in reversed(pitches or [16])],
+            [cu.cuuint32_t(side) for side in reversed(box)],
+            [cu.cuuint32_t(1)] * len(box),
+            cu.CUtensorMapInterleave(0),
+            cu.CUtensorMapSwizzle(_SWIZZLES[swizzle_bytes]),
+            cu.CUtensorMapL2promotion(_PROMOTE_256_BYTES),
+            cu.CUtensorMapFloatOOBfill(0),
+        )
+    )
+    content = bytearray(ctypes.string_at(encoded.getPtr(), MAP_BYTES))
+    start, end = view.span()
+    if end - start < 128 * 1024 and checked(cu.cuDriverGetVersion()) <= 13010:
+        content[10] &= ~0x20  # bit 21 of the second word, which CUTLASS clears under these drivers
+    return bytes(content)

@@ -1,0 +1,155 @@
+"""`cl.Array`: strided memory on a device, or a view of another library's array."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import EllipsisType, NoneType
+from typing import Any
+
+import numpy as np
+
+from cubelet.errors import ArgumentError
+from cubelet.ir.semantics import Array as HostArray
+from cubelet.jit import devices, dlpack, owners
+from cubelet.lang.values import DType
+from cubelet.runtime.device import Device
+from cubelet.runtime.memory import View
+
+_BASIC_INDICES = (int, np.integer, slice, NoneType, EllipsisType)
+
+
+class Array:
+    """Made by `cl.asarray`, `cl.empty`, `cl.zeros` and `cl.view`. Indexing gives views."""
+
+    __slots__ = ("__weakref__", "_owner", "_view")
+
+    def __init__(self, view: View, owner: owners.Owner) -> None:
+        self._view = view
+        self._owner = owner
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements."""
+        return self._view.strides
+
+    @property
+    def ndim(self) -> int:
+        return len(self._view.shape)
+
+    @property
+    def size(self) -> int:
+        return self._view.size
+
+    @property
+    def dtype(self) -> DType:
+        return DType.of(self._view.element)
+
+    @property
+    def address(self) -> int:
+        """Of the first element, in its device's memory."""
+        return self._view.address
+
+    @property
+    def device(self) -> Device:
+        """Where a kernel on this array runs. For host memory, that is the current device."""
+        return self._owner.device or devices.device()
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether this is a view of a tensor that autograd is following."""
+        return self._owner.requires_grad
+
+    @property
+    def T(self) -> Array:  # noqa: N802
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Array:
+        return self._derived(lambda array: array.transpose(*axes))
+
+    def reshape(self, *shape: Any) -> Array:
+        """A view with that shape. It is an error if the strides do not allow one."""
+        return self._derived(lambda array: array.reshape(*shape, copy=False))
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> Array:
+        return self._derived(lambda array: np.broadcast_to(array, shape))
+
+    def __getitem__(self, key: Any) -> Array:
+        entries = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(e, bool) or not isinstance(e, _BASIC_INDICES) for e in entries):
+            raise ArgumentError(f"an Array takes integers, slices, None and ..., not {key!r}")
+        entries += () if Ellipsis in entries else (Ellipsis,)  # or NumPy would read the element
+        return self._derived(lambda array: array[entries])
+
+    def __len__(self) -> int:
+        return len(self._view.outline())
+
+    def overlaps(self, other: Array) -> bool:
+        """Whether the two have an element in common, or may have where that is hard to tell."""
+        if self._owner.device is not other._owner.device:
+            return False
+        try:
+            return np.shares_memory(self._view.outline(), other._view.outline(), max_work=10_000)
+        except np.exceptions.TooHardError:
+            return True
+
+    def numpy(self) -> HostArray:
+        """A copy on the host, once the work on this array has finished."""
+        device = self._owner.device
+        if device is None:
+            return self._view.on_host().copy()
+        start, end = self._view.span()
+        span = np.empty(end - start, np.uint8)
+        stream = self._owner.stream() or 0
+        self._owner.before_use(stream)
+        device.copy(span.ctypes.data, start, end - start, stream)
+        device.raise_faults()
+        return self._view.moved(span.ctypes.data - start).on_host().copy()
+
+    def to(self, device: str | Device) -> Array:
+        """This array if it lives on `device`, else a copy there."""
+        chosen = devices.device(device)
+        return self if chosen is self._owner.device else upload(self.numpy(), chosen)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
+        if copy is False:
+            raise ArgumentError("an Array reaches NumPy as a copy, or through np.from_dlpack")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (self._owner.device or Device).dlpack_device
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return dlpack.export(self._view, self._owner, **options)
+
+    def __repr__(self) -> str:
+        place = self._owner.device or "the host"
+        return f"<cl.Array of {self.dtype.name}, shape {self.shape}, on {place}>"
+
+    def _derived(self, change: Callable[[HostArray], HostArray]) -> Array:
+        try:
+            outline = change(self._view.outline())
+        except ValueError as error:
+            raise ArgumentError(f"no such view of {self!r}: {error}") from None
+        return Array(self._view.like(outline), self._owner)
+
+
+def upload(values: HostArray, device: Device) -> Array:
+    values = np.asarray(values, order="C")
+    memory = owners.foreign_memory(values)
+    assert memory is not None
+    source = memory.describe()
+    view, owner = owners.allocate(device, source.shape, source.element)
+    device.copy(view.address, source.address, values.nbytes)
+    return Array(view, owner)
+
+
+def borrow(value: object) -> Array | None:
+    """`value` as an Array over the same memory, or None if it is not an array."""
+    if isinstance(value, Array):
+        return value
+    memory = owners.foreign_memory(value)
+    return Array(memory.describe(), memory) if memory else None

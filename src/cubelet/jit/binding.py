@@ -1,0 +1,188 @@
+"""Checks a call's arguments, and splits each into what specialises the kernel and what is passed."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+import operator
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+
+from cubelet import ir
+from cubelet.errors import ArgumentError
+from cubelet.frontend import objects
+from cubelet.ir.types import BOOL, F32, F64, I64
+from cubelet.jit import specs
+from cubelet.jit.array import Array, borrow
+from cubelet.jit.constants import constant_key
+from cubelet.lang import dtypes
+from cubelet.lang.functions import DeviceFunction, field_annotations, is_const
+from cubelet.lang.hardware import TensorMap
+from cubelet.lang.tensors import Tensor
+from cubelet.lang.values import DType, Value, describe
+from cubelet.runtime.memory import View
+
+WIDEST_ACCESS_BYTES = 16
+
+
+class BoundArray(NamedTuple):
+    name: str
+    array: Array
+    position: int  # of its view among the values
+
+
+class Binding:
+    def __init__(self, function: DeviceFunction, args: Any, kwargs: dict[str, Any]) -> None:
+        self.kernel_name = function.function.__name__
+        self.values: list[Any] = []  # one for each parameter that the specs declare
+        self.arrays: list[BoundArray] = []
+        self.alignments: list[int] = []
+        self.float_type = F32
+        self.largest_index = 0
+        try:
+            bound = function.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            names = ", ".join(function.signature.parameters)
+            raise ArgumentError(f"{self.kernel_name}({names}): {error}") from None
+        bound.apply_defaults()
+        self.specs = {
+            name: self._argument(name, value, function.annotations.get(name), parameter.kind)
+            for (name, value), parameter in zip(
+                bound.arguments.items(), function.signature.parameters.values(), strict=True
+            )
+        }
+
+    def error(self, name: str, complaint: str) -> ArgumentError:
+        return ArgumentError(f"argument `{name}` of {self.kernel_name}(): {complaint}")
+
+    def _argument(self, name: str, value: Any, annotation: Any, kind: Any) -> specs.Spec:
+        if kind in (kind.VAR_POSITIONAL, kind.VAR_KEYWORD):
+            return self._composite(
+                name, value, dict.fromkeys(objects.parts(value) or (), annotation)
+            )
+        return self._bind(name, value, annotation)
+
+    def _bind(self, name: str, value: Any, annotation: Any) -> specs.Spec:
+        if is_const(annotation):
+            return self._constant(name, value, get_args(annotation)[0])
+        if value is None:
+            return specs.ConstSpec(None, None)
+        if isinstance(annotation, DType) or annotation in (int, float, bool):
+            return self._scalar(name, value, annotation)
+        if (array := self._borrow(name, value)) is not None:
+            return self._tensor(name, array)
+        if annotation is Tensor:
+            kinds = "a NumPy array, a PyTorch tensor or a cl.Array"
+            raise self.error(name, f"expected {kinds}, got {describe(value)}")
+        if isinstance(value, TensorMap):
+            return self._tensor_map(name, value)
+        if isinstance(value, (np.generic, Value)) and not isinstance(value, str):
+            return self._scalar(name, value, self._dtype(name, value.dtype))
+        if isinstance(value, (int, float)) and not isinstance(value, enum.Enum):
+            kind = next(kind for kind in (bool, int, float) if isinstance(value, kind))
+            return self._scalar(name, value, kind)
+        is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
+        if is_record or isinstance(value, (tuple, list, dict)):
+            return self._composite(name, value, field_annotations(type(value)))
+        if callable(value) or isinstance(value, (str, enum.Enum, np.dtype)):
+            return specs.ConstSpec(constant_key(value), value)
+        raise self.error(
+            name,
+            f"expected an array, a number, or a tuple, list or dataclass of them, got "
+            f"{describe(value)}. Annotate the parameter cl.Const to use any object at compile time",
+        )
+
+    def _borrow(self, name: str, value: Any) -> Array | None:
+        try:
+            return borrow(value)
+        except ArgumentError as error:
+            raise self.error(name, error.message) from None
+
+    def _dtype(self, name: str, kind: Any) -> DType:
+        try:
+            return dtypes.dtype(kind)
+        except ArgumentError as error:
+            raise self.error(name, error.message) from None
+
+    def _constant(self, name: str, value: Any, kind: Any) -> specs.Spec:
+        if kind in (int, float, bool) and isinstance(value, np.generic):
+            value = value.item()
+        accepted = {int: int, bool: int, float: (int, float), str: str}.get(kind, object)
+        if value is not None and not isinstance(value, accepted):  # type: ignore[arg-type]
+            raise self.error(name, f"expected a {kind.__name__}, got {describe(value)}")
+        return specs.ConstSpec(constant_key(value), value)
+
+    def _composite(self, name: str, value: Any, annotations: dict[Any, Any]) -> specs.Spec:
+        parts = objects.parts(value) or {}
+        fields = getattr(value, "_fields", parts)  # a named tuple's parts are numbered
+        return specs.CompositeSpec(
+            type(value),
+            tuple(
+                (key, self._bind(specs.part_name(name, field), part, annotations.get(field)))
+                for field, (key, part) in zip(fields, parts.items(), strict=True)
+            ),
+        )
+
+    def _scalar(self, name: str, value: Any, kind: Any) -> specs.Spec:
+        kind = {dtypes.index: int, bool: dtypes.bool_}.get(kind, kind)
+        type = kind.element if isinstance(kind, DType) else F64 if kind is float else I64
+        number = value.known("pass a number") if isinstance(value, Value) else value
+        number = number.item() if isinstance(number, np.generic) else number
+        if type.is_float:
+            if not isinstance(number, (int, float)) or (
+                isinstance(number, int) and number >> 1023 > 0
+            ):
+                raise self.error(name, f"expected a float, got {describe(value)}")
+            number = float(number)
+        elif not isinstance(number, int) or not type.holds(number):
+            wanted = f"an integer from {type.lowest} to {type.highest}"
+            raise self.error(
+                name, f"expected {'a bool' if type is BOOL else wanted}, got {describe(value)}"
+            )
+        if kind is int:
+            self.largest_index = max(self.largest_index, abs(number))
+        self.values.append(number)
+        return specs.ScalarSpec(kind if kind in (int, float) else type)
+
+    def _add_array(self, name: str, array: Array) -> View:
+        self.arrays.append(BoundArray(name, array, len(self.values)))
+        self.values.append(array._view)
+        if array._view.element is F64:
+            self.float_type = F64
+        return array._view
+
+    def _tensor(self, name: str, array: Array) -> specs.Spec:
+        view = self._add_array(name, array)
+        # The stride of an axis that nothing can step along is arbitrary.
+        strides = [s if n > 1 else 0 for n, s in zip(view.shape, view.strides, strict=True)]
+        unit_axis = _unit_axis(view.shape, strides)
+        if unit_axis is not None:
+            del strides[unit_axis]
+        self.values += [*view.shape, *strides]
+        size = view.element.bytes
+        if view.address % size:
+            raise self.error(name, f"its elements are not {size}-byte aligned; pass a copy")
+        self.alignments.append(
+            math.gcd(WIDEST_ACCESS_BYTES, view.address, size * math.gcd(*strides))
+        )
+        start, end = view.span()
+        extremes = ((end - start) // size, view.size, *view.shape, *map(abs, strides))
+        self.largest_index = max(self.largest_index, *extremes)
+        return specs.TensorSpec(view.element, len(view.shape), unit_axis)
+
+    def _tensor_map(self, name: str, tensor_map: TensorMap) -> specs.Spec:
+        array = self._borrow(name, tensor_map.tensor)
+        if array is None:
+            raise self.error(name, f"a TensorMap needs an array, got {describe(tensor_map.tensor)}")
+        if complaint := tensor_map.obstacle(array):
+            raise self.error(name, complaint)
+        view, box = self._add_array(name, array), tuple(map(operator.index, tensor_map.box))
+        return specs.TensorMapSpec(view.element, box, tensor_map.swizzle_bytes)
+
+
+def _unit_axis(shape: tuple[int, ...], strides: list[int]) -> int | None:
+    if shape and (strides[-1] == 1 or shape[-1] <= 1):
+        return len(shape) - 1
+    return strides.index(1) if 1 in strides else None

@@ -1,0 +1,61 @@
+"""Finds devices and targets by name. A back end is imported when it is first named."""
+
+import importlib
+import os
+import threading
+from contextlib import suppress
+from types import ModuleType
+
+from cubelet import ir
+from cubelet.errors import ArgumentError, UnsupportedError
+from cubelet.lang import tracing
+from cubelet.runtime.device import Device, entered
+
+_BACKENDS = ("cuda", "sim")  # the fastest first
+_DEFAULT = "sim"
+
+_opened: dict[str, Device] = {}
+_lock = threading.Lock()
+
+
+def backend(name: str) -> tuple[ModuleType, str]:
+    """The back end that a device or target names, and the rest of the name."""
+    kind, _, rest = str(name).partition(":")
+    if kind not in _BACKENDS:
+        raise ArgumentError(f"unknown device {name!r}; expected one of {', '.join(_BACKENDS)}")
+    return importlib.import_module(f"cubelet.backends.{kind}"), rest
+
+
+def device(name: str | Device | None = None) -> Device:
+    """The device of that name, such as "cuda:1" or "sim:sm_90a"; by default the current one."""
+    if name is None:
+        stack = entered.get()
+        name = stack[-1] if stack else os.environ.get("CUBELET_DEVICE") or _DEFAULT
+    if isinstance(name, Device):
+        return name
+    if name not in _opened:
+        with _lock:
+            module, rest = backend(name)
+            opened = module.open_device(rest)
+            _opened[name] = _opened.setdefault(opened.name, opened)
+    return _opened[name]
+
+
+def devices() -> list[Device]:
+    """The devices that work on this machine, the fastest kind first."""
+    found = []
+    for kind in _BACKENDS:
+        with suppress(UnsupportedError):
+            found += [device(name) for name in backend(kind)[0].device_names()]
+    return found
+
+
+def target() -> ir.Target:
+    """What the kernel being compiled can use. On the host, what the current device can."""
+    return tracing.current().target if tracing.is_compiling() else device().target
+
+
+def synchronize() -> None:
+    """Waits for every device in use, and raises the first fault that its kernels recorded."""
+    for opened in dict.fromkeys(list(_opened.values())):
+        opened.synchronize()

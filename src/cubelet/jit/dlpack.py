@@ -1,0 +1,57 @@
+"""DLPack export. NumPy builds the capsule, and its device and type are then corrected."""
+
+import ctypes
+from typing import Any
+
+from cubelet.ir.types import BF16, BOOL
+from cubelet.jit.owners import Owner
+from cubelet.runtime.device import Device
+from cubelet.runtime.memory import View
+
+_VERSIONED_HEADER_BYTES = 32
+_LEGACY_STREAM, _NO_ORDERING = 1, -1
+
+
+class _TensorHead(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def export(
+    view: View,
+    owner: Owner,
+    *,
+    stream: int | None = None,
+    max_version: tuple[int, int] | None = None,
+    dl_device: tuple[int, int] | None = None,
+    copy: bool | None = None,
+) -> Any:
+    place = (owner.device or Device).dlpack_device
+    if copy or (dl_device is not None and tuple(dl_device) != place):
+        raise BufferError("an Array is exported in place; copy it with .numpy() or .to(device)")
+    if owner.device and stream != _NO_ORDERING:
+        consumer, producer = 0 if stream in (None, _LEGACY_STREAM) else stream, owner.stream()
+        owner.before_use(consumer or 0)
+        if producer not in (None, consumer):
+            owner.device.order(producer or 0, consumer or 0)
+    outline = view.outline(keep_alive=owner)
+    outline.flags.writeable = owner.is_writable
+    capsule = outline.__dlpack__(max_version=max_version)
+    if max_version and max_version >= (1, 0):
+        address = _capsule_pointer(capsule, b"dltensor_versioned") + _VERSIONED_HEADER_BYTES
+    else:
+        address = _capsule_pointer(capsule, b"dltensor")
+    head, element = _TensorHead.from_address(address), view.element
+    head.device[:] = place
+    ordinary = 2 if element.is_float else 0 if element.is_signed else 1
+    head.type_code = {BF16: 4, BOOL: 6}.get(element, ordinary)
+    return capsule

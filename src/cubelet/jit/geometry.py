@@ -1,0 +1,72 @@
+"""How many units a launch runs, and how they are grouped."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+from cubelet import ir
+from cubelet.errors import ArgumentError, UnsupportedError
+from cubelet.runtime.device import Dim3
+
+_INDEPENDENT_CUBE_DIMS = {1: (256, 1, 1), 2: (32, 8, 1), 3: (32, 4, 2)}
+
+
+class Geometry(NamedTuple):
+    cube_count: Dim3
+    cube_dim: Dim3
+    cluster_dim: int = 1
+    extents: tuple[int, ...] | None = None  # under `over`
+
+    @classmethod
+    def of_cubes(cls, cube_count: Any, cube_dim: Any, cluster_dim: Any = 1) -> Geometry:
+        count = _padded(_sizes("cube_count", cube_count, 0))
+        (cluster,) = _sizes("cluster_dim", cluster_dim, 1, most_axes=1)
+        if count[0] % cluster:
+            raise ArgumentError(f"cluster_dim {cluster} must divide cube_count {count[0]} along x")
+        return cls(count, _padded(_sizes("cube_dim", cube_dim, 1)), cluster)
+
+    @classmethod
+    def of_units(cls, units: Any) -> Geometry:
+        extents = _sizes("the size given to over()", units, 0)
+        cube_dim = _INDEPENDENT_CUBE_DIMS[len(extents)]
+        counts = tuple(-(-n // side) for n, side in zip(extents, cube_dim, strict=False))
+        return cls(_padded(counts), cube_dim, 1, extents)
+
+    @property
+    def unit_count(self) -> int:
+        return math.prod(self.cube_count) * math.prod(self.cube_dim)
+
+    def require_fit(self, target: ir.Target) -> None:
+        if self.cluster_dim > 1 and not target.supports(ir.Feature.CLUSTERS):
+            raise UnsupportedError(f"{target.name} has no {ir.Feature.CLUSTERS.value}")
+        for name, size, limit in (
+            ("cube_dim", math.prod(self.cube_dim), target.max_cube_dim),
+            ("cluster_dim", self.cluster_dim, target.max_cluster_dim),
+            ("cube_count", math.prod(self.cube_count), target.max_cube_count[0]),
+        ):
+            if size > limit:
+                raise ArgumentError(f"{name} is {size} in all; {target.name} takes at most {limit}")
+
+    def needs_folding(self, target: ir.Target) -> bool:
+        """Whether an axis has more cubes than the target can number along it."""
+        return any(map(operator.gt, self.cube_count, target.max_cube_count))
+
+
+def _sizes(name: str, given: Any, lowest: int, most_axes: int = 3) -> tuple[int, ...]:
+    try:
+        sizes = tuple(map(operator.index, given if isinstance(given, (tuple, list)) else [given]))
+    except TypeError:
+        sizes = ()
+    if not 1 <= len(sizes) <= most_axes or min(sizes) < lowest:
+        tuples = f", or a tuple of up to {most_axes}" if most_axes > 1 else ""
+        raise ArgumentError(
+            f"{name} must be an integer of at least {lowest}{tuples}, not {given!r}"
+        )
+    return sizes
+
+
+def _padded(sizes: tuple[int, ...]) -> Dim3:
+    x, y, z, *_ = (*sizes, 1, 1)
+    return x, y, z

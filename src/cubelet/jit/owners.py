@@ -1,0 +1,130 @@
+"""The kinds of memory that an array can live in: NumPy's, PyTorch's, or Cubelet's own."""
+
+from __future__ import annotations
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+
+from cubelet import ir
+from cubelet.errors import ArgumentError, OutOfMemoryError
+from cubelet.jit import devices
+from cubelet.lang import dtypes
+from cubelet.lang.tensors import row_major_strides
+from cubelet.runtime.device import Device
+from cubelet.runtime.memory import Allocation, View
+
+
+class Owner(ABC):
+    """Keeps memory alive, and knows how work on it is ordered."""
+
+    device: Device | None = None  # None for the host
+    is_writable = True
+    requires_grad = False
+
+    def stream(self) -> int | None:
+        """The stream that work on this memory has to use, if its library has chosen one."""
+        return None
+
+    def before_use(self, stream: int) -> None:  # noqa: B027
+        pass
+
+    def after_write(self) -> None:  # noqa: B027
+        pass
+
+
+class DeviceMemory(Owner):
+    device: Device
+
+    def __init__(self, device: Device, allocation: Allocation) -> None:
+        self.device, self.allocation = device, allocation
+
+    def before_use(self, stream: int) -> None:
+        if stream != self.allocation.stream:
+            self.device.order(self.allocation.stream, stream)
+            self.allocation.stream = stream
+
+
+class ForeignMemory(Owner):
+    @abstractmethod
+    def describe(self) -> View: ...
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], element: ir.ScalarType) -> Any:
+        """A new array of the same library, in the same place."""
+
+
+class _NumpyMemory(ForeignMemory):
+    def __init__(self, array: np.ndarray[Any, Any]) -> None:
+        if type(array).__module__.startswith("numpy.ma"):
+            raise ArgumentError("a kernel would ignore this array's mask; pass array.filled(...)")
+        self.array = array
+        self.is_writable = array.flags.writeable
+
+    def describe(self) -> View:
+        array = self.array
+        element = dtypes.dtype(array.dtype).element
+        if not array.flags.aligned:
+            raise ArgumentError(f"its elements are not {element.bytes}-byte aligned; pass a copy")
+        strides = tuple(stride // element.bytes for stride in array.strides)
+        return View(array.ctypes.data, element, array.shape, strides)
+
+    def empty(self, shape: tuple[int, ...], element: ir.ScalarType) -> Any:
+        try:
+            return np.empty(shape, element.numpy)
+        except MemoryError as error:
+            raise OutOfMemoryError(str(error)) from None
+
+
+class _TorchMemory(ForeignMemory):
+    def __init__(self, tensor: Any) -> None:
+        self.torch, self.tensor = sys.modules["torch"], tensor
+        if tensor.is_cuda:
+            self.device = devices.device(f"cuda:{tensor.get_device()}")
+        elif not tensor.is_cpu:
+            raise ArgumentError(f"a tensor on {tensor.device} is not supported")
+        self.requires_grad = tensor.requires_grad and self.torch.is_grad_enabled()
+
+    def describe(self) -> View:
+        tensor = self.tensor
+        if tensor.layout is not self.torch.strided or tensor.is_nested:
+            raise ArgumentError("a sparse or nested tensor is not supported; make it dense")
+        if tensor.is_neg():
+            raise ArgumentError("this tensor's negation is pending; pass tensor.resolve_neg()")
+        element = dtypes.dtype(tensor.dtype).element
+        if tensor.numel() and not tensor.data_ptr():
+            raise ArgumentError(f"this {type(tensor).__name__} has no memory of its own")
+        return View(tensor.data_ptr(), element, tuple(tensor.shape), tensor.stride())
+
+    def empty(self, shape: tuple[int, ...], element: ir.ScalarType) -> Any:
+        dtype = getattr(self.torch, element.numpy_name.rstrip("_"))
+        try:
+            return self.torch.empty(shape, dtype=dtype, device=self.tensor.device)
+        except self.torch.OutOfMemoryError as error:
+            raise OutOfMemoryError(str(error)) from None
+
+    def stream(self) -> int | None:
+        if self.device is None:
+            return None
+        return int(self.torch._C._cuda_getCurrentRawStream(self.tensor.get_device()))
+
+    def after_write(self) -> None:
+        self.torch.autograd.graph.increment_version(self.tensor)
+
+
+def foreign_memory(value: object) -> ForeignMemory | None:
+    """The owner of another library's array, or None if `value` is no array that we know."""
+    if isinstance(value, np.ndarray):
+        return _NumpyMemory(value)
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        return _TorchMemory(value)
+    return None
+
+
+def allocate(device: Device, shape: tuple[int, ...], element: ir.ScalarType) -> tuple[View, Owner]:
+    allocation = device.allocate(math.prod(shape) * element.bytes)
+    view = View(allocation.address, element, shape, row_major_strides(shape))
+    return view, DeviceMemory(device, allocation)

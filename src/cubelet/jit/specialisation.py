@@ -1,0 +1,98 @@
+"""Builds the IR of one specialisation of a kernel."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from cubelet import frontend, ir, passes
+from cubelet.errors import ArgumentError, CompileError, Location
+from cubelet.ir.nodes import INDEX32_LIMIT
+from cubelet.ir.types import BOOL, INDEX
+from cubelet.jit.binding import Binding
+from cubelet.jit.geometry import Geometry
+from cubelet.jit.specs import Parameters
+from cubelet.lang import topology
+from cubelet.lang.functions import DeviceFunction
+from cubelet.lang.tracing import Divisibility, Trace
+from cubelet.lang.values import describe, unwrap
+from cubelet.passes.alignment import is_wide_access
+from cubelet.passes.fold_grid import fold_grid
+
+
+@dataclass
+class Specialisation:
+    """Positions count among a call's values: the binding's, then the launch's own sizes."""
+
+    guards: frontend.Guards
+    passed: list[int]  # the values that the kernel uses
+    written: frozenset[int]
+    divisibilities: list[tuple[int, Divisibility]]
+    depends_on_alignment: bool
+
+    def require_divisible(self, values: list[Any]) -> None:
+        for position, (param, divisor, location) in self.divisibilities:
+            if values[position] % divisor:
+                name = param.name.rpartition(".")[0] or param.name
+                message = f"lines of {divisor} do not divide the last axis of `{name}`"
+                raise ArgumentError(f"{message}, of length {values[position]}", location)
+
+
+def index_type(binding: Binding, geometry: Geometry) -> ir.ScalarType:
+    return INDEX[32 if max(binding.largest_index, geometry.unit_count) < INDEX32_LIMIT else 64]
+
+
+def specialise(
+    function: DeviceFunction, binding: Binding, geometry: Geometry, target: ir.Target, checked: bool
+) -> tuple[ir.Kernel, Specialisation]:
+    index, units = index_type(binding, geometry), math.prod(geometry.cube_dim)
+    kernel = ir.Kernel(binding.kernel_name, target, index, units, geometry.cluster_dim, checked)
+    parameters = Parameters(kernel, binding.float_type, iter(binding.alignments))
+    arguments = {name: spec.declare(name, parameters) for name, spec in binding.specs.items()}
+    extents = [parameters.scalar("units", is_extent=True) for _ in geometry.extents or ()]
+    trace = Trace(
+        target,
+        ir.Builder(kernel.body),
+        index,
+        binding.float_type,
+        geometry.cube_dim,
+        geometry.cluster_dim,
+        tuple(extent.ir for extent in extents) or None,
+    )
+    with trace.active():
+        is_wanted: ir.Value = ir.Constant(BOOL, True)
+        for axis, extent in enumerate(extents):
+            is_inside = unwrap(topology.absolute_pos(axis) < extent)
+            assert isinstance(is_inside, ir.Value)
+            is_wanted = trace.builder.compute(ir.opcodes.AND, is_wanted, is_inside)
+    call, dependencies = (
+        inspect.BoundArguments(function.signature, arguments),
+        frontend.Dependencies(),
+    )  # type: ignore[arg-type]
+    with trace.builder.when(is_wanted):
+        result = frontend.compile_call(trace, function, call.args, call.kwargs, dependencies)
+    if result is not None:
+        code = function.function.__code__
+        message = f"a kernel cannot return {describe(result)}; store results in a tensor argument"
+        raise CompileError(message, Location(code.co_filename, code.co_firstlineno, code.co_name))
+    passes.check(kernel)
+    if geometry.needs_folding(target):
+        fold_grid(kernel)
+    return kernel, _summarise(kernel, trace, dependencies.guards())
+
+
+def _summarise(kernel: ir.Kernel, trace: Trace, guards: frontend.Guards) -> Specialisation:
+    """Also drops the parameters that nothing uses."""
+    positions: dict[object, int] = {param: n for n, param in enumerate(kernel.params)}
+    ops = list(ir.walk(kernel.body))
+    used = {item for op in ops for item in (*op.operands, *op.buffers, *op.attributes.values())}
+    kernel.params = [param for param in kernel.params if param in used]
+    return Specialisation(
+        guards,
+        [positions[param] for param in kernel.params],
+        frozenset(positions[param] for param in kernel.written() if param in positions),
+        [(positions[condition.param], condition) for condition in trace.divisibilities],
+        any(is_wide_access(op) and op.buffer.space is ir.Space.GLOBAL for op in ops),
+    )

@@ -1,0 +1,100 @@
+"""What a kernel is specialised on in each argument, and what its body sees in that one's place."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from cubelet import ir
+from cubelet.frontend import objects
+from cubelet.lang.hardware import TensorMap
+from cubelet.lang.tensors import Tensor
+from cubelet.lang.values import Value
+
+
+@dataclass
+class Parameters:
+    """Collects a kernel's parameters, in the order in which `Binding` collects their values."""
+
+    kernel: ir.Kernel
+    float_type: ir.ScalarType
+    alignments: Iterator[int]  # of each tensor in turn
+
+    def scalar(self, name: str, type: ir.ScalarType | None = None, **facts: Any) -> Value:
+        param = ir.Param(type or self.kernel.index_type, name, **facts)
+        self.kernel.params.append(param)
+        return Value.of(param)
+
+
+@dataclass(frozen=True)
+class ConstSpec:
+    key: Hashable
+    value: Any = field(compare=False)
+
+    def declare(self, name: str, parameters: Parameters) -> Any:
+        return self.value
+
+
+@dataclass(frozen=True)
+class ScalarSpec:
+    type: ir.ScalarType | type[int] | type[float]  # `int` is an index, `float` the kernel's float
+
+    def declare(self, name: str, parameters: Parameters) -> Any:
+        if isinstance(self.type, ir.ScalarType):
+            return parameters.scalar(name, self.type)
+        return parameters.scalar(name, parameters.float_type if self.type is float else None)
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    element: ir.ScalarType
+    rank: int
+    unit_axis: int | None  # its stride is 1, and is not passed
+
+    def declare(self, name: str, parameters: Parameters) -> Any:
+        alignment = next(parameters.alignments)
+        buffer = ir.Buffer(ir.Space.GLOBAL, self.element, name, alignment=alignment)
+        parameters.kernel.params.append(buffer)
+        axes, multiple = range(self.rank), alignment // self.element.bytes
+        shape = tuple(parameters.scalar(f"{name}.shape{axis}", is_extent=True) for axis in axes)
+        strides = tuple(
+            1
+            if axis == self.unit_axis
+            else parameters.scalar(f"{name}.stride{axis}", multiple_of=multiple)
+            for axis in axes
+        )
+        return Tensor(buffer, shape, strides)
+
+
+@dataclass(frozen=True)
+class TensorMapSpec:
+    element: ir.ScalarType
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+    def declare(self, name: str, parameters: Parameters) -> Any:
+        param = ir.TensorMap(name, self.element, self.box, self.swizzle_bytes)
+        parameters.kernel.params.append(param)
+        return TensorMap(param, self.box, self.swizzle_bytes)
+
+
+@dataclass(frozen=True)
+class CompositeSpec:
+    kind: type
+    parts: tuple[tuple[Any, Spec], ...]
+
+    def declare(self, name: str, parameters: Parameters) -> Any:
+        contents = {key: spec.declare(part_name(name, key), parameters) for key, spec in self.parts}
+        if issubclass(self.kind, tuple):
+            return tuple.__new__(self.kind, contents.values())
+        made = self.kind.__new__(self.kind)  # type: ignore[call-overload]
+        objects.overwrite(made, contents)
+        return made
+
+
+Spec: TypeAlias = ConstSpec | ScalarSpec | TensorSpec | TensorMapSpec | CompositeSpec
+
+
+def part_name(name: str, key: Any) -> str:
+    return f"{name}.{key}" if isinstance(key, str) else f"{name}[{key!r}]"

@@ -1,0 +1,57 @@
+"""Lends host arrays to a device with memory of its own, for the length of one launch."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from cubelet.runtime.device import Device
+from cubelet.runtime.memory import ALLOCATION_ALIGNMENT, Allocation, View
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    allocation: Allocation
+
+    @property
+    def shift(self) -> int:
+        """From a host address to the device's. It keeps alignment, so kernels specialise alike."""
+        return self.allocation.address + self.start % ALLOCATION_ALIGNMENT - self.start
+
+
+class Staging:
+    """Arrays that overlap are copied as one span, so that they still act as one memory."""
+
+    def __init__(self, device: Device, views: list[View], stream: int) -> None:
+        self._device, self._stream = device, stream
+        self._spans = [
+            _Span(start, end, device.allocate(end - start + ALLOCATION_ALIGNMENT))
+            for start, end in _merged(sorted(view.span() for view in views))
+        ]
+        for span in self._spans:
+            device.copy(span.start + span.shift, span.start, span.end - span.start, stream)
+
+    def on_device(self, view: View) -> View:
+        start, _ = view.span()
+        return view.moved(next(s.shift for s in self._spans if s.start <= start <= s.end))
+
+    def copy_back(self, view: View) -> None:
+        (start, end), (source, _) = view.span(), self.on_device(view).span()
+        if view.is_dense():
+            self._device.copy(start, source, end - start, self._stream)
+            return
+        # The gaps may belong to something that another thread is writing.
+        span = np.empty(end - start, np.uint8)
+        self._device.copy(span.ctypes.data, source, end - start, self._stream)
+        view.on_host()[...] = view.moved(span.ctypes.data - start).on_host()
+
+
+def _merged(spans: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    start, end = spans[0]
+    for next_start, next_end in spans:
+        if next_start > end:
+            yield start, end
+            start = next_start
+        end = max(end, next_end)
+    yield start, end
