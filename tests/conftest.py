@@ -1,10 +1,13 @@
 """Every test gets a private kernel cache, and a `device` that may be absent."""
 
 import os
+import sys
 
 import pytest
 
 import cubelet as cl
+from cubelet.backends.cuda import compiler
+from cubelet.backends.sim.device import Simulator
 
 REQUIRED = os.environ.get("CUBELET_TEST_DEVICES", "").replace(",", " ").split()
 
@@ -14,6 +17,22 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUBELET_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("CUBELET_DEVICE", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def simulated_targets_also_compile():
+    """What runs on `sim:sm_NN` also goes through NVRTC, which needs no GPU."""
+    simulate = Simulator.load
+
+    def load(device, kernel):
+        program = simulate(device, kernel)
+        if kernel.target.backend == "cuda" and sys.platform != "darwin":
+            assert compiler.build(kernel).cubin
+        return program
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Simulator, "load", load)
         yield
 
 

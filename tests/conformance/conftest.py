@@ -3,4 +3,4 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def on_every_device(device):
-    pass
+    """Runs each test of the language once for each device."""

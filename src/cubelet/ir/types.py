@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -62,6 +63,12 @@ class ScalarType:
     def highest(self) -> int:
         """The greatest value of an integer or bool type."""
         return 1 if self.kind is Kind.BOOL else (1 << self.bits - self.is_signed) - 1
+
+    @cached_property
+    def largest(self) -> float:
+        """The greatest finite value of a float type."""
+        exponent_bits = self.bits - self.precision
+        return math.ldexp(2 - 2.0 ** (1 - self.precision), (1 << exponent_bits - 1) - 1)
 
     def holds(self, number: int) -> bool:
         return self.lowest <= number <= self.highest

@@ -271,6 +271,16 @@ class DType(type):
         return cls.element.is_signed or cls.is_float
 
     @property
+    def max(cls) -> Any:
+        """The greatest finite value, as a Python number."""
+        return cls.element.largest if cls.is_float else cls.element.highest
+
+    @property
+    def min(cls) -> Any:
+        """The least finite value, as a Python number."""
+        return -cls.element.largest if cls.is_float else cls.element.lowest
+
+    @property
     def numpy(cls) -> np.dtype[Any]:
         return cls.element.numpy
 

@@ -18,7 +18,7 @@ class Module(NamedTuple):
 
 
 def build(kernel: ir.Kernel) -> Module:
-    passes.lower(kernel)
+    """Takes a kernel that the passes have lowered."""
     dialect = HardwareDialect(kernel)
     source = dialect.source()
     _, major, minor = nvrtc().nvrtcVersion()
@@ -28,6 +28,7 @@ def build(kernel: ir.Kernel) -> Module:
 
 
 def compile_kernel(kernel: ir.Kernel) -> Compiled:
+    passes.lower(kernel)
     module = build(kernel)
     return Compiled(ir.to_text(kernel), module.source, module.cubin)
 

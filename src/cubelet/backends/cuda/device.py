@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cubelet import ir
+from cubelet import ir, passes
 from cubelet.backends.cuda import compiler, tensor_maps
 from cubelet.backends.cuda.bindings import checked, driver
 from cubelet.errors import ArgumentError, OutOfMemoryError, UnsupportedError
@@ -74,6 +74,7 @@ class CudaDevice(Device):
             self.cu.cuCtxPopCurrent()
 
     def load(self, kernel: ir.Kernel) -> Program:
+        passes.lower(kernel)
         return _CudaProgram(self, kernel)
 
     def allocate(self, byte_count: int) -> Allocation:

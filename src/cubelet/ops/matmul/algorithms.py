@@ -1,0 +1,98 @@
+"""Algorithms choose the parts for a problem, or say why they cannot take it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cubelet as cl
+from cubelet.ops.matmul import pipelines
+from cubelet.ops.matmul.epilogue import Epilogue
+from cubelet.ops.matmul.loaders import BoxLoader, ElementLoader
+from cubelet.ops.matmul.problem import Problem
+from cubelet.ops.matmul.schedule import Schedule
+from cubelet.ops.matmul.tiles import REGISTER_TILE_UNITS
+from cubelet.ops.matmul.writers import BoxWriter, ElementWriter
+
+hw = cl.hardware
+
+_MOST_BATCH_AXES = 3  # a tensor map has five axes
+_MOST_STAGES = 8
+_BARRIER_BYTES = 1024
+
+
+class Plan(NamedTuple):
+    cube_count: int
+    cube_dim: int
+    cluster_dim: int
+    parts: tuple[Schedule, Any, Any]
+
+    def run(self) -> None:
+        pipelines.matmul[self.cube_count, self.cube_dim, self.cluster_dim](*self.parts)
+
+
+def register_tiles(problem: Problem) -> Plan:
+    is_large = Schedule.of(problem, (128, 128)).count >= problem.out.device.multiprocessors
+    side, depth = (128, 8) if is_large and problem.accumulator.bits == 32 else (64, 16)
+    a, b = ElementLoader.of(problem.a, side), ElementLoader.of(problem.b, side)
+    pipeline = pipelines.StagedPipeline(a, b, problem.sizes[2], depth, problem.accumulator)
+    schedule, writer = (
+        Schedule.of(problem, (side, side)),
+        ElementWriter(problem.out, Epilogue.of(problem)),
+    )
+    return Plan(min(schedule.count, 2**20), REGISTER_TILE_UNITS, 1, (schedule, pipeline, writer))
+
+
+def group_mma(problem: Problem, tiling: tuple[int, int] | None = None) -> Plan | str:
+    """`tiling` is the columns of a tile, and the cubes of a cluster."""
+    device = problem.out.device
+    if not device.target.supports(hw.Feature.GROUP_MMA, hw.Feature.TENSOR_MAPS):
+        return f"{device.target.name} has no group MMA"
+    if problem.a.dtype not in (cl.f16, cl.bf16) or problem.accumulator is not cl.f32:
+        return "it takes f16 or bf16, and accumulates in f32"
+    if len(problem.batch_shape) > _MOST_BATCH_AXES:
+        return f"it takes at most {_MOST_BATCH_AXES} batch axes"
+    columns, cluster_dim = tiling or _tiling(problem, device)
+    a, b = BoxLoader.of(problem.a, 128), BoxLoader.of(problem.b, columns, cluster_dim)
+    for loader in (a, b):
+        if obstacle := loader.boxes.obstacle(loader.boxes.tensor):
+            return obstacle
+    epilogue = Epilogue.of(problem)
+    writer: Any = BoxWriter.of(problem.out, epilogue)
+    if writer.boxes.obstacle(writer.boxes.tensor):
+        writer = ElementWriter(problem.out, epilogue)
+    free_bytes = device.target.max_shared_bytes - _BARRIER_BYTES - writer.shared_bytes(2)
+    stages = min(free_bytes // (a.stage_bytes + b.stage_bytes), _MOST_STAGES)
+    pipeline = pipelines.SpecialisedPipeline(a, b, problem.sizes[2], stages)
+    schedule = Schedule.of(problem, (128, columns), cluster_dim)
+    cube_count = cluster_dim * min(schedule.count, device.multiprocessors // cluster_dim)
+    cube_dim = (1 + pipeline.consumers) * hw.GROUP_DIM
+    return Plan(cube_count, cube_dim, cluster_dim, (schedule, pipeline, writer))
+
+
+def _tiling(problem: Problem, device: cl.Device) -> tuple[int, int]:
+    def waves(columns: int, cluster_dim: int = 1) -> int:
+        tiles = Schedule.of(problem, (128, columns), cluster_dim).count
+        return math.ceil(tiles / (device.multiprocessors // cluster_dim))
+
+    # A tile takes time for its columns, and a narrow one also waits for its rows of A.
+    columns = min((256, 128, 64), key=lambda columns: waves(columns) * (columns + 48))
+    shares_b = columns == 256 and 1 < waves(columns, 2) == waves(columns)
+    return columns, 2 if shares_b else 1
+
+
+ALGORITHMS: dict[str, Callable[[Problem], Plan | str]] = {  # the fastest first
+    "group_mma": group_mma,
+    "register_tiles": register_tiles,
+}
+
+
+def choose(problem: Problem, name: str | None) -> Plan:
+    if name is None:
+        plans = (algorithm(problem) for algorithm in ALGORITHMS.values())
+        return next(plan for plan in plans if isinstance(plan, Plan))
+    plan = ALGORITHMS[name](problem)
+    if isinstance(plan, str):
+        raise cl.ArgumentError(f"argument `algorithm`: {name!r} cannot take this problem: {plan}")
+    return plan

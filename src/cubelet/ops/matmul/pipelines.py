@@ -1,0 +1,151 @@
+"""Level 2, the pipeline: the loop over K that joins loaders to a tile."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops.matmul.loaders import BOX_SIDE, BoxLoader, ElementLoader
+from cubelet.ops.matmul.schedule import Schedule
+from cubelet.ops.matmul.tiles import GroupTile, RegisterTile
+
+hw = cl.hardware
+
+
+@dataclass(frozen=True)
+class StagedPipeline:
+    """Every unit both loads and multiplies. The next stage waits in registers meanwhile."""
+
+    a: ElementLoader
+    b: ElementLoader
+    k: int
+    depth: cl.Const[int]
+    accumulator: cl.DType
+
+    @cl.func
+    def run(self, schedule: Schedule, writer: Any) -> None:
+        a_stage = self.a.allocate(self.depth, self.accumulator)
+        b_stage = self.b.allocate(self.depth, self.accumulator)
+        for number in schedule.numbers():
+            place = schedule.place(number)
+            tile = RegisterTile(schedule.tile_shape, self.accumulator)
+            a = self.a.read(place.batch, place.row, 0, self.depth)
+            b = self.b.read(place.batch, place.column, 0, self.depth)
+            for k in range(0, self.k, self.depth):
+                cl.sync_cube()
+                self.a.write(a_stage, a)
+                self.b.write(b_stage, b)
+                cl.sync_cube()
+                a = self.a.read(place.batch, place.row, k + self.depth, self.depth)
+                b = self.b.read(place.batch, place.column, k + self.depth, self.depth)
+                tile.multiply(a_stage, b_stage)
+            writer.write(tile, place)
+
+
+class _Ring:
+    """Stages in shared memory, and one plane's position among them.
+
+    A stage's `full` barrier counts the bytes loaded, and its `empty` one the planes that are done.
+    """
+
+    def __init__(self, pipeline: SpecialisedPipeline) -> None:
+        self.a = pipeline.a.allocate(pipeline.stages)
+        self.b = pipeline.b.allocate(pipeline.stages)
+        self.full = hw.transaction_barriers(pipeline.stages)
+        self.empty = hw.transaction_barriers(pipeline.stages)
+        self.stage: Any = 0
+        self.parity: Any = 0
+
+    @cl.func
+    def open(self, consumer_planes: int) -> None:
+        if cl.UNIT_POS == 0:
+            for stage in cl.unroll(range(len(self.full))):
+                self.full[stage].init(1)
+                self.empty[stage].init(consumer_planes * cl.CLUSTER_DIM)
+            hw.fence_barrier_init()
+        hw.sync_cluster()
+
+    @cl.func
+    def advance(self) -> None:
+        self.stage += 1
+        if self.stage == len(self.full):
+            self.stage, self.parity = 0, self.parity ^ 1
+
+    @cl.func
+    def release(self, stage: Any) -> None:
+        """Tells every producer that writes here that this plane has finished with `stage`."""
+        if cl.UNIT_POS_PLANE < cl.CLUSTER_DIM:
+            if cl.CLUSTER_DIM == 1:
+                self.empty[stage].arrive()
+            else:
+                self.empty[stage].arrive_at(cl.UNIT_POS_PLANE)
+
+
+@dataclass(frozen=True)
+class SpecialisedPipeline:
+    """A producer group keeps a ring of stages full, and consumer groups multiply them.
+
+    The ring runs on from tile to tile, so the next tile loads while this one is being written.
+    """
+
+    a: BoxLoader
+    b: BoxLoader
+    k: int
+    stages: cl.Const[int]
+
+    @property
+    def consumers(self) -> int:
+        return self.a.rows // GroupTile.ROWS
+
+    @cl.func
+    def run(self, schedule: Schedule, writer: Any) -> None:
+        ring = _Ring(self)
+        ring.open(self.consumers * hw.GROUP_DIM // cl.PLANE_DIM)
+        # The broadcast shows the assembler that planes do not diverge, so that MMAs can overlap.
+        group = cl.plane_broadcast(cl.UNIT_POS // hw.GROUP_DIM)
+        if group == 0:
+            hw.set_registers(shrink_to=40)
+            if cl.UNIT_POS == 0:
+                self._produce(ring, schedule)
+        else:
+            hw.set_registers(grow_to=232)
+            self._consume(ring, schedule, GroupTile(group - 1, self.b.rows), writer)
+        if cl.CLUSTER_DIM > 1:
+            hw.sync_cluster()  # a cube must outlive the arrivals that others send it
+
+    @cl.func
+    def _produce(self, ring: _Ring, schedule: Schedule) -> None:
+        for number in schedule.numbers():
+            place = schedule.place(number)
+            for k in range(0, self.k, BOX_SIDE):
+                full = ring.full[ring.stage]
+                ring.empty[ring.stage].wait(ring.parity ^ 1)
+                full.arrive(expect_bytes=self.a.stage_bytes + self.b.stage_bytes)
+                self.a.load(ring.a[ring.stage], place.batch, place.row, k, full)
+                self.b.load(ring.b[ring.stage], place.batch, place.column, k, full)
+                ring.advance()
+
+    @cl.func
+    def _consume(self, ring: _Ring, schedule: Schedule, tile: GroupTile, writer: Any) -> None:
+        writing = writer.start(self.consumers)
+        for number in schedule.numbers():
+            previous = 0
+            for k in range(0, self.k, BOX_SIDE):
+                ring.full[ring.stage].wait(ring.parity)
+                a = self.a.descriptors(ring.a[ring.stage], tile.group)
+                tile.multiply(a, self.b.descriptors(ring.b[ring.stage]), is_first=k == 0)
+                hw.mma_wait(1)  # this stage runs on, and the one before it is finished
+                if k > 0:
+                    ring.release(previous)
+                previous = ring.stage
+                ring.advance()
+            hw.mma_wait(0)
+            ring.release(previous)
+            writing.write(tile, schedule.place(number))
+        writing.finish()
+
+
+@cl.kernel(checked=False)
+def matmul(schedule: Schedule, pipeline: Any, writer: Any) -> None:
+    pipeline.run(schedule, writer)

@@ -1,0 +1,81 @@
+"""What every op does with its arguments: checks them, and broadcasts them without copies."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import cubelet as cl
+
+
+def array(name: str, value: Any) -> cl.Array:
+    try:
+        viewed = cl.view(value)
+    except cl.ArgumentError as error:
+        raise cl.ArgumentError(f"argument `{name}`: {error}") from None
+    if viewed.requires_grad:
+        raise cl.ArgumentError(
+            f"argument `{name}` requires grad, but `ops` records nothing for autograd, which is "
+            "the job of cubelet.torch. Detach it, or call under torch.no_grad()"
+        )
+    return viewed
+
+
+def require_one_device(arrays: dict[str, cl.Array]) -> None:
+    (first, model), *others = arrays.items()
+    for name, other in others:
+        if other.device is not model.device:
+            raise cl.ArgumentError(
+                f"argument `{name}` is {other!r}; expected it where `{first}` is: {model!r}"
+            )
+
+
+def dtype(name: str, value: Any) -> cl.DType:
+    try:
+        return cl.dtype(value)
+    except cl.ArgumentError as error:
+        raise cl.ArgumentError(f"argument `{name}`: {error}") from None
+
+
+def require_broadcasts(name: str, operand: cl.Array, shape: tuple[int, ...]) -> None:
+    pairs = zip(reversed(operand.shape), reversed(shape), strict=False)
+    if operand.ndim > len(shape) or any(given not in (1, wanted) for given, wanted in pairs):
+        raise cl.ArgumentError(
+            f"argument `{name}` has shape {operand.shape}, which does not broadcast to {shape}"
+        )
+
+
+def require_result(out: cl.Array, shape: tuple[int, ...]) -> None:
+    if out.shape != shape:
+        raise cl.ArgumentError(f"argument `out` has shape {out.shape}; expected {shape}")
+    reach = 1
+    for stride, extent in sorted(zip(map(abs, out.strides), shape, strict=True)):
+        if extent > 1 and stride < reach and out.size:
+            raise cl.ArgumentError(f"argument `out` overlaps itself, with strides {out.strides}")
+        reach += (extent - 1) * stride
+
+
+def without_repeats(operand: cl.Array, rank: int) -> tuple[cl.Array, tuple[int, ...]]:
+    """Drops those of the first `rank` axes that only repeat, and lists the ones that are left."""
+    axes = tuple(n for n in range(rank) if operand.shape[n] > 1 and operand.strides[n])
+    return operand[tuple(slice(None) if n in axes else 0 for n in range(rank))], axes
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """A tensor that takes the result's coordinates, and follows only some of them."""
+
+    tensor: Any
+    axes: cl.Const[tuple[int, ...]]
+
+    @classmethod
+    def of(cls, operand: cl.Array) -> Broadcast:
+        return cls(*without_repeats(operand, operand.ndim))
+
+    def get(self, coordinates: tuple[Any, ...]) -> Any:
+        return self.tensor.get(tuple(coordinates[axis] for axis in self.axes))
+
+
+@cl.kernel(checked=False)
+def copy(source: cl.Tensor, destination: cl.Tensor) -> None:
+    destination.flat[cl.ABSOLUTE_POS] = source.flat[cl.ABSOLUTE_POS]
