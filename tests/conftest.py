@@ -58,3 +58,9 @@ def cuda():
     with open_or_skip("cuda") as opened:
         yield opened
         opened.synchronize()
+
+
+@pytest.fixture
+def hopper(device):
+    if not device.target.supports(cl.hardware.Feature.GROUP_MMA):
+        pytest.skip(f"{device} has no group MMA")

@@ -13,6 +13,7 @@ from cubelet.jit.array import Array
 from cubelet.jit.creation import asarray, empty, view, zeros
 from cubelet.jit.devices import device, devices, synchronize, target
 from cubelet.jit.kernel import Kernel, kernel
+from cubelet.jit.replay import replayed
 from cubelet.lang import hardware
 from cubelet.lang.dtypes import (
     bf16, bool_, dtype, f16, f32, f64, i8, i16, i32, i64, index, u8, u16, u32, u64,
@@ -52,8 +53,8 @@ __all__ = [
     "device", "devices", "dtype", "empty", "erf", "erfc", "exp", "exp2", "expm1", "f16", "f32",
     "f64", "floor", "fma", "fmax", "fmin", "fmod", "func", "hardware", "hypot", "i8", "i16", "i32",
     "i64", "index", "isfinite", "isinf", "isnan", "kernel", "line", "local", "log", "log1p", "log2",
-    "log10", "maximum", "minimum", "mul_hi", "plane_broadcast", "popcount", "rint", "rsqrt",
-    "select", "shared", "sin", "sinh", "sqrt", "sync_cube", "sync_plane", "sync_storage",
+    "log10", "maximum", "minimum", "mul_hi", "plane_broadcast", "popcount", "replayed", "rint",
+    "rsqrt", "select", "shared", "sin", "sinh", "sqrt", "sync_cube", "sync_plane", "sync_storage",
     "synchronize", "tan", "tanh", "target", "trunc", "u8", "u16", "u32", "u64", "uniform", "unroll",
     "view", "zeros",
 ]  # fmt: skip

@@ -8,9 +8,17 @@ import pytest
 
 import cubelet as cl
 from cubelet import ops
+from cubelet.ops.matmul import algorithms
 
 from ..conformance.support import (
-    FLOATS, INTEGERS, POISON, assert_same, bfloat16, for_each, guarded, poisoned,
+    FLOATS,
+    INTEGERS,
+    POISON,
+    assert_same,
+    bfloat16,
+    for_each,
+    guarded,
+    poisoned,
 )  # fmt: skip
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -30,12 +38,6 @@ def wide(*arrays):
 
 def product(a, b):
     return np.matmul(*wide(a, b))
-
-
-@pytest.fixture
-def hopper(device):
-    if not device.target.supports(cl.hardware.Feature.GROUP_MMA):
-        pytest.skip(f"{device} has no group MMA")
 
 
 @for_each("dtype", FLOATS | INTEGERS)
@@ -110,7 +112,9 @@ def test_vectors_and_batches_follow_numpy(a_shape, b_shape, dtype):
 def test_nothing_to_do(dtype):
     assert ops.matmul(small(0, 8, dtype=dtype), small(8, 8, dtype=dtype)).shape == (0, 8)
     a, b, bias = small(8, 0, dtype=dtype), small(0, 8, dtype=dtype), small(8, dtype=dtype)
-    assert (ops.matmul(a, b, bias=bias, epilogue=lambda x: x + 1) == np.tile(bias + 1, (8, 1))).all()
+    assert (
+        ops.matmul(a, b, bias=bias, epilogue=lambda x: x + 1) == np.tile(bias + 1, (8, 1))
+    ).all()
 
 
 @cl.func
@@ -186,9 +190,9 @@ def test_group_mma_takes_every_layout(hopper, dtype, a_order, b_order):
 @for_each("tiling", [(64, 1), (128, 1), (128, 2), (256, 1), (256, 2)])
 @for_each("b_order", "CF")
 def test_group_mma_wraps_its_ring_in_every_tiling(hopper, monkeypatch, tiling, b_order):
-    monkeypatch.setattr(ops.matmul.__globals__["algorithms"], "_tiling", lambda *_: tiling)
+    monkeypatch.setattr(algorithms, "_tiling", lambda *_: tiling)
     a, b = small(392, 600, dtype=np.float16), small(600, 520, dtype=np.float16, order=b_order)
-    assert (ops.matmul(a, b, algorithm="group_mma") == product(a, b)).all()
+    assert (ops.matmul.__wrapped__(a, b, algorithm="group_mma") == product(a, b)).all()
 
 
 @for_each("out_dtype", [np.float32, np.int16, np.float16])
@@ -199,8 +203,8 @@ def test_group_mma_writes_any_type_and_pitch(hopper, out_dtype):
         assert (out == product(a, b)).all()
 
 
-def test_a_large_problem(cuda, device):
-    if device is not cuda:
+def test_a_large_problem(device):
+    if device.name.startswith("sim"):
         pytest.skip("too large to simulate")
     a, b = small(4100, 1032, dtype=np.float16), small(1032, 4360, dtype=np.float16)
     for algorithm in None, "register_tiles":

@@ -1,4 +1,4 @@
-"""The globals, closure cells and attributes that a compilation read, so that a rebinding is seen."""
+"""The globals, closure cells and attributes that a compilation read, to see a rebinding."""
 
 from __future__ import annotations
 

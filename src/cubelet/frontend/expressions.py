@@ -23,7 +23,11 @@ _ARITHMETIC = {
 }  # fmt: skip
 BINARY = {kind: getattr(operator, f"__{name}__") for kind, name in _ARITHMETIC.items()}
 IN_PLACE = {kind: getattr(operator, f"__i{name}__") for kind, name in _ARITHMETIC.items()}
-_UNARY = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert}
+_UNARY: dict[type, Callable[[Any], Any]] = {
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+}
 
 
 def truth(value: Any) -> Any:

@@ -22,7 +22,7 @@ from cubelet.frontend.state import (
     reachable,
 )
 from cubelet.ir import opcodes
-from cubelet.lang import arithmetic
+from cubelet.lang import arithmetic, promotion
 from cubelet.lang.values import Value, describe, is_run_time
 
 MAX_LOOP_PASSES = 32
@@ -296,7 +296,7 @@ class Flow:
 def _varied(held: Changes, *kinds: type) -> Changes:
     """A made-up pass of a loop, which gives every variable of those kinds a new value."""
     return {
-        slot: Value.of(ir.Value(arithmetic.common_type([getattr(value, "ir", value)])))
+        slot: Value.of(ir.Value(promotion.common_type([getattr(value, "ir", value)])))
         for slot, value in held.items()
         if isinstance(value, kinds)
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -110,7 +111,7 @@ class CallStack:
             cell = function.__closure__[function.__code__.co_freevars.index(name)]
             value = self.dependencies.read_cell(cell)
         elif (value := self.dependencies.read_global(function.__globals__, name)) is MISSING:
-            value = function.__builtins__.get(name, MISSING)
+            value = vars(builtins).get(name, MISSING)
         if value is MISSING:
             raise CompileError(f"name `{name}` is not defined")
         return resolved(value)

@@ -4,11 +4,10 @@ import copy
 import enum
 import sys
 from collections.abc import MutableSequence
-from functools import lru_cache
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, TypeAlias
 
-from cubelet.lang.functions import DeviceFunction
+from cubelet.lang.functions import DeviceFunction, per_class
 from cubelet.lang.values import Operand
 
 Parts: TypeAlias = dict[Any, Any]
@@ -26,7 +25,7 @@ def is_foreign(module: str | None) -> bool:
     return package in sys.stdlib_module_names or package in _ARRAY_LIBRARIES
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _shape_of(cls: type) -> type | None:
     """How a class keeps its parts: like a tuple, list, dict or set, as fields, or not at all."""
     for container in (tuple, dict, set):
@@ -41,7 +40,7 @@ def _shape_of(cls: type) -> type | None:
     return None if is_atom or is_ours or is_foreign(cls.__module__) else object
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _slots(cls: type) -> list[str]:
     members = (item for base in cls.__mro__ for item in vars(base).items())
     return [name for name, member in members if isinstance(member, MemberDescriptorType)]
@@ -69,7 +68,7 @@ def has_fields(value: object) -> bool:
 
 def is_mutable(value: object) -> bool:
     options = getattr(type(value), "__dataclass_params__", None)
-    return _shape_of(type(value)) not in (None, tuple) and not (options and options.frozen)
+    return _shape_of(type(value)) in (dict, set, list, object) and not (options and options.frozen)
 
 
 def overwrite(container: Any, contents: Parts) -> None:

@@ -55,7 +55,7 @@ def _functions_in(text: str) -> dict[tuple[str, int], list[FunctionNode]]:
     functions: dict[tuple[str, int], list[FunctionNode]] = {}
     for node in ast.walk(ast.parse(text)):
         if isinstance(node, ast.FunctionDef):
-            first_line = min(part.lineno for part in (node, *node.decorator_list))
+            first_line = min([node.lineno, *(mark.lineno for mark in node.decorator_list)])
             functions.setdefault((node.name, first_line), []).append(node)
         elif isinstance(node, ast.Lambda):
             functions.setdefault(("<lambda>", node.lineno), []).append(node)
@@ -111,7 +111,7 @@ def returns_early(node: ast.FunctionDef) -> bool:
 
 @lru_cache(maxsize=4096)
 def self_reads(node: ast.Assign) -> frozenset[ast.AST]:
-    """The places where an assignment's value reads its target, as `total` in `total = total + x`."""
+    """The places where an assignment's value reads its target, as in `total = total + x`."""
     target = ast.unparse(node.targets[0])
     places = (n for n in ast.walk(node.value) if type(n) is type(node.targets[0]))
     return frozenset(place for place in places if ast.unparse(place) == target)

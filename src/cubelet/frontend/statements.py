@@ -156,6 +156,10 @@ class Statements(Expressions):
             for name, value in matcher.bindings.items():
                 self.store(name, value)
 
+        def test_guard(guard: ast.expr) -> Any:
+            bind()
+            return self.condition(guard)
+
         def run_body() -> None:
             if case.guard is None:
                 bind()
@@ -167,8 +171,7 @@ class Statements(Expressions):
             for name, value in matcher.bindings.items():
                 if held[name] is UNSET:
                     self.store(name, value)
-            guard = case.guard
-            matches = self.flow.branch(matches, lambda: (bind(), self.condition(guard))[1], bool)
+            matches = self.flow.branch(matches, partial(test_guard, case.guard), bool)
         self.flow.branch(matches, run_body, lambda: self._try_cases(cases[1:], subject))
 
     def _execute_Assert(self, node: ast.Assert) -> None:

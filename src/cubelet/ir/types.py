@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import importlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,11 +33,9 @@ class ScalarType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if hasattr(np, self.numpy_name):
-            return np.dtype(self.numpy_name)
-        import ml_dtypes
-
-        return np.dtype(getattr(ml_dtypes, self.numpy_name))
+        module = np if hasattr(np, self.numpy_name) else importlib.import_module("ml_dtypes")
+        dtype: np.dtype[Any] = np.dtype(getattr(module, self.numpy_name))
+        return dtype
 
     @cached_property
     def bytes(self) -> int:

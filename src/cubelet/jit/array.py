@@ -10,12 +10,13 @@ import numpy as np
 
 from cubelet.errors import ArgumentError
 from cubelet.ir.semantics import Array as HostArray
-from cubelet.jit import devices, dlpack, owners
+from cubelet.jit import devices, dlpack, owners, recording
 from cubelet.lang.values import DType
 from cubelet.runtime.device import Device
 from cubelet.runtime.memory import View
 
 _BASIC_INDICES = (int, np.integer, slice, NoneType, EllipsisType)
+_OVERLAP_EFFORT: Any = 10_000  # candidate solutions that NumPy may try
 
 
 class Array:
@@ -92,18 +93,19 @@ class Array:
         if self._owner.device is not other._owner.device:
             return False
         try:
-            return np.shares_memory(self._view.outline(), other._view.outline(), max_work=10_000)
+            return np.shares_memory(self._view.outline(), other._view.outline(), _OVERLAP_EFFORT)
         except np.exceptions.TooHardError:
             return True
 
     def numpy(self) -> HostArray:
         """A copy on the host, once the work on this array has finished."""
+        recording.forbid_replay()
         device = self._owner.device
         if device is None:
             return self._view.on_host().copy()
         start, end = self._view.span()
         span = np.empty(end - start, np.uint8)
-        stream = self._owner.stream() or 0
+        stream = self._owner.stream() if self._owner.stream else 0
         self._owner.before_use(stream)
         device.copy(span.ctypes.data, start, end - start, stream)
         device.raise_faults()
@@ -138,6 +140,7 @@ class Array:
 
 
 def upload(values: HostArray, device: Device) -> Array:
+    recording.forbid_replay()
     values = np.asarray(values, order="C")
     memory = owners.foreign_memory(values)
     assert memory is not None

@@ -1,4 +1,4 @@
-"""Checks a call's arguments, and splits each into what specialises the kernel and what is passed."""
+"""Checks a call's arguments, and splits each into what specialises and what is passed."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from cubelet import ir
 from cubelet.errors import ArgumentError
 from cubelet.frontend import objects
 from cubelet.ir.types import BOOL, F32, F64, I64
@@ -38,6 +37,7 @@ class Binding:
         self.kernel_name = function.function.__name__
         self.values: list[Any] = []  # one for each parameter that the specs declare
         self.arrays: list[BoundArray] = []
+        self.numbers: dict[str, int] = {}  # the position of each scalar among the values
         self.alignments: list[int] = []
         self.float_type = F32
         self.largest_index = 0
@@ -143,6 +143,7 @@ class Binding:
             )
         if kind is int:
             self.largest_index = max(self.largest_index, abs(number))
+        self.numbers[name] = len(self.values)
         self.values.append(number)
         return specs.ScalarSpec(kind if kind in (int, float) else type)
 

@@ -20,7 +20,7 @@ class _Identity:
     value: Any = field(compare=False)  # kept, so that the number is not used again
 
 
-def constant_key(value: Any, enclosing: tuple[int, ...] = ()) -> Hashable:
+def constant_key(value: Any, enclosing: tuple[int, ...] = ()) -> object:
     kind = type(value)
     if value is None or kind in (bool, int, str, bytes):
         return kind, value

@@ -1,12 +1,15 @@
 """Functions that make arrays."""
 
 import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cubelet.errors import ArgumentError
-from cubelet.jit import devices, owners
+from cubelet.ir import ScalarType
+from cubelet.jit import devices, owners, recording
 from cubelet.jit.array import Array, borrow, upload
 from cubelet.jit.kernel import kernel
 from cubelet.lang import dtypes
@@ -45,15 +48,30 @@ def empty(
     if min(extents, default=0) < 0:
         raise ArgumentError(f"`shape` must be integers that are not negative, not {shape!r}")
     element = dtypes.dtype(dtype).element
-    if like is not None:
-        if device is not None:
-            raise ArgumentError("give `device` or `like`, not both")
-        owner = view(like)._owner
-        if isinstance(owner, owners.ForeignMemory):
-            made = owner.empty(extents, element)
-            return view(made) if isinstance(like, Array) else made
-        device = owner.device
-    return Array(*owners.allocate(devices.device(device), extents, element))
+    if like is not None and device is not None:
+        raise ArgumentError("give `device` or `like`, not both")
+    owner = None if like is None else view(like)._owner
+    if isinstance(owner, owners.ForeignMemory):
+        make = owner.maker(extents, element)
+        make = partial(_viewed, make) if isinstance(like, Array) else make
+    else:
+        make = partial(
+            _allocate, devices.device(owner.device if owner else device), extents, element
+        )
+        if like is None and device is None:
+            recording.forbid_replay()  # the current device may be another next time
+    made = make()
+    if recorder := recording.active.get():
+        recorder.allocated(made, view(made)._view, view(made)._owner, make)
+    return made
+
+
+def _viewed(make: Callable[[], Any]) -> Array:
+    return view(make())
+
+
+def _allocate(device: Device, shape: tuple[int, ...], element: ScalarType) -> Array:
+    return Array(*owners.allocate(device, shape, element))
 
 
 def zeros(

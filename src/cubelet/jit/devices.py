@@ -11,7 +11,7 @@ from cubelet.errors import ArgumentError, UnsupportedError
 from cubelet.lang import tracing
 from cubelet.runtime.device import Device, entered
 
-_BACKENDS = ("cuda", "sim")  # the fastest first
+BACKENDS = ("cuda", "sim")  # the fastest first
 _DEFAULT = "sim"
 
 _opened: dict[str, Device] = {}
@@ -21,8 +21,8 @@ _lock = threading.Lock()
 def backend(name: str) -> tuple[ModuleType, str]:
     """The back end that a device or target names, and the rest of the name."""
     kind, _, rest = str(name).partition(":")
-    if kind not in _BACKENDS:
-        raise ArgumentError(f"unknown device {name!r}; expected one of {', '.join(_BACKENDS)}")
+    if kind not in BACKENDS:
+        raise ArgumentError(f"unknown device {name!r}; expected one of {', '.join(BACKENDS)}")
     return importlib.import_module(f"cubelet.backends.{kind}"), rest
 
 
@@ -44,7 +44,7 @@ def device(name: str | Device | None = None) -> Device:
 def devices() -> list[Device]:
     """The devices that work on this machine, the fastest kind first."""
     found = []
-    for kind in _BACKENDS:
+    for kind in BACKENDS:
         with suppress(UnsupportedError):
             found += [device(name) for name in backend(kind)[0].device_names()]
     return found

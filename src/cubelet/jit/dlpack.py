@@ -39,12 +39,13 @@ def export(
     if copy or (dl_device is not None and tuple(dl_device) != place):
         raise BufferError("an Array is exported in place; copy it with .numpy() or .to(device)")
     if owner.device and stream != _NO_ORDERING:
-        consumer, producer = 0 if stream in (None, _LEGACY_STREAM) else stream, owner.stream()
-        owner.before_use(consumer or 0)
-        if producer not in (None, consumer):
-            owner.device.order(producer or 0, consumer or 0)
+        consumer = 0 if stream is None or stream == _LEGACY_STREAM else stream
+        owner.before_use(consumer)
+        if owner.stream and owner.stream() != consumer:
+            owner.device.order(owner.stream(), consumer)
     outline = view.outline(keep_alive=owner)
-    outline.flags.writeable = owner.is_writable
+    if not owner.is_writable:
+        outline.flags.writeable = False
     capsule = outline.__dlpack__(max_version=max_version)
     if max_version and max_version >= (1, 0):
         address = _capsule_pointer(capsule, b"dltensor_versioned") + _VERSIONED_HEADER_BYTES

@@ -9,9 +9,10 @@ from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, overload
 
 from cubelet.errors import ArgumentError, CompileError
-from cubelet.jit import devices, launching
+from cubelet.jit import devices, fingerprints, launching, recording
 from cubelet.jit.binding import Binding
-from cubelet.jit.geometry import Geometry
+from cubelet.jit.geometry import Geometry, remembered
+from cubelet.jit.replay import Replays
 from cubelet.jit.specialisation import Specialisation, index_type, specialise
 from cubelet.lang import tracing
 from cubelet.lang.functions import DeviceFunction
@@ -29,16 +30,23 @@ class Kernel:
         self._checked = checked
         self._variants: dict[Hashable, _Variant] = {}
         self._lock = threading.RLock()
+        self._replays = Replays(sees_overlap=False)
+        parameters = function.signature.parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._readers = {
+            p.name: fingerprints.readers(function.annotations.get(p.name)) for p in named
+        }
+        self._positional = [self._readers[p.name] for p in named if p.kind is not p.KEYWORD_ONLY]
 
     def __getitem__(self, sizes: Any) -> Callable[..., None]:
         """`kernel[cube_count, cube_dim]`, with the cubes of a cluster as an optional third."""
         if not isinstance(sizes, tuple) or len(sizes) not in (2, 3):
             raise ArgumentError(f"expected kernel[cube_count, cube_dim], got kernel[{sizes!r}]")
-        return functools.partial(self._launch, Geometry.of_cubes(*sizes))
+        return functools.partial(self._launch, remembered(Geometry.of_cubes, *sizes))
 
     def over(self, units: Any) -> Callable[..., None]:
         """Runs exactly that many independent units: an int, or a tuple (x, y, z)."""
-        return functools.partial(self._launch, Geometry.of_units(units))
+        return functools.partial(self._launch, remembered(Geometry.of_units, units))
 
     def compile(
         self,
@@ -74,6 +82,36 @@ class Kernel:
         return f"<cl.kernel {self._function.function.__qualname__}>"
 
     def _launch(self, geometry: Geometry, /, *args: Any, **kwargs: Any) -> None:
+        inputs: list[Any] = []
+        key: Any = None
+        try:
+            parts = [
+                read[type(value)](value, inputs)
+                for read, value in zip(self._positional, args, strict=False)
+            ]
+            for name, value in kwargs.items():
+                parts += name, self._readers[name][type(value)](value, inputs)
+            if len(args) <= len(self._positional) and not recording.active.get():
+                key = (geometry, *parts)
+            candidates = self._replays.get(key, ())
+        except (KeyError, TypeError, RuntimeError):  # something that has no key
+            key, candidates = None, ()
+        for replay in candidates:
+            if replay.fits(inputs):
+                replay.run(inputs)
+                return
+        # Passed numbers are among the inputs in the order of the arguments.
+        given = [*zip(self._readers, args, strict=False), *kwargs.items()] if key else []
+        names = [
+            name for name, value in given if fingerprints.is_passed(self._readers[name], value)
+        ]
+        places = [n for n in range(0, len(inputs), 2) if type(inputs[n + 1]) in (int, float)]
+        numbers = dict(zip(names, places, strict=False))
+        self._replays.record(
+            key, inputs, numbers, lambda: self._launch_anew(geometry, args, kwargs)
+        )
+
+    def _launch_anew(self, geometry: Geometry, args: Any, kwargs: dict[str, Any]) -> None:
         if tracing.is_compiling():
             raise CompileError("a kernel cannot launch another; mark that one with @cl.func")
         binding = Binding(self._function, args, kwargs)

@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
-from cubelet.jit import devices
+from cubelet.jit import devices, recording
 from cubelet.jit.binding import Binding
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.owners import DeviceMemory
 from cubelet.jit.specialisation import Specialisation
 from cubelet.jit.staging import Staging
 from cubelet.runtime.device import Device, Program
+from cubelet.runtime.memory import View
 
 
 def choose_device(binding: Binding) -> Device:
@@ -18,11 +19,9 @@ def choose_device(binding: Binding) -> Device:
         return devices.device()
     first = max(binding.arrays, key=lambda bound: bound.array._owner.device is not None)
     device, owner = first.array.device, first.array._owner
+    admits_host = owner.device is None or isinstance(owner, DeviceMemory)
     for name, array, _ in binding.arrays:
-        is_apart = (
-            array._owner.device is None and owner.device and not isinstance(owner, DeviceMemory)
-        )
-        if is_apart or array.device is not device:
+        if array.device is not device or (array._owner.device is None and not admits_host):
             place = array._owner.device or "the host"
             raise binding.error(name, f"it is on {place}, but `{first.name}` is on {device}")
     return device
@@ -46,25 +45,71 @@ def launch(
         return
 
     owners = [bound.array._owner for bound in binding.arrays]
-    stream = next((chosen for owner in owners if (chosen := owner.stream()) is not None), 0)
+    stream = next((owner.stream() for owner in owners if owner.stream), 0)
     for owner in owners:
         owner.before_use(stream)
     on_host = [bound for bound in binding.arrays if bound.array._owner.device is None]
     staging = None
     if on_host and not device.uses_host_memory:
+        recording.forbid_replay()
         staging = Staging(device, [bound.array._view for bound in on_host], stream)
         for bound in on_host:
             values[bound.position] = staging.on_device(bound.array._view)
 
-    cube_count = geometry.cube_count
-    if geometry.needs_folding(device.target):
-        cube_count = math.prod(cube_count), 1, 1
-    program.launch(cube_count, [values[position] for position in specialisation.passed], stream)
+    step = _step(device, program, specialisation, binding, geometry, values)
+    program.launch(step.cube_count, step.values, stream)
 
     for _, array, _ in written:
         if staging and array._owner.device is None:
             staging.copy_back(array._view)
         array._owner.after_write()
     if on_host or not owners or device.uses_host_memory:
-        device.wait(stream)
-        device.raise_faults()
+        device.synchronize(stream)
+
+
+def _step(
+    device: Device,
+    program: Program,
+    specialisation: Specialisation,
+    binding: Binding,
+    geometry: Geometry,
+    values: list[Any],
+) -> recording.Step:
+    """A launch as the program takes it. A recording in progress notes its values' origins."""
+    is_folded = geometry.needs_folding(device.target)
+    cube_count = (math.prod(geometry.cube_count), 1, 1) if is_folded else geometry.cube_count
+    step = recording.Step(program, cube_count, [], [])
+    origins = _note(device, specialisation, binding, step)
+    for position, chosen in enumerate(specialisation.passed):
+        value = values[chosen]
+        convert, raw = (
+            program.converter(position, value),
+            value.address if isinstance(value, View) else value,
+        )
+        step.values.append(convert(raw) if convert else raw)
+        if chosen in origins:
+            step.patches.append(recording.Patch(position, *origins[chosen], convert))
+    return step
+
+
+def _note(
+    device: Device, specialisation: Specialisation, binding: Binding, step: recording.Step
+) -> dict[int, tuple[int, int]]:
+    """For each value that comes from an input of the recorded call: that input, and an offset."""
+    recorder = recording.active.get()
+    if recorder is None:
+        return {}
+    recorder.is_repeatable &= recorder.device in (None, device)
+    recorder.device = device
+    recorder.steps.append(step)
+    recorder.guards.append(specialisation.guards)
+    origins = {binding.numbers[name]: (input, 0) for name, input in recorder.numbers.items()}
+    for _, array, position in binding.arrays:
+        source = recorder.source_of(array._owner)
+        if source is None:
+            recorder.is_repeatable = False
+            continue
+        origins[position] = source.input, array.address - source.view.address
+        if position in specialisation.written:
+            recorder.written.add(source.input)
+    return origins

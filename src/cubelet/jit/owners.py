@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,21 +20,25 @@ from cubelet.runtime.device import Device
 from cubelet.runtime.memory import Allocation, View
 
 
-class Owner(ABC):
+class Owner:
     """Keeps memory alive, and knows how work on it is ordered."""
 
     device: Device | None = None  # None for the host
     is_writable = True
     requires_grad = False
+    # The stream that the memory's library works on, and how that library is told of a write.
+    stream: Callable[[], int] | None = None
+    mark_written: Callable[[Any], None] | None = None
 
-    def stream(self) -> int | None:
-        """The stream that work on this memory has to use, if its library has chosen one."""
-        return None
+    @property
+    def root(self) -> int:
+        """The same for all views that were derived from one array."""
+        return id(self)
 
-    def before_use(self, stream: int) -> None:  # noqa: B027
+    def before_use(self, stream: int) -> None:
         pass
 
-    def after_write(self) -> None:  # noqa: B027
+    def after_write(self) -> None:
         pass
 
 
@@ -48,13 +54,30 @@ class DeviceMemory(Owner):
             self.allocation.stream = stream
 
 
-class ForeignMemory(Owner):
+class ForeignMemory(Owner, ABC):
+    array: Any
+
+    @property
+    def root(self) -> int:
+        return id(self.array)
+
+    def after_write(self) -> None:
+        if self.mark_written:
+            self.mark_written(self.array)
+
     @abstractmethod
     def describe(self) -> View: ...
 
     @abstractmethod
-    def empty(self, shape: tuple[int, ...], element: ir.ScalarType) -> Any:
-        """A new array of the same library, in the same place."""
+    def maker(self, shape: tuple[int, ...], element: ir.ScalarType) -> Callable[[], Any]:
+        """What makes a new array of the same library, in the same place."""
+
+
+def _making(failure: type[Exception], make: Callable[[], Any]) -> Any:
+    try:
+        return make()
+    except failure as error:
+        raise OutOfMemoryError(str(error)) from None
 
 
 class _NumpyMemory(ForeignMemory):
@@ -72,24 +95,23 @@ class _NumpyMemory(ForeignMemory):
         strides = tuple(stride // element.bytes for stride in array.strides)
         return View(array.ctypes.data, element, array.shape, strides)
 
-    def empty(self, shape: tuple[int, ...], element: ir.ScalarType) -> Any:
-        try:
-            return np.empty(shape, element.numpy)
-        except MemoryError as error:
-            raise OutOfMemoryError(str(error)) from None
+    def maker(self, shape: tuple[int, ...], element: ir.ScalarType) -> Callable[[], Any]:
+        return partial(_making, MemoryError, partial(np.empty, shape, element.numpy))
 
 
 class _TorchMemory(ForeignMemory):
     def __init__(self, tensor: Any) -> None:
-        self.torch, self.tensor = sys.modules["torch"], tensor
+        self.torch, self.array = sys.modules["torch"], tensor
         if tensor.is_cuda:
             self.device = devices.device(f"cuda:{tensor.get_device()}")
+            self.stream = partial(self.torch._C._cuda_getCurrentRawStream, tensor.get_device())
         elif not tensor.is_cpu:
             raise ArgumentError(f"a tensor on {tensor.device} is not supported")
         self.requires_grad = tensor.requires_grad and self.torch.is_grad_enabled()
+        self.mark_written = self.torch.autograd.graph.increment_version
 
     def describe(self) -> View:
-        tensor = self.tensor
+        tensor = self.array
         if tensor.layout is not self.torch.strided or tensor.is_nested:
             raise ArgumentError("a sparse or nested tensor is not supported; make it dense")
         if tensor.is_neg():
@@ -99,20 +121,10 @@ class _TorchMemory(ForeignMemory):
             raise ArgumentError(f"this {type(tensor).__name__} has no memory of its own")
         return View(tensor.data_ptr(), element, tuple(tensor.shape), tensor.stride())
 
-    def empty(self, shape: tuple[int, ...], element: ir.ScalarType) -> Any:
+    def maker(self, shape: tuple[int, ...], element: ir.ScalarType) -> Callable[[], Any]:
         dtype = getattr(self.torch, element.numpy_name.rstrip("_"))
-        try:
-            return self.torch.empty(shape, dtype=dtype, device=self.tensor.device)
-        except self.torch.OutOfMemoryError as error:
-            raise OutOfMemoryError(str(error)) from None
-
-    def stream(self) -> int | None:
-        if self.device is None:
-            return None
-        return int(self.torch._C._cuda_getCurrentRawStream(self.tensor.get_device()))
-
-    def after_write(self) -> None:
-        self.torch.autograd.graph.increment_version(self.tensor)
+        make = partial(self.torch.empty, shape, dtype=dtype, device=self.array.device)
+        return partial(_making, self.torch.OutOfMemoryError, make)
 
 
 def foreign_memory(value: object) -> ForeignMemory | None:

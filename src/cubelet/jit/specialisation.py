@@ -70,7 +70,7 @@ def specialise(
     call, dependencies = (
         inspect.BoundArguments(function.signature, arguments),
         frontend.Dependencies(),
-    )  # type: ignore[arg-type]
+    )
     with trace.builder.when(is_wanted):
         result = frontend.compile_call(trace, function, call.args, call.kwargs, dependencies)
     if result is not None:

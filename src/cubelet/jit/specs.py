@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -29,7 +29,7 @@ class Parameters:
 
 @dataclass(frozen=True)
 class ConstSpec:
-    key: Hashable
+    key: object
     value: Any = field(compare=False)
 
     def declare(self, name: str, parameters: Parameters) -> Any:
@@ -81,14 +81,14 @@ class TensorMapSpec:
 
 @dataclass(frozen=True)
 class CompositeSpec:
-    kind: type
+    kind: Any
     parts: tuple[tuple[Any, Spec], ...]
 
     def declare(self, name: str, parameters: Parameters) -> Any:
         contents = {key: spec.declare(part_name(name, key), parameters) for key, spec in self.parts}
         if issubclass(self.kind, tuple):
             return tuple.__new__(self.kind, contents.values())
-        made = self.kind.__new__(self.kind)  # type: ignore[call-overload]
+        made = self.kind.__new__(self.kind)
         objects.overwrite(made, contents)
         return made
 

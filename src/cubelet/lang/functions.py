@@ -74,14 +74,19 @@ def resolve_annotation(
     except NameError:
         # Such names are for type checkers: a class defined later, or an import that never runs.
         outermost = annotation.partition("[")[0].rpartition(".")[2]
-        return Const[Any] if outermost == "Const" else None
+        return Annotated[Any, COMPILE_TIME] if outermost == "Const" else None
+
+
+def per_class(function: _F) -> _F:
+    """Remembers what a function of one class returns."""
+    return cast(_F, functools.lru_cache(maxsize=4096)(function))
 
 
 def is_const(annotation: Any) -> bool:
     return get_origin(annotation) is Annotated and COMPILE_TIME in get_args(annotation)
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def field_annotations(cls: type) -> dict[str, Any]:
     """The annotations of a class and its bases."""
     annotations = {}

@@ -10,7 +10,7 @@ from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.ir import opcodes as op
 from cubelet.ir.types import F64
-from cubelet.lang import arithmetic
+from cubelet.lang import arithmetic, promotion
 from cubelet.lang.promotion import Scalar, rounded
 from cubelet.lang.values import DType, lanewise, resolved
 
@@ -25,7 +25,7 @@ def _float_function(
     arity = opcode.signature.count("F") - 1
 
     def on_scalars(*scalars: Scalar) -> ir.Value:
-        if on_integers and not arithmetic.common_type(scalars).is_float:
+        if on_integers and not promotion.common_type(scalars).is_float:
             return on_integers(*scalars)
         return arithmetic.on_floats(opcode, *scalars)
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.ir.types import I64
-from cubelet.lang import arithmetic, maths, tracing
+from cubelet.lang import arithmetic, maths, promotion, tracing
 from cubelet.lang.values import DType, Operand, describe, is_run_time, resolved, unwrap
 
 _T = TypeVar("_T")
@@ -83,7 +83,7 @@ def make_range(*bounds: Any) -> range | Range:
     if not any(map(is_run_time, bounds)) or len(bounds) > 3:
         return range(*bounds)
     for bound in bounds:
-        if arithmetic.common_type([unwrap(bound)]).is_float:
+        if promotion.common_type([unwrap(bound)]).is_float:
             raise CompileError(f"range() takes integers, not {describe(bound)}")
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     if not is_run_time(step) and step == 0:
@@ -138,13 +138,13 @@ class Unrolled:
     items: Any
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.items)
+        yield from self.items
 
     def __len__(self) -> int:
         return len(self.items)
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(self.items)
+        yield from reversed(self.items)
 
 
 def unroll(items: Iterable[_T]) -> Iterable[_T]:

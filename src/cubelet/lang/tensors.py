@@ -11,7 +11,7 @@ from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.ir import opcodes as op
 from cubelet.ir.types import BOOL, I64, U32
-from cubelet.lang import arithmetic, maths, tracing
+from cubelet.lang import arithmetic, maths, promotion, tracing
 from cubelet.lang.functions import Const, compile_time_int
 from cubelet.lang.sequences import DeviceSequence
 from cubelet.lang.values import DType, Line, Value, describe, is_run_time, resolved, unwrap
@@ -195,7 +195,7 @@ class Tensor(DeviceSequence):
         # Compare in 64 bits where narrowing could bring a stray index back inside.
         type = tracing.current().index_type
         scalars = [unwrap(number) for number in indices + extents]
-        if not all(type.holds(arithmetic.common_type([x]).highest) for x in scalars):
+        if not all(type.holds(promotion.common_type([x]).highest) for x in scalars):
             type = I64
         fields: list[str | ir.Field] = [ir.Field(), ", "] * len(indices)
         index = ("(", *fields[:-1], ")") if len(indices) > 1 else fields[:1]
@@ -285,7 +285,7 @@ def _clamp(span: slice, extent: Any) -> tuple[Any, Any, Any]:
     index = DType.of(tracing.current().index_type)
     step = 1 if step is None else step
     if is_run_time(step):
-        arithmetic.fault_if((step == 0).ir, "slice step cannot be zero")
+        arithmetic.fault_if(arithmetic.truth(unwrap(step == 0)), "slice step cannot be zero")
         step = index(step)
     elif (step := int(step)) == 0:
         raise CompileError("slice step cannot be zero")

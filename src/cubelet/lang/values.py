@@ -12,9 +12,9 @@ import numpy as np
 
 from cubelet import ir
 from cubelet.errors import CompileError
+from cubelet.ir import nodes, types
 from cubelet.ir import opcodes as op
-from cubelet.ir import types
-from cubelet.lang import arithmetic, tracing
+from cubelet.lang import arithmetic, promotion, tracing
 from cubelet.lang.promotion import Scalar, type_name
 
 _Binary = Callable[[Any, Any], Any]
@@ -132,10 +132,10 @@ class Value(Operand):
     """A typed scalar. Each unit has its own."""
 
     __slots__ = ("ir",)
-    ir: ir.Value
+    ir: nodes.Value
 
     @classmethod
-    def of(cls, value: ir.Value) -> Self:
+    def of(cls, value: nodes.Value) -> Self:
         self = object.__new__(cls)
         self.ir = value
         return self
@@ -208,7 +208,7 @@ def line(*values: Any) -> Line:
     if not values:
         raise CompileError("a line needs at least one lane")
     scalars = [unwrap(value) for value in values]
-    type = arithmetic.common_type(scalars)
+    type = promotion.common_type(scalars)
     return Line(tuple(Value.of(arithmetic.cast(scalar, type)) for scalar in scalars))
 
 

@@ -80,8 +80,9 @@ class _Analysis:
         if isinstance(value, ir.Constant):
             return Interval(int(value.number), int(value.number))
         if isinstance(value, ir.Param) and value.type.is_index and value not in facts.narrowed:
+            low = 0 if value.is_extent else 1 - self.limit
             if value.is_extent or value.type.bits == 32:
-                return Interval(0 if value.is_extent else 1 - self.limit, self.limit - 1)
+                return Interval(low, self.limit - 1)
         return facts.narrowed.get(value) or self.intervals.get(value) or _whole(value.type)
 
     def region(self, region: ir.Region, facts: _Facts) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
@@ -14,6 +14,7 @@ from cubelet import ir
 from cubelet.runtime.memory import Allocation, allocate_on_host
 
 Dim3: TypeAlias = tuple[int, int, int]
+Converter: TypeAlias = Callable[[Any], Any]
 
 # The devices of the enclosing `with` statements.
 entered: ContextVar[tuple[Device, ...]] = ContextVar("devices", default=())
@@ -32,8 +33,12 @@ class Program(ABC):
     """A kernel that is ready to run on one device."""
 
     @abstractmethod
-    def launch(self, cube_count: Dim3, arguments: Sequence[Any], stream: int) -> None:
-        """Takes a number for each scalar parameter of the kernel, and a `View` for each other."""
+    def converter(self, position: int, argument: Any) -> Converter | None:
+        """What prepares a number, or the address of a view like `argument`, for that parameter."""
+
+    @abstractmethod
+    def launch(self, cube_count: Dim3, values: list[Any], stream: int) -> None:
+        """Takes a prepared value for each parameter."""
 
 
 class Device(ABC):
@@ -73,8 +78,8 @@ class Device(ABC):
     def start_timer(self, stream: int = 0) -> Callable[[], Callable[[], float]]:
         """Returns what stops the timer, which returns what waits for the seconds between."""
 
-    def synchronize(self) -> None:
-        self.wait()
+    def synchronize(self, stream: int | None = None) -> None:
+        self.wait(stream)
         self.raise_faults()
 
     def __enter__(self) -> Self:

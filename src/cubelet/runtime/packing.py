@@ -2,46 +2,38 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
-from operator import attrgetter
-from typing import Any
+from collections.abc import Sequence
 
 from cubelet import ir
 from cubelet.ir.types import BOOL, F32, F64
 from cubelet.lang.promotion import rounded
+from cubelet.runtime.device import Converter
 
-Converter = Callable[[Any], Any]
+_INTEGER_CODES = {8: "b", 16: "h", 32: "i", 64: "q"}
 
 
-def encoding(param: ir.Param | ir.Buffer) -> tuple[str, Converter | None]:
-    """A parameter's `struct` code, and what prepares its argument for that code."""
+def code(param: ir.Param | ir.Buffer) -> str:
+    """A parameter's code for `struct`."""
     if isinstance(param, ir.Buffer):
-        return "Q", attrgetter("address")
+        return "Q"
     type = param.type
-    if type is F32:  # `struct` refuses what overflows, where a cast gives infinity
-        return "f", lambda number: ctypes.c_float(number).value
-    if type in (F64, BOOL):
-        return "d" if type is F64 else "?", None
-    if type.is_float:
-        return "H", lambda number: rounded(number, type).bits
-    code = {8: "b", 16: "h", 32: "i", 64: "q"}[type.bits]
-    return code if type.is_signed else code.upper(), None
+    integer = _INTEGER_CODES[type.bits] if type.is_signed else _INTEGER_CODES[type.bits].upper()
+    return {F32: "f", F64: "d", BOOL: "?"}.get(type, integer)
 
 
-class Packer:
-    def __init__(self, encodings: Sequence[tuple[str, Converter | None]]) -> None:
-        self.offsets: list[int] = []
-        layout = "<"
-        for code, _ in encodings:
-            end, size = struct.calcsize(layout), struct.calcsize(code)
-            self.offsets.append(end + -end % size)
-            layout += f"{-end % size}x{code}"
-        self._struct = struct.Struct(layout)
-        self._converters = [(n, convert) for n, (_, convert) in enumerate(encodings) if convert]
-        self.size = self._struct.size
+def converter(param: ir.Param | ir.Buffer) -> Converter | None:
+    if isinstance(param, ir.Buffer) or not param.type.is_float or param.type is F64:
+        return None
+    if param.type is F32:  # `struct` refuses what overflows, where a cast gives infinity
+        return lambda number: ctypes.c_float(number).value
+    return lambda number: rounded(number, param.type).bits
 
-    def pack_into(self, buffer: Any, arguments: Sequence[Any]) -> None:
-        values = list(arguments)
-        for position, convert in self._converters:
-            values[position] = convert(values[position])
-        self._struct.pack_into(buffer, 0, *values)
+
+def layout(codes: Sequence[str]) -> tuple[struct.Struct, list[int]]:
+    """The struct, and each member's offset."""
+    text, offsets = "<", []
+    for member in codes:
+        end, size = struct.calcsize(text), struct.calcsize(member)
+        offsets.append(end + -end % size)
+        text += f"{-end % size}x{member}"
+    return struct.Struct(text), offsets

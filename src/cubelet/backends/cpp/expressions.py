@@ -30,11 +30,8 @@ def literal(constant: ir.Constant) -> str:
     if type in (F32, F64):
         if number - number != 0:
             return f"bitcast<{type}>({UNSIGNED[type.bits]}({constant.bits:#x}))"
-        return (
-            f"({number!r}{'f' * (type is F32)})"
-            if constant.bits >> type.bits - 1
-            else f"{number!r}{'f' * (type is F32)}"
-        )
+        text = f"{number!r}{'f' * (type is F32)}"
+        return f"({text})" if text.startswith("-") else text
     if type.is_signed and type.bits == 32 and number >= 0:
         return str(number)
     is_spelled = not type.is_float and abs(number) < 2**31
@@ -65,6 +62,7 @@ def expression(operation: ir.Op, operands: list[str]) -> str:
         case op.ABS if type.is_integer:
             return f"{first} < 0 ? 0 - {wide}({first}) : {first}" if type.is_signed else first
         case op.MIN | op.MAX:
-            return f"{first} {'<' if opcode is op.MIN else '>'} {operands[1]} ? {first} : {operands[1]}"
+            order = "<" if opcode is op.MIN else ">"
+            return f"{first} {order} {operands[1]} ? {first} : {operands[1]}"
     name = _MATHS_NAMES.get(opcode, opcode.name.replace("arc", "a"))
     return f"{name}{'f' * (type is F32)}({', '.join(operands)})"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -44,6 +45,7 @@ class Printer:
         self.lines: list[str] = []
         self.helpers: dict[str, None] = {}  # definitions that the body has used
         self._names: dict[object, str] = {}
+        self._numbers = itertools.count()
         self._indent = "  "
         self._enclosing: list[tuple[ir.Op, ir.Region]] = []
         self._labelled: set[ir.Op] = set()
@@ -57,8 +59,7 @@ class Printer:
         return self._names[item]
 
     def fresh_name(self, hint: str) -> str:
-        name = f"{self.plain(hint) or 'v'}_{len(self._names)}"
-        return self._names.setdefault(name, name)
+        return f"{self.plain(hint) or 'v'}_{next(self._numbers)}"
 
     @staticmethod
     def plain(text: str) -> str:
@@ -83,7 +84,7 @@ class Printer:
 
     @staticmethod
     def stored_type(buffer: ir.Buffer) -> str:
-        return type_name(U8 if buffer.element is BOOL else buffer.element)
+        return type_name(_stored(buffer.element))
 
     def body(self, shared_memory: str) -> None:
         for buffer, offset in self.layout.offsets.items():
@@ -186,7 +187,7 @@ class Printer:
     def word(self, lanes: Sequence[ir.Value]) -> str:
         """Narrow values side by side in 32 bits, the first lowest."""
         if len(lanes) == 1:
-            return f"{type_name(U8 if lanes[0].type is BOOL else lanes[0].type)}({self.name(lanes[0])})"
+            return f"{type_name(_stored(lanes[0].type))}({self.name(lanes[0])})"
         bits = lanes[0].type.bits
         return " | ".join(
             f"u32({UNSIGNED[bits]}({self.name(lane)})) << {n * bits}"
@@ -198,7 +199,7 @@ class Printer:
         self.helpers[_PACK] = None
         element = lanes[0].type
         per_word = 4 // element.bytes if element.bytes < 4 <= element.bytes * len(lanes) else 1
-        member = U32 if per_word > 1 else U8 if element is BOOL else element
+        member = U32 if per_word > 1 else _stored(element)
         return f"Pack<{type_name(member)}, {len(lanes) // per_word}>", per_word
 
     def _accesses(
@@ -216,6 +217,10 @@ class Printer:
                 lanes[first : first + width],
             )
             first += width
+
+
+def _stored(element: ir.ScalarType) -> ir.ScalarType:
+    return U8 if element is BOOL else element
 
 
 def _is_empty(op: ir.Op, region: int) -> bool:

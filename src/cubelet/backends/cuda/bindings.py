@@ -19,10 +19,8 @@ def _load(name: str, first_call: str, *args: int) -> Any:
         ) from None
     try:
         status, *_ = getattr(module, first_call)(*args)
-    except RuntimeError as error:
-        raise UnsupportedError(
-            f"CUDA's {name} library is missing ({str(error).splitlines()[0]})"
-        ) from None
+    except RuntimeError:
+        raise UnsupportedError(f"CUDA's {name} library is missing") from None
     if status:
         raise UnsupportedError(f"CUDA's {name} library cannot start: {status.name}")
     return module

@@ -37,7 +37,7 @@ def _compile(kernel: ir.Kernel, source: str) -> bytes:
     api, architecture = nvrtc(), kernel.target.architecture
     if int(architecture[3:].rstrip("a")) not in checked(api.nvrtcGetSupportedArchs()):
         raise UnsupportedError(
-            f"this NVRTC cannot compile for {architecture}; CUDA 13's needs sm_75, and CUDA 12's ends at sm_121"
+            f"this NVRTC cannot compile for {architecture}; try that of another CUDA version"
         )
     options = [f"-arch={architecture}".encode(), b"-std=c++17"]
     program = checked(api.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from cubelet.backends.cuda import compiler, tensor_maps
 from cubelet.backends.cuda.bindings import checked, driver
 from cubelet.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from cubelet.runtime import packing, records
-from cubelet.runtime.device import Device, Dim3, Program
+from cubelet.runtime.device import Converter, Device, Dim3, Program
 from cubelet.runtime.memory import Allocation, host_bytes
 
 _DLPACK_CUDA = 2
@@ -158,37 +158,48 @@ class _CudaProgram(Program):
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         device.call(cu.cuFuncSetAttribute, self._function, limit, module.shared_bytes)
 
-        encodings = [self._encoding(param) for param in kernel.params]
-        self._for_records: list[int] = []
+        self._params = kernel.params
+        codes = [
+            f"{tensor_maps.MAP_BYTES}s" if isinstance(param, ir.TensorMap) else packing.code(param)
+            for param in kernel.params
+        ]
+        for_records = []
         if records.reports(kernel):
-            self._for_records = [
-                device.cursors.address,
-                device.logs_address,
-                records.register(kernel),
-            ]
-            encodings += [("Q", None), ("Q", None), ("I", None)]
-        self._packer = packing.Packer(encodings)
-        self._arguments = ctypes.create_string_buffer(self._packer.size)
-        pointers = [ctypes.addressof(self._arguments) + offset for offset in self._packer.offsets]
+            for_records = [device.cursors.address, device.logs_address, records.register(kernel)]
+        whole, offsets = packing.layout([*codes, *"QQI"[: len(for_records)]])
+        self._arguments = ctypes.create_string_buffer(whole.size)
+        whole.pack_into(
+            self._arguments, 0, *[b"" if "s" in code else 0 for code in codes], *for_records
+        )
+        self._pack_into = packing.layout(codes)[0].pack_into
+        pointers = [ctypes.addressof(self._arguments) + offset for offset in offsets]
         self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
+        self._address, self._launch = ctypes.addressof(self._pointers), cu.cuLaunchKernel
         self._lock = threading.Lock()
 
-    def _encoding(
-        self, param: ir.Param | ir.Buffer | ir.TensorMap
-    ) -> tuple[str, packing.Converter | None]:
+    def converter(self, position: int, argument: Any) -> Converter | None:
+        param = self._params[position]
         if not isinstance(param, ir.TensorMap):
-            return packing.encoding(param)
-        return f"{tensor_maps.MAP_BYTES}s", functools.partial(
-            tensor_maps.encode, param.box, param.swizzle_bytes
-        )
+            return packing.converter(param)
+        layout = param.box, param.swizzle_bytes, *argument[1:]
+        return functools.partial(tensor_maps.encode, self._device.call, *layout)
 
-    def launch(self, cube_count: Dim3, arguments: Sequence[Any], stream: int) -> None:
+    def launch(self, cube_count: Dim3, values: list[Any], stream: int) -> None:
+        x, y, z = cube_count
+        call = (
+            self._function,
+            x,
+            y,
+            z,
+            self._cube_dim,
+            1,
+            1,
+            self._shared_bytes,
+            stream,
+            self._address,
+            0,
+        )
         with self._lock:
-            self._device.call(self._launch, cube_count, arguments, stream)
-
-    def _launch(self, cube_count: Dim3, arguments: Sequence[Any], stream: int) -> Any:
-        self._packer.pack_into(self._arguments, [*arguments, *self._for_records])
-        shape, pointers = (*cube_count, self._cube_dim, 1, 1), ctypes.addressof(self._pointers)
-        return self._device.cu.cuLaunchKernel(
-            self._function, *shape, self._shared_bytes, stream, pointers, 0
-        )
+            self._pack_into(self._arguments, 0, *values)
+            if self._launch(*call)[0]:  # most often, this thread is in another context, or none
+                self._device.call(self._launch, *call)

@@ -76,7 +76,8 @@ class Dialect(cpp.Printer):
         params = ", ".join(f"{type_name(x.type)} x{n}" for n, x in enumerate(operands))
         inputs = ", ".join(f'"{constraint(x.type)}"(x{n})' for n, x in enumerate(operands))
         text = f"{mnemonic} {', '.join(f'%{n}' for n in range(len(operands) + 1))};"
-        body = f'{type_name(result)} y; asm("{text}" : "={constraint(result)}"(y) : {inputs}); return y;'
+        statement = f'asm("{text}" : "={constraint(result)}"(y) : {inputs});'
+        body = f"{type_name(result)} y; {statement} return y;"
         self.helpers[f"DEVICE {type_name(result)} {name}({params}) {{ {body} }}"] = None
         return f"{name}({', '.join(map(self.name, operands))})"
 

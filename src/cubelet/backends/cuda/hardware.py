@@ -70,7 +70,8 @@ class HardwareDialect(Dialect):
     @prints(opcodes.BOX_LOAD)
     def _box_load(self, op: ir.Op) -> None:
         addresses, corner, mask = op.operands[:2], op.operands[:1:-1], op.attributes["multicast"]
-        text = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        text = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global"
+        text += ".mbarrier::complete_tx::bytes"
         operands = f"[%1], [%0, {_placeholders(3, len(corner))}], [%2]"
         inputs = [self._map(op), *self._inputs(addresses + corner)]
         if mask:
@@ -88,8 +89,10 @@ class HardwareDialect(Dialect):
     @prints(opcodes.STORE_MATRICES)
     def _store_matrices(self, op: ir.Op) -> None:
         words = [f'"r"({self.word(op.operands[n : n + 2])})' for n in range(1, len(op.operands), 2)]
-        text = f"stmatrix.sync.aligned.m8n8.x{len(words)}.shared.b16 [%0], {_placeholders(1, len(words))};"
-        self._asm(text, self._inputs(op.operands[:1]) + words)
+        text = f"stmatrix.sync.aligned.m8n8.x{len(words)}.shared.b16"
+        self._asm(
+            f"{text} [%0], {_placeholders(1, len(words))};", self._inputs(op.operands[:1]) + words
+        )
 
     @prints(opcodes.GROUP_MMA)
     def _group_mma(self, op: ir.Op) -> None:

@@ -2,8 +2,11 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
+from typing import Any
 
 from cubelet.backends.cuda.bindings import checked, driver
+from cubelet.ir import ScalarType
 from cubelet.runtime.memory import View
 
 MAP_BYTES = 128
@@ -13,24 +16,31 @@ _PROMOTE_256_BYTES = 3
 
 
 @functools.lru_cache(maxsize=1024)
-def encode(box: tuple[int, ...], swizzle_bytes: int, view: View) -> bytes:
-    cu, size = driver(), view.element.bytes
+def encode(
+    call: Callable[..., Any],
+    box: tuple[int, ...],
+    swizzle_bytes: int,
+    element: ScalarType,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    address: int,
+) -> bytes:
+    cu, size, view = driver(), element.bytes, View(address, element, shape, strides)
     outer = zip(view.shape[:-1], view.strides, strict=False)
     pitches = [stride * size if extent > 1 else 16 for extent, stride in outer]
-    encoded = checked(
-        cu.cuTensorMapEncodeTiled(
-            cu.CUtensorMapDataType(_UNSIGNED_TYPES[size]),
-            len(box),
-            view.address,
-            [cu.cuuint64_t(extent) for extent in reversed(view.shape)],
-            [cu.cuuint64_t(pitch) for pitch in reversed(pitches or [16])],
-            [cu.cuuint32_t(side) for side in reversed(box)],
-            [cu.cuuint32_t(1)] * len(box),
-            cu.CUtensorMapInterleave(0),
-            cu.CUtensorMapSwizzle(_SWIZZLES[swizzle_bytes]),
-            cu.CUtensorMapL2promotion(_PROMOTE_256_BYTES),
-            cu.CUtensorMapFloatOOBfill(0),
-        )
+    encoded = call(
+        cu.cuTensorMapEncodeTiled,
+        cu.CUtensorMapDataType(_UNSIGNED_TYPES[size]),
+        len(box),
+        view.address,
+        [cu.cuuint64_t(extent) for extent in reversed(view.shape)],
+        [cu.cuuint64_t(pitch) for pitch in reversed(pitches or [16])],
+        [cu.cuuint32_t(side) for side in reversed(box)],
+        [cu.cuuint32_t(1)] * len(box),
+        cu.CUtensorMapInterleave(0),
+        cu.CUtensorMapSwizzle(_SWIZZLES[swizzle_bytes]),
+        cu.CUtensorMapL2promotion(_PROMOTE_256_BYTES),
+        cu.CUtensorMapFloatOOBfill(0),
     )
     content = bytearray(ctypes.string_at(encoded.getPtr(), MAP_BYTES))
     start, end = view.span()

@@ -14,7 +14,7 @@ from cubelet.ir.semantics import Array
 
 def swizzled(addresses: Array, swizzle_bytes: int) -> Array:
     """Bits 7 and up of a shared address flip bits 4 and up."""
-    return addresses ^ (addresses >> 7 & max(swizzle_bytes // 16 - 1, 0)) << 4
+    return np.asarray(addresses ^ (addresses >> 7 & max(swizzle_bytes // 16 - 1, 0)) << 4)
 
 
 def elements_at(launch: Launch, addresses: Array, element: ir.ScalarType, op: ir.Op) -> Array:

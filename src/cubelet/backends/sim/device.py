@@ -1,6 +1,5 @@
 """The simulator as a device."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +7,8 @@ from cubelet import ir, passes
 from cubelet.backends.sim.launch import simulate
 from cubelet.errors import ArgumentError, KernelError
 from cubelet.runtime import records
-from cubelet.runtime.device import Compiled, Device, Dim3, HostDevice, Program
+from cubelet.runtime.device import Compiled, Converter, Device, Dim3, HostDevice, Program
+from cubelet.runtime.memory import View
 
 
 def device_names() -> list[str]:
@@ -59,6 +59,11 @@ class _Simulation(Program):
     device: Simulator
     kernel: ir.Kernel
 
-    def launch(self, cube_count: Dim3, arguments: Sequence[Any], stream: int) -> None:
-        fault = simulate(self.kernel, cube_count, arguments)
+    def converter(self, position: int, argument: Any) -> Converter | None:
+        if isinstance(argument, View):
+            return lambda address: argument._replace(address=address)
+        return None
+
+    def launch(self, cube_count: Dim3, values: list[Any], stream: int) -> None:
+        fault = simulate(self.kernel, cube_count, values)
         self.device.fault = self.device.fault or fault

@@ -12,6 +12,7 @@ from cubelet.ops.matmul import algorithms, types
 from cubelet.ops.matmul.problem import Problem, is_k_major, transposed
 
 
+@cl.replayed
 def matmul(
     a: Any,
     b: Any,
@@ -79,7 +80,8 @@ def matmul(
         transposed(right) if right.ndim > 1 else right[None],
     )
     problem = Problem(
-        *(x.broadcast_to((*result.shape[:-2], *x.shape[-2:])) for x in (left, right)),
+        a=left.broadcast_to((*result.shape[:-2], *left.shape[-2:])),
+        b=right.broadcast_to((*result.shape[:-2], *right.shape[-2:])),
         out=result,
         accumulator=accumulator,
         alpha=None if alpha == 1 else scales[0],

@@ -13,7 +13,7 @@ from cubelet.ops.operands import Broadcast
 
 @dataclass(frozen=True)
 class Epilogue:
-    """`function(alpha * total + beta * c + bias, *arguments)`. A term that is None costs nothing."""
+    """`function(alpha * total + beta * c + bias, *arguments)`. Terms may be None."""
 
     alpha: Any
     beta: Any

@@ -41,7 +41,7 @@ class ElementWriter:
 
 @dataclass(frozen=True)
 class BoxWriter:
-    """Each group passes 16-bit results through shared memory to the copy engine, a box at a time."""
+    """Groups pass 16-bit results through shared memory to the copy engine, a box at a time."""
 
     boxes: hw.TensorMap
     batch_axes: cl.Const[tuple[int, ...]]

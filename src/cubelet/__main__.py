@@ -1,0 +1,3 @@
+from cubelet.cli import main
+
+main()

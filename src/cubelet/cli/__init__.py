@@ -1,0 +1,25 @@
+"""The `cubelet` command."""
+
+import sys
+
+import typer
+
+import cubelet as cl
+from cubelet.cli import bench, demo, info
+
+app = typer.Typer(
+    help="GPU kernels in Python.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo.demo)
+app.command()(info.info)
+app.add_typer(bench.app, name="bench")
+
+
+def main() -> None:
+    try:
+        app(prog_name="cubelet")
+    except cl.Error as error:
+        sys.exit(f"cubelet: {error}")

@@ -1,0 +1,8 @@
+"""`cubelet bench`: each suite checks its results, then times Cubelet beside a peer."""
+
+import typer
+
+from cubelet.cli.bench import gemm
+
+app = typer.Typer(help="Time Cubelet beside its peers.", no_args_is_help=True)
+app.command()(gemm.gemm)

@@ -1,0 +1,68 @@
+"""How every figure is measured: on the device's clock, from a cold cache, taking turns."""
+
+import statistics
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import cubelet as cl
+from cubelet.cli.options import is_simulator
+
+_ROUNDS = 7
+_BURST_SECONDS = 0.015
+_MOST_CALLS_IN_A_BURST = 50
+_FLUSH_BYTES = 256 << 20
+
+
+class Comparison(NamedTuple):
+    peer_seconds: float
+    our_seconds: float
+    ratio: float  # the median over rounds of peer time / our time
+
+
+def compare(device: cl.Device, peer: Callable[[], Any], ours: Callable[[], Any]) -> Comparison:
+    rounds = _rounds(device, peer, ours)
+    ratio = statistics.median(theirs / own for theirs, own in rounds)
+    peer_seconds, our_seconds = map(statistics.median, zip(*rounds, strict=True))
+    return Comparison(peer_seconds, our_seconds, ratio)
+
+
+def median_seconds(device: cl.Device, *calls: Callable[[], Any]) -> list[float]:
+    return [statistics.median(times) for times in zip(*_rounds(device, *calls), strict=True)]
+
+
+@cl.kernel(checked=False)
+def _flush(words: cl.Tensor) -> None:
+    words.lines(4)[cl.ABSOLUTE_POS] = 0
+
+
+def _rounds(device: cl.Device, *calls: Callable[[], Any]) -> list[list[float]]:
+    """Short bursts of each call in turn, so that all meet the same clocks and temperature."""
+    is_slow = is_simulator(device)
+    words = cl.empty(4 if is_slow else _FLUSH_BYTES // 4, cl.u32, device)
+
+    def burst(call: Callable[[], Any], count: int) -> float:
+        timers = []
+        for _ in range(count):
+            _flush.over(len(words) // 4)(words)
+            stop = device.start_timer()
+            call()
+            timers.append(stop())
+        return statistics.median(seconds() for seconds in timers)
+
+    slowest = max(burst(call, 1 if is_slow else 3) for call in calls)
+    count = min(int(_BURST_SECONDS / slowest) + 1, _MOST_CALLS_IN_A_BURST)
+    return [[burst(call, count) for call in calls] for _ in range(1 if is_slow else _ROUNDS)]
+
+
+def require_close(what: str, actual: Any, expected: Any, tolerance: float) -> None:
+    """Element by element, to `tolerance` of the element's own size plus a typical one's."""
+    allowed = tolerance * (np.abs(expected) + np.abs(expected).mean())
+    wrong = np.count_nonzero(~(np.abs(actual - expected) <= allowed))
+    if wrong:
+        raise cl.Error(f"{what}: {wrong:,} of {expected.size:,} elements are wrong")
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"

@@ -1,0 +1,162 @@
+"""The warm path: a call like an earlier one repeats that one's launches, and skips its Python."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+from cubelet.jit import devices, recording
+from cubelet.jit.array import Array, borrow
+from cubelet.jit.fingerprints import FIXED
+from cubelet.jit.recording import Recorder, Source
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_MOST_KEYS = 1024
+_MOST_REPLAYS_OF_A_KEY = 4
+
+
+class Replay:
+    """A finished recording. It keeps none of the arrays that it was made with."""
+
+    def __init__(self, recorder: Recorder, result: int | None, sees_overlap: bool) -> None:
+        assert recorder.device is not None
+        sources, inputs = recorder.sources, recorder.inputs
+        given = sources[: len(sources) - len(recorder.allocations)]
+        self.device, self.result = recorder.device, result
+        self.allocations, self.steps = recorder.allocations, recorder.steps
+        self.guards = [guards for guards in recorder.guards if guards.names or guards.cells]
+        on_host = any(source.owner.device is None for source in sources) or not sources
+        self.follows_current_device = on_host
+        self.waits = on_host or self.device.uses_host_memory
+        streams = (source.owner.stream for source in sources)
+        self.stream: Callable[[], int] = next(filter(None, streams), int)
+        self.arrays = [s.input + 1 for s in sources if isinstance(inputs[s.input + 1], Array)]
+        self.after_writes = [
+            (s.input + 1, tell)
+            for s in given
+            if s.input in recorder.written
+            and (tell := _after_write if s.input + 1 in self.arrays else s.owner.mark_written)
+        ]
+        pairs = list(itertools.combinations(given, 2))
+        self.twins = [
+            (a.input + 1, b.input + 1)
+            for a, b in pairs
+            if inputs[a.input + 1] is inputs[b.input + 1]
+        ]
+        # For pairs of arrays: the distances between them that this recording is good for.
+        self.distances = [
+            (a.input, b.input, *_distances(a, b))
+            for a, b in pairs
+            if a.owner.root == b.owner.root
+            or (sees_overlap and {a.input, b.input} & recorder.written)
+        ]
+
+    def fits(self, inputs: list[Any]) -> bool:
+        for guards in self.guards:
+            if not guards.hold():
+                return False
+        for a, b in self.twins:
+            if inputs[a] is not inputs[b]:
+                return False
+        for a, b, low, high, is_inside in self.distances:
+            if (low < inputs[b] - inputs[a] < high) is not is_inside:
+                return False
+        return not self.follows_current_device or devices.device() is self.device
+
+    def run(self, inputs: list[Any]) -> Any:
+        device, stream = self.device, self.stream()
+        device.raise_faults()
+        for allocate in self.allocations:
+            made = allocate()
+            FIXED[type(made)](made, inputs)
+        for position in self.arrays:
+            inputs[position]._owner.before_use(stream)
+        for program, cube_count, recorded, patches in self.steps:
+            values = recorded.copy()
+            for position, input, offset, convert in patches:
+                value = inputs[input] + offset if offset else inputs[input]
+                values[position] = convert(value) if convert else value
+            program.launch(cube_count, values, stream)
+        for position, after_write in self.after_writes:
+            after_write(inputs[position])
+        if self.waits:
+            device.synchronize(stream)
+        return None if self.result is None else inputs[self.result]
+
+
+def _after_write(array: Array) -> None:
+    array._owner.after_write()
+
+
+def _distances(a: Source, b: Source) -> tuple[int, int, bool]:
+    """An open interval, and whether the distance has to lie inside it or outside."""
+    distance = b.view.address - a.view.address
+    (a_start, a_end), (b_start, b_end) = a.view.span(), b.view.span()
+    low, high = distance + a_start - b_end, distance + a_end - b_start
+    if a.owner.root == b.owner.root or low < distance < high:
+        return distance - 1, distance + 1, True
+    return low, high, False
+
+
+class Replays(dict[Hashable, list[Replay]]):
+    """The recordings of one function."""
+
+    def __init__(self, sees_overlap: bool) -> None:
+        self._sees_overlap = sees_overlap
+
+    def record(
+        self, key: Hashable, inputs: list[Any], numbers: dict[str, int], call: Callable[[], Any]
+    ) -> Any:
+        if key is None or recording.active.get():  # an outer recording then notes the launches
+            return call()
+        recorder = Recorder(inputs, [], numbers)
+        for input in range(0, len(inputs), 2):
+            try:
+                array = borrow(inputs[input + 1])
+            except ValueError:
+                return call()  # which names the argument
+            if array is not None:
+                recorder.sources.append(Source(input, array._view, array._owner))
+        token = recording.active.set(recorder)
+        try:
+            result = call()
+        finally:
+            recording.active.reset(token)
+        places = [
+            source.input + 1 for source in recorder.sources if inputs[source.input + 1] is result
+        ]
+        if recorder.is_repeatable and recorder.steps and (result is None or places):
+            replay = Replay(recorder, places[0] if places else None, self._sees_overlap)
+            if len(self) >= _MOST_KEYS:
+                self.clear()
+            self[key] = [replay, *self.get(key, ())][:_MOST_REPLAYS_OF_A_KEY]
+        return result
+
+
+def replayed(function: _F) -> _F:
+    """Makes a host function that only allocates arrays and launches kernels cheap to call again.
+
+    What it does may depend on its arrays' shapes, strides, types, overlap and 16-byte alignment,
+    and on the values of its other arguments. It returns None or one array.
+    """
+    replays = Replays(sees_overlap=True)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        inputs: list[Any] = []
+        key: Hashable = None
+        try:
+            values = (*args, *kwargs.values())
+            key = (*kwargs, *[FIXED[type(value)](value, inputs) for value in values])
+            candidates = () if recording.active.get() else replays.get(key, ())
+        except (TypeError, RuntimeError):  # something that has no key, and is seldom valid
+            candidates = ()
+        for replay in candidates:
+            if replay.fits(inputs):
+                return replay.run(inputs)
+        return replays.record(key, inputs, {}, functools.partial(function, *args, **kwargs))
+
+    return cast(_F, call)

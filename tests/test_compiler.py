@@ -1,0 +1,123 @@
+"""The IR, its passes, and the CUDA code that they lead to. None of this needs a GPU."""
+
+import os
+import subprocess
+from importlib import metadata
+
+import numpy as np
+import pytest
+
+import cubelet as cl
+from cubelet import ir, ops
+from cubelet.backends.cuda import compiler
+from cubelet.ir import opcodes
+from cubelet.ir.types import F32, I32, INDEX
+
+from .conformance.support import bfloat16, for_each
+
+X = np.zeros(64, np.float32)
+
+
+def lowered(function, *args, target="cuda:sm_90a"):
+    return cl.kernel(function).compile(*args, target=target, cube_dim=64)
+
+
+def disassemble(cubin, folder):
+    (tool,) = (file for file in metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
+    (folder / "kernel.cubin").write_bytes(cubin)
+    return subprocess.check_output([tool.locate(), folder / "kernel.cubin"], text=True)
+
+
+@pytest.fixture
+def sass(tmp_path):
+    if not any(package.name == "nvidia-cuda-nvdisasm" for package in metadata.distributions()):
+        pytest.skip("nvdisasm is not installed")
+    return lambda cubin: disassemble(cubin, tmp_path)
+
+
+def test_the_verifier_refuses_wrong_types_and_values_out_of_scope():
+    kernel = ir.Kernel("bad", ir.targets.SIM, INDEX[32], 1)
+    builder = ir.Builder(kernel.body)
+    unit = builder.emit(opcodes.UNIT_POS, results=[I32]).result
+    with builder.when(builder.compute(opcodes.LT, unit, ir.Constant(I32, 1))):
+        inner = builder.compute(opcodes.NEG, unit)
+    ir.verify(kernel)
+    for operand, complaint in (inner, "another branch"), (ir.Constant(F32, 1), "does not match"):
+        builder.emit(opcodes.ADD, unit, operand, results=[I32])
+        with pytest.raises(cl.CompileError, match=complaint):
+            ir.verify(kernel)
+        kernel.body.pop()
+
+
+def test_constants_fold_and_equal_values_are_computed_once():
+    def twice(x):
+        i = cl.UNIT_POS
+        x[i] = cl.exp(cl.f32(i)) + cl.exp(cl.f32(i)) * (cl.f32(2) + 3)
+
+    text = lowered(twice, X).ir
+    assert text.count("= exp ") == 1 and "f32(5.0)" in text
+
+
+def test_checks_that_ranges_decide_are_dropped():
+    def guarded(x):
+        tile = cl.shared(64, x.dtype)
+        for i in range(cl.UNIT_POS, len(x), cl.CUBE_DIM):
+            tile[i % 64] = x[i]
+
+    def unguarded(x):
+        x[cl.UNIT_POS] = 1
+
+    assert "report" not in lowered(guarded, X).ir
+    assert "report" in lowered(unguarded, X).ir
+
+
+@for_each("start, access", [(0, "LDG.E.128"), (2, "LDG.E.64"), (1, "LDG.E ")])
+def test_a_line_is_as_wide_as_its_alignment_allows(sass, start, access):
+    def double(x):
+        x.lines(4)[cl.UNIT_POS] *= 2
+
+    listing = sass(lowered(double, cl.empty(68, device="sim")[start : start + 64]).binary)
+    assert access in listing
+
+
+@for_each("target", ["sm_75", "sm_80", "sm_89", "sm_90a", "sm_100", "sm_120"])
+def test_every_generation_compiles(target):
+    def mixed(x, out):
+        out[cl.UNIT_POS] = max(x[cl.UNIT_POS], 0) // 3
+
+    assert lowered(mixed, X, X.astype(bfloat16), target=f"cuda:{target}").binary[:4] == b"\x7fELF"
+
+
+@for_each("target", ["cuda:sm_91", "cuda", "opencl"])
+def test_an_unknown_target_is_refused(target):
+    with pytest.raises(cl.ArgumentError, match="expected"):
+        lowered(lambda: None, target=target)
+
+
+def test_the_hopper_matmul_uses_its_hardware_and_spills_nothing(sass, monkeypatch):
+    modules, build = [], compiler.build
+    monkeypatch.setattr(
+        compiler, "build", lambda kernel: modules.append(build(kernel)) or modules[-1]
+    )
+    a = np.ones((512, 64), bfloat16)
+    with cl.device("sim:sm_90a"):
+        ops.matmul(a, a.T, bias=a[:, 0], epilogue=lambda x: x * cl.erf(x))
+    listing = sass(modules[0].cubin)
+    for instruction in "HGMMA.64x256x16", "UTMALDG", "UTMASTG", "STSM":
+        assert instruction in listing
+    assert " STL" not in listing
+
+
+def test_the_cache_is_used_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
+    monkeypatch.setitem(os.environ, "CUBELET_CACHE_DIR", str(tmp_path))
+    builds, build = [], compiler._compile
+    monkeypatch.setattr(compiler, "_compile", lambda *args: builds.append(args) or build(*args))
+
+    def fill(x):
+        x[0] = 1
+
+    first = lowered(fill, X).binary
+    assert lowered(fill, X).binary == first and len(builds) == 1
+    (entry,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert lowered(fill, X).binary == first and len(builds) == 2

@@ -1,0 +1,163 @@
+"""`cl.hardware`: right kernels give right results, and the simulator exposes wrong ones."""
+
+import numpy as np
+import pytest
+
+import cubelet as cl
+
+from .conformance.support import counting, for_each, marked_line, poisoned
+
+hw = cl.hardware
+
+pytestmark = pytest.mark.usefixtures("hopper")
+
+
+@pytest.fixture
+def simulated(device):
+    if not device.name.startswith("sim"):
+        pytest.skip("on hardware this is undefined, or hangs")
+
+
+@cl.kernel
+def product(
+    a, b, out, stride_bytes: cl.Const = None, read_as: cl.Const = None, skip: cl.Const = ""
+):
+    a_tile, b_tile = cl.shared(a.box, a.dtype), cl.shared(b.box, b.dtype)
+    cl.shared(4096, cl.u8, fill=0)  # room for a wrong descriptor to stray into
+    loaded = hw.transaction_barriers()
+    if cl.UNIT_POS == 0:
+        loaded.init(1)
+        hw.fence_barrier_init()
+        loaded.arrive(expect_bytes=2 * (a_tile.size + b_tile.size))
+        a.load(a_tile, (0, 0), loaded)
+        b.load(b_tile, (0, 0), loaded)
+    cl.sync_cube()
+    if skip != "copy":
+        loaded.wait(0)
+    swizzle_bytes = read_as or a.swizzle_bytes
+    left = hw.MatrixDescriptor.of(a_tile, swizzle_bytes=swizzle_bytes, stride_bytes=stride_bytes)
+    right = hw.MatrixDescriptor.of(b_tile, swizzle_bytes=b.swizzle_bytes)
+    total = hw.Accumulator(len(b_tile))
+    hw.mma_fence()
+    for offset in cl.unroll(range(0, a.swizzle_bytes, 32)):
+        hw.group_mma(total, left.advanced(offset), right.advanced(offset), accumulate=offset > 0)
+    hw.mma_commit()
+    if skip != "MMA":
+        hw.mma_wait()
+    for register in cl.unroll(range(len(total))):
+        out[total.coordinates(register)] = total[register]
+    if skip == "copy":
+        loaded.wait(0)
+
+
+def product_is_right(swizzle_bytes=128, **mistakes):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-3, 4, (n, swizzle_bytes // 2)).astype(np.float16) for n in (64, 24))
+    out = poisoned((64, 24), np.float32)
+    product[1, 128](*(hw.TensorMap(x, x.shape, swizzle_bytes) for x in (a, b)), out, **mistakes)
+    return (out == a.astype(np.float32) @ b.T).all()
+
+
+@for_each("swizzle_bytes", [32, 64, 128])
+def test_group_mma_reads_what_the_copy_engine_swizzled(swizzle_bytes):
+    assert product_is_right(swizzle_bytes)
+
+
+@for_each("mistake", [{"stride_bytes": 512}, {"stride_bytes": 1152}, {"read_as": 64}])
+def test_a_wrong_descriptor_gives_a_wrong_result(mistake):
+    assert not product_is_right(**mistake)
+
+
+@for_each("skip", ["copy", "MMA"])
+def test_a_missing_wait_shows(simulated, skip):
+    assert not product_is_right(skip=skip)
+
+
+@cl.kernel
+def move_box(source, destination, row, column):
+    tile, loaded = cl.shared(source.box, source.dtype), hw.transaction_barriers()
+    if cl.UNIT_POS == 0:
+        source.prefetch()
+        loaded.init(1)
+        hw.fence_barrier_init()
+        loaded.arrive(expect_bytes=tile.size * tile.dtype.itemsize)
+        source.load(tile, (row, column), loaded)
+        loaded.wait(0)
+        destination.store(tile, (0, 0))
+        hw.commit_stores()
+        hw.wait_stores()
+
+
+@for_each("row, column", [(0, 0), (-2, -4), (3, 8)])
+def test_boxes_load_zeros_and_drop_stores_past_the_edges(row, column):
+    source, whole = counting(6, 12), poisoned((8, 12))
+    move_box[1, 32](hw.TensorMap(source, (8, 8)), hw.TensorMap(whole[:7, :4], (8, 8)), row, column)
+    expected = poisoned((8, 12))
+    expected[:7, :4] = np.pad(source, 8)[8 + row :, 8 + column :][:7, :4]
+    assert (whole == expected).all()
+
+
+@for_each("source", [counting(8, 9), counting(8, 12)[:, 1:], counting(8, 8).T, counting(2, 8, 8)])
+def test_a_tensor_that_the_copy_engine_cannot_address_is_refused(source):
+    with pytest.raises(cl.ArgumentError, match="`source`"):
+        move_box[1, 32](hw.TensorMap(source, (8, 8)), hw.TensorMap(counting(8, 8), (8, 8)), 0, 0)
+
+
+def test_a_named_barrier_hands_data_from_one_plane_to_another():
+    @cl.kernel
+    def relay(out: cl.Tensor):
+        mailbox, filled = cl.shared(32, cl.i32), hw.NamedBarrier(1, 64)
+        if cl.PLANE_POS == 2:
+            mailbox[cl.UNIT_POS_PLANE] = cl.UNIT_POS
+            filled.arrive()
+        elif cl.PLANE_POS == 0:
+            filled.sync()
+            out[cl.UNIT_POS] = cl.plane_broadcast(mailbox[cl.UNIT_POS], 3) + mailbox[cl.UNIT_POS]
+
+    out = poisoned(32)
+    relay[1, 96](out)
+    assert out.tolist() == [67 + unit for unit in range(64, 96)]
+
+
+def test_cubes_of_a_cluster_signal_each_other():
+    @cl.kernel
+    def greet(out: cl.Tensor):
+        greeted = hw.transaction_barriers()
+        if cl.UNIT_POS == 0:
+            greeted.init(1)
+            hw.fence_barrier_init()
+        hw.sync_cluster()
+        if cl.UNIT_POS == 0:
+            greeted.arrive_at((cl.CUBE_POS_CLUSTER + 1) % cl.CLUSTER_DIM)
+            greeted.wait(0)
+            out[cl.CUBE_POS] = cl.CUBE_POS_CLUSTER
+        hw.sync_cluster()
+
+    out = poisoned(8)
+    greet[8, 32, 4](out)
+    assert out.tolist() == [0, 1, 2, 3] * 2
+    with pytest.raises(cl.ArgumentError, match="cluster_dim"):
+        greet[6, 32, 4](out)
+
+
+def test_a_deadlock_is_reported_with_its_lines(simulated):
+    @cl.kernel
+    def stuck():
+        never = hw.transaction_barriers()
+        if cl.UNIT_POS == 0:
+            never.init(1)
+        cl.sync_cube()
+        if cl.PLANE_POS == 0:
+            never.wait(0)  # first
+        else:
+            hw.NamedBarrier(1, 64).sync()  # second
+
+    with pytest.raises(cl.KernelError, match="deadlock") as caught:
+        stuck[1, 64]()
+    for marker in "first", "second":
+        assert f"line {marked_line(marker)[1]}," in str(caught.value)
+
+
+def test_a_target_without_a_feature_refuses_it():
+    with cl.device("sim:sm_80"), pytest.raises(cl.UnsupportedError, match="sm_80 has no"):
+        product_is_right()

@@ -1,0 +1,88 @@
+"""What only a fresh process shows: imports, where source lives, the command line, the docs."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .conformance.support import for_each
+
+ROOT = Path(__file__).parent.parent
+
+PROGRAM = """
+import numpy as np, cubelet as cl
+
+@cl.kernel
+def fill(x: cl.Tensor, value: cl.Const[int]):
+    x[cl.ABSOLUTE_POS] = value
+
+x = np.zeros(2, np.int32)
+fill.over(2)(x, 7)
+print(x)
+"""
+
+
+def python(*args, **options):
+    return subprocess.run([sys.executable, *args], capture_output=True, text=True, **options)
+
+
+def test_importing_loads_no_driver_or_compiler():
+    modules = python("-c", "import sys, cubelet.ops; print(*sys.modules)").stdout.split()
+    assert "cubelet.ops" in modules
+    assert not {"cuda", "llvmlite", "torch", "ml_dtypes", "typer"} & set(modules)
+
+
+@for_each("prefix", ["", "from __future__ import annotations"])
+def test_a_kernel_in_a_command_line_program(prefix):
+    assert python("-c", prefix + PROGRAM).stdout == "[7 7]\n"
+
+
+def test_a_kernel_with_no_source_says_what_to_do():
+    result = python("-c", f"exec(compile({PROGRAM!r}, '<made>', 'exec'))")
+    assert "Python keeps no source for `fill`" in result.stderr
+
+
+def test_an_unknown_device_in_the_environment_is_named():
+    result = python("-c", PROGRAM, env=os.environ | {"CUBELET_DEVICE": "gpu"})
+    assert "unknown device 'gpu'" in result.stderr
+
+
+def test_demo():
+    result = python("-m", "cubelet", "demo")
+    assert result.returncode == 0 and result.stdout.count("matches NumPy") == 2
+
+
+def test_info():
+    assert re.search(r"sim\s+simulator", python("-m", "cubelet", "info").stdout)
+
+
+def test_bench_gemm():
+    result = python(
+        "-m", "cubelet", "bench", "gemm", "32x48x16", "--layout", "tn", "--device", "sim"
+    )
+    assert re.search(r"32x48x16\s+tn", result.stdout), result.stderr
+
+
+@for_each("arguments", [["4x4"], ["--dtype", "i8"], ["--device", "tpu"]])
+def test_a_bad_option_is_one_line(arguments):
+    result = python("-m", "cubelet", "bench", "gemm", *arguments)
+    assert result.returncode == 1 and result.stderr.count("\n") == 1
+    assert arguments[-1] in result.stderr
+
+
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_a_page_run(page, tmp_path):
+    script = tmp_path / "examples.py"
+    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    result = python(script)
+    assert result.returncode == 0, result.stderr

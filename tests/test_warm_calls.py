@@ -1,0 +1,111 @@
+"""A call like an earlier one is replayed, and must do what a first call would."""
+
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import cubelet as cl
+from cubelet import ops
+
+from .conformance.support import counting
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+@cl.kernel
+def axpy(x: cl.Tensor, out: cl.Tensor, scale, shift: cl.u8 = 0):
+    out[cl.ABSOLUTE_POS] = scale * x[cl.ABSOLUTE_POS] + shift
+
+
+@pytest.fixture(params=[np.asarray, cl.asarray], ids=["host", "device"])
+def place(request):
+    return request.param
+
+
+def test_new_arrays_and_numbers_take_effect(place):
+    for step, scale in enumerate([1.0, 2.5, -0.0, 3, 2**40, 1e300, True]):
+        x, out = counting(4, dtype=np.float32) + step, place(np.zeros(4, np.float32))
+        axpy.over(4)(place(x), out, shift=step, scale=scale)
+        with np.errstate(over="ignore"):
+            assert (np.asarray(out) == np.float32(scale) * x + step).all()
+
+
+def test_bad_arguments_are_still_refused():
+    x, out = np.ones(4), np.ones(4)
+    axpy.over(4)(x, out, 1, 1)
+    for shift in 256, -1, 1.0:
+        with pytest.raises(cl.ArgumentError, match="`shift`"):
+            axpy.over(4)(x, out, 1, shift)
+    out.flags.writeable = False
+    with pytest.raises(cl.ArgumentError, match="read-only"):
+        axpy.over(4)(x, out, 1, 1)
+
+
+def test_arrays_that_were_one_may_be_two(place):
+    x, y = place(counting(4)), place(counting(4))
+    axpy.over(4)(x, x, 2)
+    axpy.over(4)(x, y, 3)
+    assert np.asarray(x).tolist() == [2, 4, 6, 8] and np.asarray(y).tolist() == [6, 12, 18, 24]
+    rows = place(counting(3, 4))
+    for row in 1, 2:
+        axpy.over(4)(rows[0], rows[row], row + 1)
+    assert (np.asarray(rows) == np.outer([1, 2, 3], [1, 2, 3, 4])).all()
+
+
+def test_arrays_that_were_apart_may_overlap(place):
+    values = counting(80, 80, dtype=np.float32) % 3
+    a, b = place(values.copy()), place(values.copy())
+    for out in place(values.copy()), place(values.copy()), a[:]:
+        assert ops.matmul(a, b, out=out) is out
+        assert (np.asarray(out) == values @ values).all()
+
+
+def test_each_call_gets_a_result_of_its_own(place):
+    a = counting(8, 8, dtype=np.float16) % 3
+    results = [ops.matmul(place(a + n), place(a)) for n in range(3)]
+    for n, result in enumerate(results):
+        assert (np.asarray(result) == (a + n) @ a).all()
+
+
+def test_a_constant_field_is_compared_by_value():
+    @dataclass
+    class Lookup:
+        table: cl.Const[np.ndarray]
+        out: np.ndarray
+
+    @cl.kernel
+    def first(lookup):
+        lookup.out[0] = lookup.table[0]
+
+    out = np.zeros(1)
+    for value in 1, 2:
+        first[1, 1](Lookup(np.full(1, value), out))
+        assert out[0] == value
+
+
+def test_the_python_of_a_replayed_function_runs_once():
+    runs = []
+
+    @cl.replayed
+    def doubled(x):
+        runs.append(x.shape)
+        out = cl.empty(x.shape, x.dtype, like=x)
+        axpy.over(len(x))(x[::-1], out, 2)
+        return out
+
+    for n in range(3):
+        assert doubled(cl.asarray(counting(3) + n)).numpy().tolist() == [
+            6 + 2 * n,
+            4 + 2 * n,
+            2 + 2 * n,
+        ]
+    assert len(runs) == 1
+
+
+def test_no_argument_is_kept_alive(place):
+    a = place(np.ones((8, 8), np.float32))
+    references = [weakref.ref(a), weakref.ref(ops.matmul(a, a))]
+    del a
+    assert [reference() for reference in references] == [None, None]
