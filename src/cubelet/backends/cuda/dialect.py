@@ -17,6 +17,7 @@ _CONVERSIONS = {
     (F32, BF16): "cvt.rn.bf16.f32",
 }
 _TENSOR_MAP = "struct alignas(64) TensorMap { u64 opaque[16]; };"
+_OPAQUE = 'DEVICE u32 opaque(u32 x) { asm("" : "+r"(x)); return x; }'
 _RESERVE = """\
 // Once a log is full, its cursor is only read: a million stray units must not queue for it.
 DEVICE u64* reserve(u64* cursor, u64* log, u64 capacity, u64 words) {
@@ -94,6 +95,15 @@ class Dialect(cpp.Printer):
     def _cast(self, op: ir.Op) -> None:
         if mnemonic := _CONVERSIONS.get((op.operands[0].type, op.result.type)):
             self.define(op.result, self.instruction(mnemonic, op.result.type, *op.operands))
+        else:
+            self.compute(op)
+
+    @prints(opcodes.ADD, opcodes.SUB, opcodes.MUL, opcodes.NEG, opcodes.ABS)
+    def _wrapping(self, op: ir.Op) -> None:
+        """ptxas may widen `neg.s16` without wrapping, so nothing may be narrowed into one."""
+        if op.result.type.is_integer and op.result.type.bits == 16:
+            self.helpers[_OPAQUE] = None
+            self.define(op.result, f"opaque({cpp.expression(op, self.operands(op))})")
         else:
             self.compute(op)
 

@@ -20,6 +20,7 @@ hw = cl.hardware
 _MOST_BATCH_AXES = 3  # a tensor map has five axes
 _MOST_STAGES = 8
 _BARRIER_BYTES = 1024
+_LONG_RUN_WAVES = 8
 
 
 class Plan(NamedTuple):
@@ -78,7 +79,8 @@ def _tiling(problem: Problem, device: cl.Device) -> tuple[int, int]:
 
     # A tile takes time for its columns, and a narrow one also waits for its rows of A.
     columns = min((256, 128, 64), key=lambda columns: waves(columns) * (columns + 48))
-    shares_b = columns == 256 and 1 < waves(columns, 2) == waves(columns)
+    # Sharing B saves power, which repays the start of a cluster only in a long run.
+    shares_b = columns == 256 and _LONG_RUN_WAVES <= waves(columns, 2) == waves(columns)
     return columns, 2 if shares_b else 1
 
 
