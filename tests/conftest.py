@@ -17,7 +17,8 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUBELET_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("CUBELET_DEVICE", raising=False)
-        yield
+        with cl.configure(cache_dir=os.environ["CUBELET_CACHE_DIR"], device="cpu"):
+            yield
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -45,7 +46,7 @@ def open_or_skip(name):
         pytest.skip(str(error))
 
 
-@pytest.fixture(params=["sim", "sim:sm_90a", "cuda"])
+@pytest.fixture(params=["sim", "sim:sm_90a", "cpu", "cuda"])
 def device(request):
     """Each device in turn, as the current one."""
     with open_or_skip(request.param) as opened:

@@ -26,7 +26,11 @@ from cubelet.lang.maths import (
     rsqrt, select, sin, sinh, sqrt, tan, tanh, trunc,
 )  # fmt: skip
 from cubelet.lang.memory import local, shared, sync_cube, sync_plane, sync_storage, uniform
-from cubelet.lang.planes import plane_broadcast
+from cubelet.lang.planes import (
+    plane_all, plane_any, plane_ballot, plane_broadcast, plane_elect, plane_exclusive_prod,
+    plane_exclusive_sum, plane_inclusive_prod, plane_inclusive_sum, plane_max, plane_min,
+    plane_prod, plane_shuffle, plane_shuffle_down, plane_shuffle_up, plane_shuffle_xor, plane_sum,
+)  # fmt: skip
 from cubelet.lang.sequences import unroll
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.topology import (
@@ -38,6 +42,8 @@ from cubelet.lang.topology import (
 )  # fmt: skip
 from cubelet.lang.values import DType, Line, line
 from cubelet.runtime.device import Device
+from cubelet.runtime.settings import configure
+from cubelet.runtime.settings import get as settings
 
 __version__ = "0.1.0"
 
@@ -49,12 +55,15 @@ __all__ = [
     "UNIT_POS_Y", "UNIT_POS_Z", "ArgumentError", "Array", "CompileError", "Const", "DType",
     "Device", "Error", "Kernel", "KernelError", "Line", "OutOfMemoryError", "Target", "Tensor",
     "UnsupportedError", "arccos", "arccosh", "arcsin", "arcsinh", "arctan", "arctan2", "arctanh",
-    "asarray", "bf16", "bitcast", "bool_", "cbrt", "ceil", "clip", "copysign", "cos", "cosh",
-    "device", "devices", "dtype", "empty", "erf", "erfc", "exp", "exp2", "expm1", "f16", "f32",
-    "f64", "floor", "fma", "fmax", "fmin", "fmod", "func", "hardware", "hypot", "i8", "i16", "i32",
-    "i64", "index", "isfinite", "isinf", "isnan", "kernel", "line", "local", "log", "log1p", "log2",
-    "log10", "maximum", "minimum", "mul_hi", "plane_broadcast", "popcount", "replayed", "rint",
-    "rsqrt", "select", "shared", "sin", "sinh", "sqrt", "sync_cube", "sync_plane", "sync_storage",
-    "synchronize", "tan", "tanh", "target", "trunc", "u8", "u16", "u32", "u64", "uniform", "unroll",
-    "view", "zeros",
+    "asarray", "bf16", "bitcast", "bool_", "cbrt", "ceil", "clip", "configure", "copysign", "cos",
+    "cosh", "device", "devices", "dtype", "empty", "erf", "erfc", "exp", "exp2", "expm1", "f16",
+    "f32", "f64", "floor", "fma", "fmax", "fmin", "fmod", "func", "hardware", "hypot", "i8", "i16",
+    "i32", "i64", "index", "isfinite", "isinf", "isnan", "kernel", "line", "local", "log", "log1p",
+    "log2", "log10", "maximum", "minimum", "mul_hi", "plane_all", "plane_any", "plane_ballot",
+    "plane_broadcast", "plane_elect", "plane_exclusive_prod", "plane_exclusive_sum",
+    "plane_inclusive_prod", "plane_inclusive_sum", "plane_max", "plane_min", "plane_prod",
+    "plane_shuffle", "plane_shuffle_down", "plane_shuffle_up", "plane_shuffle_xor", "plane_sum",
+    "popcount", "replayed", "rint", "rsqrt", "select", "settings", "shared", "sin", "sinh", "sqrt",
+    "sync_cube", "sync_plane", "sync_storage", "synchronize", "tan", "tanh", "target", "trunc",
+    "u8", "u16", "u32", "u64", "uniform", "unroll", "view", "zeros",
 ]  # fmt: skip

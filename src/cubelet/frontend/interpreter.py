@@ -25,12 +25,13 @@ from cubelet.lang.values import DType, is_run_time, resolved
 
 def compile_call(
     trace: tracing.Trace,
-    function: DeviceFunction,
+    function: Callable[..., Any],
     args: Sequence[Any],
     kwargs: dict[str, Any],
     dependencies: Dependencies | None = None,
 ) -> Any:
     """Appends the code of one call to the trace's builder, and returns the call's value."""
+    assert isinstance(function, DeviceFunction)
     interpreter = _Interpreter(trace, dependencies or Dependencies())
     interpreter.dependencies.on_capture = interpreter.flow.capture
     trace.inline, trace.is_unconditional = interpreter.inline, interpreter.flow.is_unconditional

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from cubelet.errors import Location
-from cubelet.ir.opcodes import Effect, Opcode
+from cubelet.ir.opcodes import EXIT, Effect, Opcode
 from cubelet.ir.semantics import Array
 from cubelet.ir.targets import Target
 from cubelet.ir.types import UNSIGNED, ScalarType
@@ -70,6 +70,7 @@ class Space(enum.Enum):
     GLOBAL = "global"
     SHARED = "shared"
     LOCAL = "local"
+    CONSTANT = "constant"
 
 
 @dataclass(eq=False)
@@ -81,6 +82,7 @@ class Buffer:
     name: str = ""
     count: int = 0  # elements; unknown for a global buffer
     alignment: int = 16  # bytes
+    contents: Array | None = None  # of a constant buffer
 
     @property
     def bytes(self) -> int:
@@ -144,6 +146,12 @@ class Op:
     def buffer(self) -> Buffer:
         (buffer,) = self.buffers
         return buffer
+
+    @property
+    def receivers(self) -> list[Value]:
+        """What the operands of a jump, or of a loop, become."""
+        holder = self.target or self
+        return holder.results if self.opcode is EXIT else holder.params
 
     def add_result(self, type: ScalarType) -> Value:
         self.results.append(Value(type, self))

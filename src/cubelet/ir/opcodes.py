@@ -124,6 +124,7 @@ CUBE_COUNT = Opcode("cube_count", "-> I")
 
 # Memory: (offset in elements, mask, values...). Several values are neighbours, and `alignment`
 # then says what is known of their address, in bytes. Where the mask is false a load gives 0.
+# A `displacement` is a constant that is added to the offset.
 LOAD = Opcode("load", "I bool -> E*", effects=Effect.READS)
 STORE = Opcode("store", "I bool E* ->", effects=Effect.WRITES)
 SHARED_ADDRESS = Opcode("shared_address", "I -> u32")
@@ -134,6 +135,8 @@ REPORT = Opcode("report", "_* ->", effects=Effect.REPORTS)
 
 # (value, lane). A broadcast's lane is the same across the plane.
 PLANE_BROADCAST = Opcode("plane_broadcast", "A i32 -> A", convergence=Scope.PLANE)
+PLANE_SHUFFLE = Opcode("plane_shuffle", "A i32 -> A", convergence=Scope.PLANE)
+PLANE_BALLOT = Opcode("plane_ballot", "bool -> I", convergence=Scope.PLANE)
 
 
 def _ordering(

@@ -32,7 +32,7 @@ class _Printer:
             f"cluster_dim={kernel.cluster_dim}]"
         )
         self.lines += [f"  param {self.declare(param)}" for param in kernel.params]
-        for space in (Space.SHARED, Space.LOCAL):
+        for space in (Space.CONSTANT, Space.SHARED, Space.LOCAL):
             self.lines += [f"  {self.declare(buffer)}" for buffer in kernel.buffers(space)]
         self.region(kernel.body, "  ")
         return "\n".join(self.lines) + "\n"

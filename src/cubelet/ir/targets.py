@@ -16,7 +16,9 @@ class Feature(enum.Enum):
     GROUP_MMA = "group MMA"
     REGISTER_BUDGETS = "register budgets"
     BF16_CASTS = "bf16 conversion instructions"
+    F16_CASTS = "f16 conversion instructions"
     NAN_EXTREMES = "f32 min and max that propagate NaN"
+    MATHS_LIBRARY = "a maths library"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class Target:
     max_local_bytes: int = 256 * 1024
     forward_progress: bool = False  # a cube may wait for another
     features: frozenset[Feature] = frozenset()
+    # Where a plane runs on the lanes of vector registers: the size of one, and how many there are.
+    vector_bytes: int = 0
+    vector_registers: int = 0
 
     @property
     def name(self) -> str:
@@ -50,6 +55,8 @@ _CUDA_SHARED_KIB = {
 }  # fmt: skip
 _CUDA_FEATURES_SINCE = {
     Feature.NAMED_BARRIERS: 70,
+    Feature.F16_CASTS: 70,
+    Feature.MATHS_LIBRARY: 70,
     Feature.BF16_CASTS: 80,
     Feature.NAN_EXTREMES: 80,
     Feature.CLUSTERS: 90,
@@ -76,3 +83,26 @@ def cuda(architecture: str) -> Target:
         forward_progress=True,
         features=frozenset(features | _CUDA_FEATURES_ONLY_ON.get(architecture, set())),
     )
+
+
+CPU_REGISTERS = {"avx512": (64, 32), "avx2": (32, 16), "sse2": (16, 16), "neon": (16, 32)}
+
+
+def cpu(architecture: str) -> Target:
+    if architecture not in CPU_REGISTERS:
+        known = ", ".join(CPU_REGISTERS)
+        raise ArgumentError(f"unknown architecture {architecture!r}; expected one of {known}")
+    vector_bytes, vector_registers = CPU_REGISTERS[architecture]
+    return Target(
+        "cpu",
+        architecture,
+        plane_dim=vector_bytes // 2,  # two registers of f32, so that each hides the other's latency
+        max_shared_bytes=4 << 20,
+        features=frozenset(() if architecture == "sse2" else {Feature.F16_CASTS}),
+        vector_bytes=vector_bytes,
+        vector_registers=vector_registers,
+    )
+
+
+def by_architecture(architecture: str) -> Target:
+    return (cpu if architecture in CPU_REGISTERS else cuda)(architecture)

@@ -9,10 +9,10 @@ from types import ModuleType
 from cubelet import ir
 from cubelet.errors import ArgumentError, UnsupportedError
 from cubelet.lang import tracing
+from cubelet.runtime import settings
 from cubelet.runtime.device import Device, entered
 
-BACKENDS = ("cuda", "sim")  # the fastest first
-_DEFAULT = "sim"
+BACKENDS = ("cuda", "cpu", "sim")  # the fastest first
 
 _opened: dict[str, Device] = {}
 _lock = threading.Lock()
@@ -22,15 +22,21 @@ def backend(name: str) -> tuple[ModuleType, str]:
     """The back end that a device or target names, and the rest of the name."""
     kind, _, rest = str(name).partition(":")
     if kind not in BACKENDS:
-        raise ArgumentError(f"unknown device {name!r}; expected one of {', '.join(BACKENDS)}")
+        kinds = f"one of {', '.join(BACKENDS)}, alone or as in 'cuda:1' or 'cuda:sm_90a'"
+        raise ArgumentError(f"unknown device or target {name!r}; expected {kinds}")
     return importlib.import_module(f"cubelet.backends.{kind}"), rest
 
 
 def device(name: str | Device | None = None) -> Device:
     """The device of that name, such as "cuda:1" or "sim:sm_90a"; by default the current one."""
     if name is None:
-        stack = entered.get()
-        name = stack[-1] if stack else os.environ.get("CUBELET_DEVICE") or _DEFAULT
+        if stack := entered.get():
+            return stack[-1]
+        try:
+            return device(settings.current.device)
+        except ArgumentError as error:
+            source = f"the `device` setting, from {settings.FILE_NAME} or CUBELET_DEVICE"
+            raise ArgumentError(f"{error} ({source})") from None
     if isinstance(name, Device):
         return name
     if name not in _opened:

@@ -57,13 +57,14 @@ def launch(
             values[bound.position] = staging.on_device(bound.array._view)
 
     step = _step(device, program, specialisation, binding, geometry, values)
+    for bound in written:
+        bound.array._owner.after_write()  # now, since a launch that faults has written too
     program.launch(step.cube_count, step.values, stream)
 
     for _, array, _ in written:
         if staging and array._owner.device is None:
             staging.copy_back(array._view)
-        array._owner.after_write()
-    if on_host or not owners or device.uses_host_memory:
+    if on_host or not owners:
         device.synchronize(stream)
 
 

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.ir import opcodes as op
@@ -34,6 +36,13 @@ def local(shape: Any, dtype: Any, *, fill: Any = None) -> Tensor:
     tensor = _allocate(ir.Space.LOCAL, shape, dtype, 16)
     if fill is not None:
         _fill_alone(tensor.flat, fill)
+    return tensor
+
+
+def table(values: np.ndarray[Any, Any]) -> Tensor:
+    """A copy of a NumPy array, as a tensor that the kernel carries with it and can only read."""
+    tensor = _allocate(ir.Space.CONSTANT, values.shape, values.dtype, 16)
+    tensor.buffer.contents = np.resize(values, tensor.buffer.count)
     return tensor
 
 

@@ -87,6 +87,8 @@ class Tensor(DeviceSequence):
         return view if view.shape or Ellipsis in map(_if_plain, _as_tuple(key)) else view._load()
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        if self.buffer.space is ir.Space.CONSTANT:
+            raise CompileError(f"{self!r} is a constant table; pass an array to write as an argument")
         element = self._element(key, is_checked=True)
         value = self.dtype(value)
         if isinstance(value, Line) and len(value) != self.line_width:

@@ -4,6 +4,7 @@ from cubelet import ir
 from cubelet.passes.alignment import annotate_alignment
 from cubelet.passes.bounds import lower_bounds_checks
 from cubelet.passes.dead_code import remove_dead_code
+from cubelet.passes.displacements import split_displacements
 from cubelet.passes.legalise import legalise
 from cubelet.passes.memory_layout import lay_out_memory
 from cubelet.passes.ranges import decide_comparisons
@@ -18,8 +19,10 @@ _LOWERING = (
     simplify,
     decide_comparisons,
     simplify,
-    remove_dead_code,
     annotate_alignment,
+    split_displacements,
+    simplify,
+    remove_dead_code,
 )
 
 

@@ -44,9 +44,7 @@ class Factors:
 
     def _visit(self, op: ir.Op) -> None:
         if op.target or op.opcode is opcodes.LOOP:
-            holder = op.target or op
-            receivers = holder.results if op.opcode is opcodes.EXIT else holder.params
-            for receiver, operand in zip(receivers, op.operands, strict=True):
+            for receiver, operand in zip(op.receivers, op.operands, strict=True):
                 self._factors[receiver] = min(self.of(receiver), self.of(operand))
         elif not op.regions:
             self._factors.update(dict.fromkeys(op.results, min(self._transfer(op), _MOST)))

@@ -20,8 +20,7 @@ def remove_dead_code(kernel: ir.Kernel) -> None:
         region[:] = [op for op in region if op in live]
         for op in region:
             if op.target:
-                is_exit = op.opcode is opcodes.EXIT
-                op.operands = kept(op.operands, op.target.results if is_exit else op.target.params)
+                op.operands = kept(op.operands, op.receivers)
             for inner in op.regions:
                 sweep(inner)
             if op.opcode is opcodes.LOOP:
@@ -47,9 +46,7 @@ def _live(kernel: ir.Kernel) -> set[ir.Op | ir.Value]:
             if op.opcode is opcodes.EXIT:
                 exited.add(op.target)
         if op.target or op.opcode is opcodes.LOOP:
-            holder = op.target or op
-            receivers = holder.results if op.opcode is opcodes.EXIT else holder.params
-            for receiver, operand in zip(receivers, op.operands, strict=True):
+            for receiver, operand in zip(op.receivers, op.operands, strict=True):
                 needs[receiver].append(operand)
         else:
             needs[op] += op.operands

@@ -6,11 +6,11 @@ from typing import Any
 from cubelet import frontend, ir
 from cubelet.ir import Feature, opcodes
 from cubelet.ir.types import BF16, F16, F32, F64
-from cubelet.lang.functions import DeviceFunction
+from cubelet.lang.functions import func
 from cubelet.lang.tracing import Trace
 from cubelet.lang.values import DType, Value
 from cubelet.passes.rewriting import rewrite
-from cubelet.polyfills import floats, integers
+from cubelet.polyfills import exponentials, floats, integers, logarithms, trigonometry
 
 _INTEGER_POLYFILLS = {
     opcodes.FLOOR_DIV: integers.floor_div,
@@ -20,6 +20,16 @@ _INTEGER_POLYFILLS = {
     opcodes.MUL_HI: integers.mul_hi,
 }
 _EXTREMES = {opcodes.MIN: floats.minimum, opcodes.MAX: floats.maximum}
+_MATHS_POLYFILLS = {
+    opcode: vars(module)[opcode.name]
+    for module, provided in (
+        (floats, "RSQRT HYPOT FMOD"),
+        (exponentials, "EXP EXP2 EXPM1 SINH COSH TANH ERF ERFC"),
+        (logarithms, "LOG LOG2 LOG10 LOG1P POW CBRT ARCSINH ARCCOSH ARCTANH"),
+        (trigonometry, "SIN COS TAN ARCSIN ARCCOS ARCTAN ARCTAN2"),
+    )
+    for opcode in map(vars(opcodes).__getitem__, provided.split())
+}
 _MOVES_BITS = (opcodes.SELECT, opcodes.BITCAST)
 _HALVES = (F16, BF16)
 
@@ -47,6 +57,8 @@ class _Legaliser:
             return self.builder.compute(opcode, *widened)
         if opcode in _INTEGER_POLYFILLS:
             return self.inline(_INTEGER_POLYFILLS[opcode])
+        if opcode in _MATHS_POLYFILLS and not self.supports(Feature.MATHS_LIBRARY):
+            return self.inline(_MATHS_POLYFILLS[opcode])
         if opcode is opcodes.POPCOUNT and type.bits < 32:
             return self.inline(integers.narrow_popcount)
         has_extremes = type is F32 and self.supports(Feature.NAN_EXTREMES)
@@ -72,8 +84,13 @@ class _Legaliser:
         return None
 
     def inline(self, polyfill: Callable[..., Any], *options: Any) -> ir.Value:
-        assert isinstance(polyfill, DeviceFunction)
         trace = Trace(self.kernel.target, self.builder, self.kernel.index_type)
-        arguments = [*map(Value.of, self.op.operands), *options]
-        result: Value = frontend.compile_call(trace, polyfill, arguments, {})
+        arguments = [polyfill, *map(Value.of, self.op.operands), *options]
+        result: Value = frontend.compile_call(trace, _call, arguments, {})
         return result.ir
+
+
+@func
+def _call(polyfill: Callable[..., Any], *arguments: Any) -> Any:
+    """Most polyfills do not branch, so Python itself runs them, which is quicker."""
+    return polyfill(*arguments)

@@ -106,8 +106,7 @@ class _Analysis:
     def jump(self, op: ir.Op, target: ir.Op, facts: _Facts) -> None:
         if op.opcode is opcodes.EXIT:
             self.exited_from[target].add(self.current_region[target])
-        receivers = target.results if op.opcode is opcodes.EXIT else target.params
-        for receiver, operand in zip(receivers, op.operands, strict=True):
+        for receiver, operand in zip(op.receivers, op.operands, strict=True):
             interval = self.of(operand, facts)
             self.arriving[receiver] = interval.union(self.arriving.get(receiver, interval))
 

@@ -68,8 +68,8 @@ class _Simplifier:
             if falls_through:
                 self.replacements.update(zip(op.results, ends[0].operands, strict=True))
             return falls_through
-        if op.opcode is opcodes.IF and falls_through and _is_cheap(op):
-            output += op.regions[0][:-1] + op.regions[1][:-1]
+        if op.opcode is opcodes.IF and falls_through and is_cheap(inner := _bodies(op)):
+            output += inner
             for result, *sides in zip(op.results, *(end.operands for end in ends), strict=True):
                 result.op = ir.Op(opcodes.SELECT, [op.operands[0], *sides], op.location, [result])
                 self.append(result.op, output)
@@ -78,9 +78,13 @@ class _Simplifier:
         return self.exit_counts[op] > 0
 
 
-def _is_cheap(branch: ir.Op) -> bool:
-    inner = [op for region in branch.regions for op in region[:-1]]
-    return len(inner) <= _SPECULATION_LIMIT and all(op.opcode in _CHEAP for op in inner)
+def _bodies(branch: ir.Op) -> list[ir.Op]:
+    return [op for region in branch.regions for op in region[:-1]]
+
+
+def is_cheap(ops: list[ir.Op]) -> bool:
+    """Whether these are harmless where they are not needed, and cost less than a branch."""
+    return len(ops) <= _SPECULATION_LIMIT and all(op.opcode in _CHEAP for op in ops)
 
 
 def _key(op: ir.Op) -> Hashable:

@@ -23,7 +23,10 @@ class _Split:
 
 
 class Uniformity:
-    def __init__(self, kernel: ir.Kernel) -> None:
+    def __init__(self, kernel: ir.Kernel, lockstep_dim: int = 0) -> None:
+        """With `lockstep_dim`, a plane is that many units, which take each step together."""
+        self._is_in_lockstep = lockstep_dim > 0
+        self._plane_dim = lockstep_dim or kernel.target.plane_dim
         self._written = kernel.written()
         self._values: dict[ir.Value, Scope] = {}
         self._loops: dict[ir.Op, _Split] = {}
@@ -93,10 +96,35 @@ class Uniformity:
         if op.opcode is opcodes.PLANE_BROADCAST:
             value, lane = map(self.of, op.operands)
             return max(value, min(lane, Scope.PLANE))
+        if op.opcode is opcodes.PLANE_BALLOT:
+            return max(scope, Scope.PLANE)
+        divisor, is_remainder = unit_division(op)
+        if divisor and divisor % self._plane_dim == 0 and not is_remainder:
+            return Scope.PLANE
         if op.opcode is opcodes.LOAD and op.buffer in self._written:
+            if op.attributes.get("is_uniform"):
+                return Scope.CUBE
             # Other units may write it between one unit's read and another's.
-            return Scope.CUBE if op.attributes.get("is_uniform") else Scope.UNIT
+            is_one_read = self._is_in_lockstep and op.buffer.space is not ir.Space.LOCAL
+            return min(scope, Scope.PLANE if is_one_read else Scope.UNIT)
         return scope
+
+
+def unit_division(op: ir.Op) -> tuple[int, bool]:
+    """The constant that `op` divides `UNIT_POS` by, or 0, and whether it takes the remainder."""
+    if len(op.operands) != 2 or not isinstance(op.operands[1], ir.Constant):
+        return 0, False
+    dividend, number = op.operands[0].op, op.operands[1].number
+    if dividend is None or dividend.opcode is not opcodes.UNIT_POS or number < 0:
+        return 0, False
+    match op.opcode:
+        case opcodes.QUOTIENT | opcodes.REMAINDER:
+            return number, op.opcode is opcodes.REMAINDER
+        case opcodes.MACHINE_SHR:
+            return 1 << number, False
+        case opcodes.AND if number & (number + 1) == 0:
+            return number + 1, True
+    return 0, False
 
 
 def check_barriers(kernel: ir.Kernel) -> None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from cubelet.lang.dtypes import i64, u32, u64
-from cubelet.lang.functions import func
 from cubelet.lang.maths import popcount, select
 from cubelet.lang.values import is_run_time
 from cubelet.polyfills import machine
@@ -21,7 +20,6 @@ def _harmless(divisor: Any) -> Any:
     return select((divisor == 0) | (divisor == -1), 1, divisor)
 
 
-@func
 def floor_div(a: Any, b: Any) -> Any:
     if _log2(b) is not None:
         return machine.shift_right(a, _log2(b))
@@ -31,7 +29,6 @@ def floor_div(a: Any, b: Any) -> Any:
     return select(b == 0, 0, select(b == -1, -a, floored))
 
 
-@func
 def mod(a: Any, b: Any) -> Any:
     if _log2(b) is not None:
         return a & (b - 1)
@@ -39,20 +36,17 @@ def mod(a: Any, b: Any) -> Any:
     return truncated + select(((a < 0) ^ (b < 0)) & (truncated != 0), b, 0)
 
 
-@func
 def shift_left(value: Any, count: Any) -> Any:
     is_inside = (count >= 0) & (count < value.dtype.bits)
     return select(is_inside, machine.shift_left(value, select(is_inside, count, 0)), 0)
 
 
-@func
 def shift_right(value: Any, count: Any) -> Any:
     is_inside = (count >= 0) & (count < value.dtype.bits)
     shifted = machine.shift_right(value, select(is_inside, count, value.dtype.bits - 1))
     return shifted if value.dtype.is_signed else select(is_inside, shifted, 0)
 
 
-@func
 def mul_hi(a: Any, b: Any) -> Any:
     if a.dtype.bits < 64:
         wide = i64 if a.dtype.is_signed else u64
@@ -64,6 +58,5 @@ def mul_hi(a: Any, b: Any) -> Any:
     return a.dtype(unsigned - u64(select(a < 0, b, 0)) - u64(select(b < 0, a, 0)))
 
 
-@func
 def narrow_popcount(value: Any) -> Any:
     return value.dtype(popcount(u32(value) % 2**value.dtype.bits))

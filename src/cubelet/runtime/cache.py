@@ -8,12 +8,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from cubelet.runtime import settings
+
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
 def directory() -> Path:
-    if chosen := os.environ.get("CUBELET_CACHE_DIR"):
-        return Path(chosen).expanduser()
+    if chosen := settings.current.cache_dir:
+        return chosen
     import platformdirs
 
     return platformdirs.user_cache_path("cubelet")

@@ -97,7 +97,7 @@ class Device(ABC):
 
 
 class HostDevice(Device):
-    """A device that works in the host's memory, and has finished when a launch returns."""
+    """A device that works in the host's memory. A launch finishes, and raises its own fault."""
 
     uses_host_memory = True
 
@@ -111,6 +111,9 @@ class HostDevice(Device):
         pass
 
     def wait(self, stream: int | None = None) -> None:
+        pass
+
+    def raise_faults(self) -> None:
         pass
 
     def start_timer(self, stream: int = 0) -> Callable[[], Callable[[], float]]:

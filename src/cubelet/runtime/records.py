@@ -6,7 +6,6 @@ counts the words asked for, so it also shows how much did not fit.
 
 import atexit
 import sys
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -30,15 +29,13 @@ LOGS = {"fault": Log(0, 0, 1 << 12), "print": Log(1, 1 << 12, 1 << 17)}
 TOTAL_WORDS = sum(log.capacity for log in LOGS.values())
 
 
-class _Entry(NamedTuple):
+class Origin(NamedTuple):
+    """What a site's number stands for."""
+
     kernel: str
     site: ir.Site
     location: Location | None
     types: tuple[ir.ScalarType, ...]
-
-
-_entries: list[_Entry] = []
-_lock = threading.Lock()
 
 
 def reports(kernel: ir.Kernel) -> list[ir.Op]:
@@ -46,53 +43,43 @@ def reports(kernel: ir.Kernel) -> list[ir.Op]:
     return [op for op in ir.walk(kernel.body) if op.opcode is opcodes.REPORT]
 
 
-def register(kernel: ir.Kernel) -> int:
-    """Numbers a kernel's sites for this process, and returns the first number."""
-    with _lock:
-        first = len(_entries) + 1
-        _entries.extend(
-            _Entry(
-                kernel.name, op.attributes["site"], op.location, tuple(v.type for v in op.operands)
-            )
-            for op in reports(kernel)
-        )
-    return first
+def origins(kernel: ir.Kernel) -> list[Origin]:
+    return [
+        Origin(kernel.name, op.attributes["site"], op.location, tuple(v.type for v in op.operands))
+        for op in reports(kernel)
+    ]
 
 
 def fault(kernel: str, message: str, location: Location | None) -> KernelError:
     return KernelError(f"in kernel `{kernel}`: {message}", location)
 
 
-def is_empty(words: Array) -> bool:
-    return not (words[0] or words[LOGS["print"].start])
-
-
-def drain(words: Array, cursors: Sequence[int]) -> KernelError | None:
+def drain(words: Array, cursors: Sequence[int], known: Sequence[Origin]) -> KernelError | None:
     """Prints the print log, clears both logs, and returns the first fault."""
-    faults, prints = (list(_read(words[log.start :][: log.capacity])) for log in LOGS.values())
-    words[:] = 0
-    sys.stdout.write("".join(entry.site.render(values) for entry, values in prints))
+    faults, lines = (_read(words[log.start :][: log.capacity], known) for log in LOGS.values())
+    first_fault, prints = next(faults, None), list(lines)
+    for log, cursor in zip(LOGS.values(), cursors, strict=True):
+        words[log.start :][: min(cursor, log.capacity)] = 0
+    sys.stdout.write("".join(origin.site.render(values) for origin, values in prints))
     if cursors[1] > LOGS["print"].capacity:
         print("cubelet: kernels printed more than the log holds; the rest is lost", file=sys.stderr)
-    if not faults:
+    if first_fault is None:
         return None
-    entry, values = faults[0]
-    return fault(entry.kernel, entry.site.render(values), entry.location)
+    origin, values = first_fault
+    return fault(origin.kernel, origin.site.render(values), origin.location)
 
 
-def _read(log: Array) -> Iterator[tuple[_Entry, list[Any]]]:
+def _read(log: Array, known: Sequence[Origin]) -> Iterator[tuple[Origin, list[Any]]]:
     position = 0
     while position < len(log) and log[position]:
-        entry = _entries[int(log[position]) - 1]
-        bits = log[position + 1 :]
-        yield (
-            entry,
-            [
-                np.array(word).astype(UNSIGNED[type.bits].numpy).view(type.numpy)[()]
-                for word, type in zip(bits, entry.types, strict=False)
-            ],
-        )
-        position += 1 + len(entry.types)
+        origin = known[int(log[position]) - 1]
+        words = zip(log[position + 1 :], origin.types, strict=False)
+        yield origin, [_value(word, type) for word, type in words]
+        position += 1 + len(origin.types)
+
+
+def _value(word: np.uint64, type: ir.ScalarType) -> Any:
+    return np.array(word).astype(UNSIGNED[type.bits].numpy).view(type.numpy)[()]
 
 
 def report_at_exit(device: Device) -> None:

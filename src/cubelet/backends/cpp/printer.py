@@ -92,6 +92,14 @@ class Printer:
             self.line(
                 f"{pointer} const {self.name(buffer)} = ({pointer})({shared_memory} + {offset});"
             )
+        for buffer in self.kernel.buffers(ir.Space.CONSTANT):
+            # Bits, so that NaN and infinity need no call in an initialiser.
+            assert buffer.contents is not None
+            word, name = UNSIGNED[buffer.element.bits], self.fresh_name("table")
+            words = ", ".join(map(hex, buffer.contents.view(word.numpy).tolist()))
+            self.helpers[f"TABLE {word} {name}[] = {{{words}}};"] = None
+            pointer = f"const {self.stored_type(buffer)}*"
+            self.line(f"{pointer} const {self.name(buffer)} = ({pointer}){name};")
         for buffer in self.kernel.buffers(ir.Space.LOCAL):
             self.line(f"{self.stored_type(buffer)} {self.name(buffer)}[{buffer.count}];")
         self._region(self.kernel.body)
@@ -125,7 +133,7 @@ class Printer:
     def _jump(self, op: ir.Op) -> None:
         assert op.target is not None
         is_exit = op.opcode is opcodes.EXIT
-        self._assign(op.target.results if is_exit else op.target.params, op.operands)
+        self._assign(op.receivers, op.operands)
         is_last = self._enclosing[-1][0] is op.target
         loops = [outer for outer, _ in self._enclosing if outer.opcode is opcodes.LOOP]
         if not is_exit:
@@ -212,10 +220,9 @@ class Printer:
         while first < len(lanes):
             while first + width > len(lanes):
                 width //= 2
-            yield (
-                f"({buffer} + {offset})[{first}]" if first else f"{buffer}[{offset}]",
-                lanes[first : first + width],
-            )
+            displacement = op.attributes.get("displacement", 0) + first
+            place = f"({buffer} + {offset})[{displacement}]" if displacement else f"{buffer}[{offset}]"
+            yield place, lanes[first : first + width]
             first += width
 
 

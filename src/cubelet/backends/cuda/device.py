@@ -20,6 +20,7 @@ from cubelet.runtime.device import Converter, Device, Dim3, Program
 from cubelet.runtime.memory import Allocation, host_bytes
 
 _DLPACK_CUDA = 2
+_FIRST_PRINT = records.LOGS["print"].start
 _CURSOR_BYTES = 8 * len(records.LOGS)
 
 
@@ -60,6 +61,8 @@ class CudaDevice(Device):
         self.logs_address = int(self.call(cu.cuMemHostAlloc, log_bytes, flags))
         self._logs = host_bytes(self.logs_address, log_bytes).view(np.uint64)
         self._logs[:] = 0
+        self._first_words = self._logs.data
+        self._origins: list[records.Origin] = []
         self._logs_lock = threading.Lock()
         self.cursors = self.allocate(_CURSOR_BYTES)
         self._reset_cursors()
@@ -105,16 +108,23 @@ class CudaDevice(Device):
             self.call(self.cu.cuStreamSynchronize, stream)
 
     def raise_faults(self) -> None:
-        if records.is_empty(self._logs):
+        if not (self._first_words[0] or self._first_words[_FIRST_PRINT]):
             return
         with self._logs_lock:
             self.wait()
             cursors = np.empty(len(records.LOGS), np.uint64)
             self.copy(cursors.ctypes.data, self.cursors.address, _CURSOR_BYTES)
             self._reset_cursors()
-            fault = records.drain(self._logs, cursors.tolist())
+            fault = records.drain(self._logs, cursors.tolist(), self._origins)
         if fault:
             raise fault
+
+    def register(self, kernel: ir.Kernel) -> int:
+        """Numbers a kernel's sites, and returns the first number."""
+        with self._logs_lock:
+            first = len(self._origins) + 1
+            self._origins += records.origins(kernel)
+        return first
 
     def _reset_cursors(self) -> None:
         self.call(self.cu.cuMemsetD8, self.cursors.address, 0, _CURSOR_BYTES)
@@ -165,7 +175,7 @@ class _CudaProgram(Program):
         ]
         for_records = []
         if records.reports(kernel):
-            for_records = [device.cursors.address, device.logs_address, records.register(kernel)]
+            for_records = [device.cursors.address, device.logs_address, device.register(kernel)]
         whole, offsets = packing.layout([*codes, *"QQI"[: len(for_records)]])
         self._arguments = ctypes.create_string_buffer(whole.size)
         whole.pack_into(

@@ -47,6 +47,7 @@ class Dialect(cpp.Printer):
         return "\n".join(
             [
                 "#define DEVICE static __device__ __forceinline__",
+                "#define TABLE static __device__ __align__(16) const",
                 cpp.TYPEDEFS,
                 *self.helpers,
                 f'extern "C" __global__ void {self._attributes()}',
@@ -130,10 +131,14 @@ class Dialect(cpp.Printer):
     def _sync(self, op: ir.Op) -> None:
         self.line("__syncwarp();" if op.opcode is opcodes.SYNC_PLANE else "__syncthreads();")
 
-    @prints(opcodes.PLANE_BROADCAST)
-    def _broadcast(self, op: ir.Op) -> None:
+    @prints(opcodes.PLANE_BROADCAST, opcodes.PLANE_SHUFFLE)
+    def _shuffle(self, op: ir.Op) -> None:
         value, lane = self.operands(op)
         self.define(op.result, f"__shfl_sync(~0u, +{value}, {lane})")  # + widens a narrow type
+
+    @prints(opcodes.PLANE_BALLOT)
+    def _ballot(self, op: ir.Op) -> None:
+        self.define(op.result, f"__ballot_sync(~0u, {self.operands(op)[0]})")
 
     @prints(opcodes.SHARED_ADDRESS)
     def _shared_address(self, op: ir.Op) -> None:

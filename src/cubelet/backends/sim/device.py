@@ -22,7 +22,7 @@ def describe_target(architecture: str) -> ir.Target:
 
 
 def open_device(architecture: str) -> Device:
-    return Simulator(ir.targets.cuda(architecture) if architecture else ir.targets.SIM)
+    return Simulator(ir.targets.by_architecture(architecture) if architecture else ir.targets.SIM)
 
 
 def compile_kernel(kernel: ir.Kernel) -> Compiled:
@@ -41,22 +41,14 @@ class Simulator(HostDevice):
         self.target = target
         self.name = f"sim:{target.architecture}" if target.architecture else "sim"
         self.description = f"simulator of {target.name}" if target.architecture else "simulator"
-        self.fault: KernelError | None = None
-        records.report_at_exit(self)
 
     def load(self, kernel: ir.Kernel) -> Program:
         compile_kernel(kernel)
-        return _Simulation(self, kernel)
-
-    def raise_faults(self) -> None:
-        fault, self.fault = self.fault, None
-        if fault:
-            raise fault
+        return _Simulation(kernel)
 
 
 @dataclass
 class _Simulation(Program):
-    device: Simulator
     kernel: ir.Kernel
 
     def converter(self, position: int, argument: Any) -> Converter | None:
@@ -65,5 +57,5 @@ class _Simulation(Program):
         return None
 
     def launch(self, cube_count: Dim3, values: list[Any], stream: int) -> None:
-        fault = simulate(self.kernel, cube_count, values)
-        self.device.fault = self.device.fault or fault
+        if fault := simulate(self.kernel, cube_count, values):
+            raise fault

@@ -27,7 +27,9 @@ def _position(strand: Strand, op: ir.Op, mask: Array) -> None:
 def _locate(strand: Strand, op: ir.Op, offset: Array, active: Array) -> tuple[Array, Array, int]:
     """Flat storage, the active lanes' places in it, and the distance to a neighbour."""
     buffer, launch = op.buffer, strand.launch
-    offset = strand.per_lane(offset)[active].astype(np.int64)
+    offset = strand.per_lane(offset)[active].astype(np.int64) + op.attributes.get("displacement", 0)
+    if buffer.contents is not None:
+        return buffer.contents, offset, 1
     if buffer.space is ir.Space.LOCAL:
         lane_count = len(strand.lanes)
         return strand.local(buffer).ravel(), offset * lane_count + strand.lanes[active], lane_count
@@ -93,16 +95,25 @@ def _report(strand: Strand, op: ir.Op, mask: Array) -> None:
         launch.first_fault = launch.error(next(messages), op)
 
 
-@handles(opcodes.PLANE_BROADCAST)
-def _plane_broadcast(strand: Strand, op: ir.Op, mask: Array) -> None:
+@handles(opcodes.PLANE_BROADCAST, opcodes.PLANE_SHUFFLE)
+def _plane_shuffle(strand: Strand, op: ir.Op, mask: Array) -> None:
     values, source = map(strand.per_lane, strand.operands(op))
     kernel = strand.launch.kernel
     lane = strand.unit % kernel.target.plane_dim
     exists = (source >= 0) & (strand.unit - lane + source < kernel.cube_dim)
     if (mask & ~exists).any():
         raise strand.launch.error("the lane to read is past the end of the cube", op)
-    if (mask & (source != source[strand.lanes - lane])).any():
-        raise strand.launch.error(
-            "the units of a plane ask plane_broadcast for different lanes", op
-        )
+    is_torn = mask & (source != source[strand.lanes - lane])
+    if op.opcode is opcodes.PLANE_BROADCAST and is_torn.any():
+        message = "the units of a plane ask plane_broadcast for different lanes; use plane_shuffle"
+        raise strand.launch.error(message, op)
     strand.values[op.result] = values[np.where(exists, strand.lanes - lane + source, 0)]
+
+
+@handles(opcodes.PLANE_BALLOT)
+def _plane_ballot(strand: Strand, op: ir.Op, mask: Array) -> None:
+    word = op.result.type.numpy
+    lane = strand.unit % strand.launch.kernel.target.plane_dim
+    bits = strand.per_lane(strand.operands(op)[0]).astype(word) << lane.astype(word)
+    ballots = np.bitwise_or.reduceat(bits, np.flatnonzero(lane == 0))
+    strand.values[op.result] = ballots[np.cumsum(lane == 0) - 1]

@@ -1,0 +1,95 @@
+"""The CPU as a device."""
+
+import functools
+import math
+from typing import Any
+
+from cubelet import ir, passes
+from cubelet.backends.cpu import generator, llvm, pool
+from cubelet.errors import UnsupportedError
+from cubelet.ir import opcodes
+from cubelet.runtime import packing, records, settings
+from cubelet.runtime.device import Compiled, Converter, Device, Dim3, HostDevice, Program
+
+_CHUNKS_PER_THREAD = 8
+_LEAST_SHARED_WORK = 1 << 20  # operations of single units; less is over before a helper wakes
+
+
+def device_names() -> list[str]:
+    return ["cpu"]
+
+
+def describe_target(architecture: str) -> ir.Target:
+    return ir.targets.cpu(architecture or llvm.host_architectures()[0])
+
+
+def open_device(architecture: str) -> Device:
+    target = describe_target(architecture)
+    if target.architecture not in llvm.host_architectures():
+        raise UnsupportedError(f"this CPU cannot run {architecture} code")
+    return _open(target)
+
+
+def compile_kernel(kernel: ir.Kernel) -> Compiled:
+    passes.lower(kernel)
+    source = generator.generate(kernel).source
+    return Compiled(ir.to_text(kernel), source, llvm.object_code(source, kernel.target.architecture))
+
+
+class Cpu(HostDevice):
+    def __init__(self, target: ir.Target) -> None:
+        self.target = target
+        is_best = target.architecture == llvm.host_architectures()[0]
+        self.name = "cpu" if is_best else target.name
+        self.description = f"{llvm.machine(target.architecture).cpu} with {target.architecture}"
+
+    @property
+    def multiprocessors(self) -> int:  # type: ignore[override]
+        return _threads()
+
+    def load(self, kernel: ir.Kernel) -> Program:
+        passes.lower(kernel)
+        return _CpuProgram(kernel)
+
+
+_open = functools.cache(Cpu)
+
+
+def _threads() -> int:
+    return settings.current.cpu_threads or pool.available_threads()
+
+
+class _CpuProgram(Program):
+    def __init__(self, kernel: ir.Kernel) -> None:
+        module, self._pool = generator.generate(kernel), pool.pool()
+        code = llvm.object_code(module.source, kernel.target.architecture)
+        (entry,) = llvm.load(code, [generator.ENTRY], self._pool.kernel_imports)
+        self._head = entry, module.shared_bytes, module.shared_bytes + module.context_bytes
+        self._pack = packing.layout([*pool.LAUNCH_CODES, *generator.argument_codes(kernel)])[0].pack
+        self._params, self._origins = kernel.params, records.origins(kernel)
+        self._most_cubes_alone = _most_cubes_alone(kernel)
+
+    def converter(self, position: int, argument: Any) -> Converter | None:
+        param = self._params[position]
+        assert not isinstance(param, ir.TensorMap)
+        return packing.converter(param)
+
+    def launch(self, cube_count: Dim3, values: list[Any], stream: int) -> None:
+        cubes = chunk = math.prod(cube_count)
+        helpers = 0
+        if cubes > self._most_cubes_alone:
+            helpers = self._pool.helpers(min(_threads(), cubes) - 1)
+            chunk = max(cubes // ((helpers + 1) * _CHUNKS_PER_THREAD), 1)
+        sharing = cubes, chunk, helpers, self._pool.address, pool.LOG_BYTES
+        if logs := self._pool.launch(self._pack(*self._head, *sharing, *cube_count, *values)):
+            pool.report(logs, self._origins)
+
+
+def _most_cubes_alone(kernel: ir.Kernel) -> float:
+    """A kernel that prints keeps to one thread, so that its lines keep their order."""
+    ops = list(ir.walk(kernel.body))
+    if any(op.opcode is opcodes.REPORT and op.attributes["site"].kind == "print" for op in ops):
+        return math.inf
+    if any(op.opcode is opcodes.LOOP for op in ops):
+        return 1
+    return max(_LEAST_SHARED_WORK // (kernel.cube_dim * len(ops) + 1), 1)

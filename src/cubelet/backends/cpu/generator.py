@@ -1,0 +1,116 @@
+"""A kernel as an LLVM function that runs a range of its cubes."""
+
+from typing import NamedTuple
+
+from cubelet import ir
+from cubelet.backends.cpu.assembly import I8, I64, POINTER, Operand, Type
+from cubelet.backends.cpu.control import Control
+from cubelet.backends.cpu.gang import CACHE_LINE_BYTES, Gang, stored
+from cubelet.backends.cpu.memory import SINK
+from cubelet.backends.cpu.phases import CONTEXT_BYTES, Phases
+from cubelet.backends.cpu.reports import Reports
+from cubelet.ir import opcodes
+from cubelet.ir.types import BOOL
+from cubelet.passes.memory_layout import lay_out_memory
+from cubelet.runtime import packing
+
+ENTRY = "run_cubes"
+_MOST_STACK_BYTES = 32 * 1024
+_HEAD = (
+    f"define void @{ENTRY}(ptr %job, ptr noalias %arguments, ptr noalias %shared, "
+    "ptr noalias %contexts, i64 %first, i64 %end) "
+    '"prefer-vector-width"="512" "min-legal-vector-width"="512" nounwind {'
+)
+
+
+class Module(NamedTuple):
+    source: str
+    shared_bytes: int
+    context_bytes: int  # for all gangs
+
+
+def argument_codes(kernel: ir.Kernel) -> list[str]:
+    """The cube counts, then the parameters."""
+    return [*"qqq", *map(packing.code, kernel.params)]  # type: ignore[arg-type]
+
+
+def generate(kernel: ir.Kernel) -> Module:
+    """Takes a kernel that the passes have lowered."""
+    gang = Gang(kernel)
+    phases, reports = Phases(gang), Reports(gang)
+    counts = _read_arguments(gang)
+    layout = lay_out_memory(kernel)
+    for buffer, offset in layout.offsets.items():
+        gang.buffers[buffer] = gang.advance(Operand(POINTER, "%shared"), I8, offset)
+    for buffer in kernel.buffers(ir.Space.CONSTANT):
+        gang.buffers[buffer] = _table(gang, buffer)
+
+    # Positions step like an odometer, which is cheaper than dividing for each cube.
+    number, positions = gang.slot(I64), [gang.slot(I64) for _ in counts]
+    gang.store(rest := Operand(I64, "%first"), number)
+    for position, count in zip(positions, counts, strict=True):
+        gang.store(gang.binary("urem", rest, count), position)
+        rest = gang.binary("udiv", rest, count)
+    gang.enter(next_cube := gang.label("cube"))
+    for axis, (position, count) in enumerate(zip(positions, counts, strict=True)):
+        gang.positions[opcodes.CUBE_POS, axis] = gang.load(I64, position)
+        gang.positions[opcodes.CUBE_COUNT, axis] = count
+
+    phases.open()
+    _place_locals(gang, phases.is_split)
+    phases.begin()
+    Control(gang, phases, reports).region(kernel.body)
+    if not gang.lines[-1].startswith("  br "):
+        gang.jump(phases.finished)
+    phases.close()
+
+    carry = Operand(I64, "1")
+    for position, count in zip(positions, counts, strict=True):
+        stepped = gang.binary("add", gang.load(I64, position), carry)
+        wraps = gang.binary("icmp eq", stepped, count)
+        gang.store(gang.select(wraps, Operand(I64, "0"), stepped), position)
+        carry = gang.convert("zext", wraps, I64)
+    gang.store(following := gang.binary("add", gang.load(I64, number), 1), number)
+    gang.proceed_if(gang.binary("icmp eq", following, Operand(I64, "%end")), next_cube)
+    reports.finish()
+
+    context_bytes, shared_bytes = map(_whole_lines, (gang.context_bytes, layout.total_bytes))
+    gang.globals[f"{CONTEXT_BYTES} = internal constant i64 {context_bytes}"] = None
+    sink = f"  {SINK.name} = alloca [64 x i8], align 64"
+    lines = [*gang.globals, _HEAD, sink, *gang.slots, *gang.lines, "  ret void", "}\n"]
+    return Module("\n".join(lines), shared_bytes, context_bytes * (gang.count if phases.is_split else 1))
+
+
+def _whole_lines(byte_count: int) -> int:
+    return byte_count + -byte_count % CACHE_LINE_BYTES
+
+
+def _read_arguments(gang: Gang) -> list[Operand]:
+    _, offsets = packing.layout(argument_codes(gang.kernel))
+    places = [gang.advance(Operand(POINTER, "%arguments"), I8, offset) for offset in offsets]
+    for param, place in zip(gang.kernel.params, places[3:], strict=True):
+        if isinstance(param, ir.Buffer):
+            gang.buffers[param] = gang.load(POINTER, place)
+        elif isinstance(param, ir.Param):
+            value = gang.load(Type(stored(param.type)), place)
+            gang.define(param, gang.binary("icmp ne", value, 0) if param.type is BOOL else value)
+    return [gang.load(I64, place) for place in places[:3]]
+
+
+def _table(gang: Gang, buffer: ir.Buffer) -> Operand:
+    assert buffer.contents is not None
+    name, text = f"@{gang.label('table')}", "\\" + buffer.contents.tobytes().hex("\\")
+    gang.globals[f'{name} = internal constant [{buffer.bytes} x i8] c"{text}", align 64'] = None
+    return Operand(POINTER, name)
+
+
+def _place_locals(gang: Gang, outlast_barriers: bool) -> None:
+    stack_bytes = 0
+    for buffer in sorted(gang.kernel.buffers(ir.Space.LOCAL), key=lambda buffer: buffer.bytes):
+        stack_bytes += buffer.bytes * gang.width
+        if outlast_barriers or stack_bytes > _MOST_STACK_BYTES:
+            offset = gang.reserve(buffer.bytes * gang.width)
+            gang.buffers[buffer] = gang.advance(gang.context, I8, offset)
+        else:
+            row = Type(stored(buffer.element), gang.width)
+            gang.buffers[buffer] = gang.slot(f"[{buffer.count} x {row}]")

@@ -1,0 +1,106 @@
+"""Turns LLVM's text into machine code, for this machine or another, and loads it."""
+
+import functools
+import itertools
+import threading
+from typing import Any, NamedTuple
+
+import llvmlite
+from llvmlite import binding
+
+from cubelet.errors import CompileError, UnsupportedError
+from cubelet.runtime import cache
+
+# What each architecture needs of the host, the best first.
+_REQUIRED = {
+    "avx512": ("avx512f", "avx512bw", "avx512dq", "avx512vl"),
+    "avx2": ("avx2", "fma", "f16c", "bmi", "bmi2"),
+    "sse2": ("sse2",),
+}
+_lock = threading.RLock()  # LLVM's target machines and its JIT are not for two threads
+_loaded: list[Any] = []  # never freed: a worker may still be in this code when Python exits
+_library_numbers = itertools.count()
+
+
+class Machine(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+
+@functools.cache
+def host_architectures() -> list[str]:
+    """Those that this machine can run, the best first."""
+    triple = binding.get_process_triple()
+    if triple.startswith(("aarch64", "arm64")):
+        return ["neon"]
+    if not triple.startswith("x86_64"):
+        raise UnsupportedError(f"the CPU back end runs on x86-64 and arm64, not {triple}")
+    present = binding.get_host_cpu_features()
+    return [name for name, needs in _REQUIRED.items() if all(map(present.get, needs))]
+
+
+@functools.cache
+def machine(architecture: str) -> Machine:
+    """The host itself for its best architecture, and else the least machine that has one."""
+    triple = binding.get_process_triple()
+    if architecture == host_architectures()[0]:
+        features = "" if architecture == "neon" else binding.get_host_cpu_features().flatten()
+        return Machine(triple, binding.get_host_cpu_name(), features)
+    if architecture == "neon":
+        return Machine("aarch64-unknown-linux-gnu", "generic", "+neon")
+    cpu = {"avx512": "x86-64-v4", "avx2": "x86-64-v3", "sse2": "x86-64"}[architecture]
+    return Machine(triple if triple.startswith("x86_64") else "x86_64-unknown-linux-gnu", cpu, "")
+
+
+@functools.cache
+def _target_machine(chosen: Machine) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(chosen.triple).create_target_machine(
+        chosen.cpu, chosen.features, opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+def object_code(source: str, architecture: str, optimises: bool = True) -> bytes:
+    chosen = machine(architecture)
+    key = f"llvmlite {llvmlite.__version__}", *chosen, source
+    return cache.cached(key, lambda: _compile(source, chosen, optimises))
+
+
+def _compile(source: str, chosen: Machine, optimises: bool) -> bytes:
+    with _lock:
+        target = _target_machine(chosen)
+        head = f'target triple = "{chosen.triple}"\ntarget datalayout = "{target.target_data}"\n'
+        try:
+            module = binding.parse_assembly(head + source, binding.create_context())
+            module.verify()
+        except RuntimeError as error:
+            raise CompileError(f"LLVM refused the generated code: {error}") from None
+        if optimises:
+            _optimise(module, target)
+        return bytes(target.emit_object(module))
+
+
+def _optimise(module: Any, target: Any) -> None:
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    builder = binding.create_pass_builder(target, options)
+    builder.getModulePassManager().run(module, builder)
+
+
+@functools.cache
+def _jit() -> Any:
+    return binding.create_lljit_compiler(_target_machine(machine(host_architectures()[0])))
+
+
+def load(code: bytes, exports: list[str], imports: dict[str, int]) -> list[int]:
+    """The addresses of `exports`."""
+    with _lock:
+        builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
+        for name in exports:
+            builder.export_symbol(name)
+        _loaded.append(builder.link(_jit(), f"library{next(_library_numbers)}"))
+        return [_loaded[-1][name] for name in exports]

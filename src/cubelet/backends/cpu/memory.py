@@ -1,0 +1,299 @@
+"""Loads and stores. The offsets' lane stride decides between one element, a block and a gather."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from cubelet import ir
+from cubelet.backends.cpu.assembly import (
+    I32,
+    I64,
+    LIKELY,
+    POINTER,
+    VOID,
+    Operand,
+    Type,
+    constant,
+    zero,
+)
+from cubelet.backends.cpu.gang import Gang, emits, stored
+from cubelet.ir import opcodes
+from cubelet.ir.types import BOOL
+
+_TRUE = ir.Constant(BOOL, True)
+_WIDEST_SKIP = 4  # up to this stride, loading the gaps too is faster than a gather
+_MASKED_REGISTER_BYTES = 64  # vectors this wide come with mask registers, gathers and scatters
+# A lane that is switched off loads from the first and stores to the second, and so needs no branch.
+_ZEROS = "@zeros = internal constant [64 x i8] zeroinitializer, align 64"
+SINK = Operand(POINTER, "%sink")
+
+
+@emits(opcodes.LOAD)
+def _load(gang: Gang, op: ir.Op) -> None:
+    for access, results in _pieces(gang, op, op.results):
+        for result, loaded in zip(results, access.load(), strict=True):
+            is_bool = result.type is BOOL
+            gang.define(result, gang.binary("icmp ne", loaded, 0) if is_bool else loaded)
+
+
+@emits(opcodes.STORE)
+def _store(gang: Gang, op: ir.Op) -> None:
+    for access, values in _pieces(gang, op, op.operands[2:]):
+        access.store(values)
+
+
+def _pieces(
+    gang: Gang, op: ir.Op, values: Sequence[ir.Value]
+) -> Iterator[tuple[Access, Sequence[ir.Value]]]:
+    """Cuts a line into pieces that a register holds."""
+    is_local = op.buffer.space is ir.Space.LOCAL
+    most = 1 if is_local else gang.kernel.target.vector_bytes // op.buffer.element.bytes
+    for first in range(0, len(values), most):
+        piece = values[first : first + most]
+        yield (_LocalAccess if is_local else Access)(gang, op, first, len(piece)), piece
+
+
+class Access:
+    """Each lane's `count` neighbouring elements."""
+
+    def __init__(self, gang: Gang, op: ir.Op, first: int = 0, count: int = 1) -> None:
+        self.gang, self.buffer, self.count = gang, op.buffer, count
+        self.offset, self.is_valid = op.operands[:2]
+        self.displacement = op.attributes.get("displacement", 0) + first
+        self.stride = gang.strides.of(self.offset)
+        self.element = Type(stored(op.buffer.element))
+        self.column = Type(self.element.element, gang.width)
+        self.has_masks = gang.kernel.target.vector_bytes >= _MASKED_REGISTER_BYTES
+        self.mask = gang.mask
+        if self.is_valid != _TRUE:
+            self.mask = gang.active_and(gang.lanes(self.is_valid))
+
+    def address(self, offset: Operand) -> Operand:
+        gang = self.gang
+        wide = gang.convert("sext", offset, offset.type.of("i64"))
+        start = gang.advance(gang.buffers[self.buffer], self.element, wide)
+        return gang.advance(start, self.element, self.displacement)
+
+    def load(self) -> list[Operand]:
+        if self.stride == 0:
+            return self._load_one()
+        if self.count == 1 and self.stride in (1, -1):
+            return [self._load_row()]
+        if self.stride and self.count <= self.stride <= max(self.count, _WIDEST_SKIP):
+            return self._if_all_active(self._load_block, self._gather)
+        return self._gather()
+
+    def store(self, values: Sequence[ir.Value]) -> None:
+        if self.stride == 0:
+            self._store_one(values)
+            return
+        columns = [self.gang.convert("zext", self.gang.lanes(x), self.column) for x in values]
+        if self.count == 1 and self.stride in (1, -1):
+            self._store_row(columns[0])
+        elif self.stride == self.count:
+            self._if_all_active(lambda: self._store_block(columns), lambda: self._scatter(columns))
+        else:
+            self._scatter(columns)
+
+    def _if_all_active(
+        self, whole: Callable[[], list[Operand] | None], partial: Callable[[], list[Operand] | None]
+    ) -> list[Operand]:
+        gang = self.gang
+        if self.mask is None:
+            return whole() or []
+        labels, end = [gang.label("whole"), gang.label("partial")], gang.label("end")
+        gang.branch(gang.all(self.mask), *labels, LIKELY)
+        sides = []
+        for label, access in zip(labels, (whole, partial), strict=True):
+            gang.begin(label)
+            sides.append([f"[{column.name}, %{label}]" for column in access() or ()])
+            gang.jump(end)
+        gang.begin(end)
+        pairs = zip(*sides, strict=True)
+        return [gang.compute(self.column, f"phi {self.column} {a}, {b}") for a, b in pairs]
+
+    def _or_else(self, pointer: Operand, is_used: Operand, harmless: Operand) -> Operand:
+        gang, lanes = self.gang, pointer.type.count
+        return gang.select(is_used, pointer, gang.splat(harmless, lanes) if lanes else harmless)
+
+    def _zeros(self) -> Operand:
+        self.gang.globals[_ZEROS] = None
+        return Operand(POINTER, "@zeros")
+
+    def _one_address(self, harmless: Operand) -> Operand:
+        gang = self.gang
+        pointer = self.address(gang.held(self.offset))
+        if self.is_valid == _TRUE or self.mask is None:
+            return pointer
+        is_used = gang.any(self.mask) if gang.is_vector(self.is_valid) else gang.held(self.is_valid)
+        return self._or_else(pointer, is_used, harmless)
+
+    def _load_one(self) -> list[Operand]:
+        gang, pointer = self.gang, self._one_address(self._zeros())
+        places = (gang.advance(pointer, self.element, n) for n in range(self.count))
+        values = [gang.load(self.element, place) for place in places]
+        if not gang.is_vector(self.is_valid):
+            return values
+        is_valid = gang.held(self.is_valid)
+        return [gang.select(is_valid, gang.splat(x, gang.width), zero(self.column)) for x in values]
+
+    def _store_one(self, values: Sequence[ir.Value]) -> None:
+        gang, pointer = self.gang, self._one_address(SINK)
+        lane = constant(I32, 0)
+        if self.mask:
+            lane = gang.binary("and", gang.first_lane(gang.bits(self.mask)), gang.width - 1)
+        for position, value in enumerate(values):
+            scalar = gang.convert("zext", gang.in_lane(value, lane), self.element)
+            gang.store(scalar, gang.advance(pointer, self.element, position))
+
+    def _row(self) -> tuple[Operand, Callable[[Operand], Operand]]:
+        """The lowest address of a stride of 1 or -1, and what puts lanes in memory's order."""
+        gang, pointer = self.gang, self.address(self.gang.held(self.offset))
+        if self.stride == 1:
+            return pointer, lambda vector: vector
+        lowest = gang.advance(pointer, self.element, 1 - gang.width)
+        return lowest, lambda vector: gang.shuffle(reversed(range(gang.width)), vector)
+
+    def _load_row(self) -> Operand:
+        gang, (pointer, ordered) = self.gang, self._row()
+
+        def masked() -> list[Operand]:
+            assert self.mask is not None
+            return [self._masked_load("load", pointer, ordered(self.mask))]
+
+        if self.mask and self.has_masks:
+            return ordered(*masked())
+        return ordered(*self._if_all_active(lambda: [gang.load(self.column, pointer)], masked))
+
+    def _store_row(self, column: Operand) -> None:
+        gang, (pointer, ordered) = self.gang, self._row()
+
+        def masked() -> None:
+            assert self.mask is not None
+            self._masked_store("store", ordered(column), pointer, ordered(self.mask))
+
+        if self.mask and self.has_masks:
+            masked()
+        else:
+            self._if_all_active(lambda: gang.store(ordered(column), pointer), masked)
+
+    def _masked_load(self, kind: str, pointer: Operand, mask: Operand) -> Operand:
+        name = f"llvm.masked.{kind}.{self.column.mangled}.{pointer.type.mangled}"
+        alignment = constant(I32, self.buffer.element.bytes)
+        return self.gang.call(self.column, name, pointer, alignment, mask, zero(self.column))
+
+    def _masked_store(self, kind: str, column: Operand, pointer: Operand, mask: Operand) -> None:
+        name = f"llvm.masked.{kind}.{self.column.mangled}.{pointer.type.mangled}"
+        self.gang.call(VOID, name, column, pointer, constant(I32, self.buffer.element.bytes), mask)
+
+    def _load_block(self) -> list[Operand]:
+        gang, stride = self.gang, self.stride or 0
+        length = (gang.width - 1) * stride + self.count
+        block = gang.load(Type(self.element.element, length), self.address(gang.held(self.offset)))
+        if stride == self.count:
+            return _deinterleave(gang, block)
+        return [gang.shuffle(range(n, length, stride), block) for n in range(self.count)]
+
+    def _store_block(self, columns: list[Operand]) -> None:
+        self.gang.store(_interleave(self.gang, columns), self.address(self.gang.held(self.offset)))
+
+    def _lane_addresses(self, harmless: Operand) -> list[Operand]:
+        gang = self.gang
+        pointers = self.address(gang.lanes(self.offset))
+        if self.mask:
+            pointers = self._or_else(pointers, self.mask, harmless)
+        return [gang.extract(pointers, lane) for lane in range(gang.width)]
+
+    def _has_gathers(self) -> bool:
+        return self.has_masks and self.count == 1 and self.buffer.element.bytes >= 4
+
+    def _gather(self) -> list[Operand]:
+        gang = self.gang
+        if self._has_gathers():
+            pointers = self.address(gang.lanes(self.offset))
+            return [self._masked_load("gather", pointers, self.mask or gang.active())]
+        pointers_by_lane = self._lane_addresses(self._zeros())
+        if self.count == 1:
+            return [gang.vector([gang.load(self.element, at) for at in pointers_by_lane])]
+        line = Type(self.element.element, self.count)
+        return _deinterleave(gang, _concatenate(gang, [gang.load(line, p) for p in pointers_by_lane]))
+
+    def _scatter(self, columns: list[Operand]) -> None:
+        gang, count = self.gang, self.count
+        if self._has_gathers():
+            pointers = self.address(gang.lanes(self.offset))
+            self._masked_store("scatter", columns[0], pointers, self.mask or gang.active())
+            return
+        block = _interleave(gang, columns)
+        for lane, pointer in enumerate(self._lane_addresses(SINK)):
+            gang.store(gang.shuffle(range(lane * count, (lane + 1) * count), block), pointer)
+
+
+class _LocalAccess(Access):
+    """A local buffer is a row of lanes for each element, so a uniform index is one register."""
+
+    def address(self, offset: Operand) -> Operand:
+        gang = self.gang
+        rows = gang.convert("sext", offset, offset.type.of("i64"))
+        places = gang.binary("mul", gang.binary("add", rows, self.displacement), gang.width)
+        if offset.type.count:
+            places = gang.binary("add", places, constant(places.type, range(gang.width)))
+        return gang.advance(gang.buffers[self.buffer], self.element, places)
+
+    def _row_address(self) -> Operand:
+        gang = self.gang
+        row = gang.convert("sext", gang.held(self.offset), I64)
+        if self.is_valid != _TRUE and self.mask:
+            row = gang.select(gang.any(self.mask), row, constant(I64, -self.displacement))
+        return self.address(row)
+
+    def load(self) -> list[Operand]:
+        gang = self.gang
+        if self.stride != 0:
+            return [gang.freeze(*self._gather())]
+        row = gang.freeze(gang.load(self.column, self._row_address()))
+        if self.is_valid != _TRUE:
+            row = gang.select(gang.lanes(self.is_valid), row, zero(self.column))
+        return [row]
+
+    def store(self, values: Sequence[ir.Value]) -> None:
+        gang = self.gang
+        row = gang.convert("zext", gang.lanes(values[0]), self.column)
+        if self.stride != 0:
+            self._scatter([row])
+            return
+        pointer = self._row_address()
+        if self.mask:
+            row = gang.select(self.mask, row, gang.freeze(gang.load(self.column, pointer)))
+        gang.store(row, pointer)
+
+
+def _concatenate(gang: Gang, vectors: list[Operand]) -> Operand:
+    """Takes a power of two of them."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [gang.shuffle(range(2 * a.type.count), a, b) for a, b in pairs]
+    return vectors[0]
+
+
+def _deinterleave(gang: Gang, block: Operand) -> list[Operand]:
+    """From each lane's line in turn to a vector for each place in the line, by halves."""
+    length = block.type.count
+    count = length // gang.width
+    if count % 2:
+        return [gang.shuffle(range(n, length, count), block) for n in range(count)]
+    even, odd = (_deinterleave(gang, gang.shuffle(range(n, length, 2), block)) for n in (0, 1))
+    return [column for pair in zip(even, odd, strict=True) for column in pair]
+
+
+def _interleave(gang: Gang, columns: list[Operand]) -> Operand:
+    count = len(columns)
+    if count == 1:
+        return columns[0]
+    if count % 2:
+        padded = columns + columns[:1] * ((1 << count.bit_length()) - count)
+        order = (n * gang.width + lane for lane in range(gang.width) for n in range(count))
+        return gang.shuffle(order, _concatenate(gang, padded))
+    even, odd = _interleave(gang, columns[::2]), _interleave(gang, columns[1::2])
+    length = even.type.count
+    return gang.shuffle((n + side for n in range(length) for side in (0, length)), even, odd)

@@ -1,0 +1,103 @@
+"""Python's side of the thread pool in pool.ll."""
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cubelet.backends.cpu import llvm
+from cubelet.errors import OutOfMemoryError
+from cubelet.runtime import records
+from cubelet.runtime.memory import host_bytes
+
+LAUNCH_CODES = "QqqqqqQq"  # the fields of %Launch
+LOG_BYTES = 8 * (len(records.LOGS) + records.TOTAL_WORDS)
+MOST_THREADS = 1024
+_WORKER_WORDS = 16
+_OUT_OF_MEMORY = 1
+_IMPORTS = (
+    "PyMem_RawMalloc",
+    "PyMem_RawCalloc",
+    "PyMem_RawFree",
+    "PyThread_acquire_lock_timed",
+    "PyThread_release_lock",
+)
+
+
+def _python(name: str, *arguments: int) -> Any:
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_size_t] * len(arguments))
+    return prototype((name, ctypes.pythonapi))(*arguments)
+
+
+def available_threads() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+class Pool:
+    """Workers start when a launch first wants them, and again after a fork."""
+
+    def __init__(self) -> None:
+        source = Path(__file__).with_suffix(".ll").read_text()
+        code = llvm.object_code(source, llvm.host_architectures()[0], optimises=False)
+        imports = {
+            name: ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+            for name in _IMPORTS
+        }
+        exports = ["launch", "work", "append_record"]
+        launch, self._work, append_record = llvm.load(code, exports, imports)
+        self.kernel_imports = {"append_record": append_record}
+        # Calls through ctypes release the GIL.
+        self.launch = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(launch)
+        self.address = _python("PyMem_RawCalloc", MOST_THREADS, 8 * _WORKER_WORDS)  # never freed
+        self._workers = host_bytes(self.address, MOST_THREADS * 8 * _WORKER_WORDS).view(np.uint64)
+        self._forget_workers()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forget_workers)
+
+    def _forget_workers(self) -> None:
+        self._started, self._lock = 0, threading.Lock()
+        self._workers[:] = 0
+
+    def helpers(self, wanted: int) -> int:
+        """Starts workers until there are that many, and returns how many of them there are."""
+        if wanted >= self._started:
+            with self._lock:
+                while self._started <= min(wanted, MOST_THREADS - 1) and self._start():
+                    self._started += 1
+        return min(wanted, self._started - 1)
+
+    def _start(self) -> bool:
+        first_word, lock = self._started * _WORKER_WORDS, _python("PyThread_allocate_lock")
+        _python("PyThread_acquire_lock", lock, 1)
+        self._workers[first_word + 1] = lock
+        worker = self.address + 8 * first_word
+        return not self._started or _python("PyThread_start_new_thread", self._work, worker) != -1
+
+
+_creation = threading.Lock()
+_the_pool = functools.cache(Pool)
+
+
+def pool() -> Pool:
+    with _creation:
+        return _the_pool()
+
+
+def report(logs: int, origins: Sequence[records.Origin]) -> None:
+    """Deals with what a launch returned, if that was not null."""
+    if logs == _OUT_OF_MEMORY:
+        raise OutOfMemoryError("the host has no memory left for this kernel's own use")
+    words, cursor_count = host_bytes(logs, LOG_BYTES).view(np.uint64), len(records.LOGS)
+    try:
+        fault = records.drain(words[cursor_count:], words[:cursor_count].tolist(), origins)
+    finally:
+        _python("PyMem_RawFree", logs)
+    if fault:
+        raise fault

@@ -1,0 +1,108 @@
+"""Every setting. They come from `cubelet.toml`, then `CUBELET_*` variables, then `cl.configure`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import tomllib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cubelet.errors import ArgumentError
+
+FILE_NAME = "cubelet.toml"
+
+
+class _Kind(NamedTuple):
+    expected: str
+    accepts: Callable[[Any], bool]
+    from_text: Callable[[str], Any]
+
+
+_TEXT = _Kind("text", lambda value: isinstance(value, str), str)
+_FOLDER = _Kind("the path of a folder", lambda value: isinstance(value, (str, Path)), str)
+_COUNT = _Kind("a whole number, 0 or more", lambda value: type(value) is int and value >= 0, int)
+
+
+def _setting(default: Any, kind: _Kind) -> Any:
+    return dataclasses.field(default=default, metadata={"kind": kind})
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = _setting("cpu", _TEXT)  # where host arrays run
+    cpu_threads: int = _setting(0, _COUNT)  # 0 is all that the affinity mask allows
+    cache_dir: Path | None = _setting(None, _FOLDER)
+
+
+_KINDS: dict[str, _Kind] = {f.name: f.metadata["kind"] for f in dataclasses.fields(Settings)}
+
+current: Settings  # read on first use, by `__getattr__`
+
+
+def __getattr__(name: str) -> Settings:
+    if name != "current":
+        raise AttributeError(name)
+    loaded = Settings(**_from_file() | _from_environment())
+    return globals().setdefault("current", loaded)  # type: ignore[no-any-return]
+
+
+def get() -> Settings:
+    """The settings in force."""
+    return globals().get("current") or __getattr__("current")
+
+
+def configure(**changes: Any) -> AbstractContextManager[None]:
+    """Changes settings for the whole process. In a `with` statement, only until that ends."""
+    before = get()
+    globals()["current"] = dataclasses.replace(before, **_checked(changes, "cl.configure", Path()))
+    return _restoring(before)
+
+
+@contextmanager
+def _restoring(before: Settings) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        globals()["current"] = before
+
+
+def _checked(given: Mapping[str, Any], source: str, folder: Path) -> dict[str, Any]:
+    for name, value in given.items():
+        if name not in _KINDS:
+            raise ArgumentError(f"{source}: unknown setting {name!r}; expected {', '.join(_KINDS)}")
+        if not _KINDS[name].accepts(value):
+            raise ArgumentError(f"{source}: {name} is {value!r}; expected {_KINDS[name].expected}")
+    return {
+        name: (folder / Path(value).expanduser()).absolute() if _KINDS[name] is _FOLDER else value
+        for name, value in given.items()
+    }
+
+
+def _from_file() -> dict[str, Any]:
+    """The nearest file, from the working folder up. Its paths count from where it is."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        if (path := folder / FILE_NAME).is_file():
+            try:
+                given = tomllib.loads(path.read_text("utf-8-sig"))
+            except (OSError, ValueError) as error:
+                raise ArgumentError(f"cannot read {path} as TOML in UTF-8: {error}") from None
+            return _checked(given, str(path), folder)
+    return {}
+
+
+def _from_environment() -> dict[str, Any]:
+    found, known = {}, {f"CUBELET_{name.upper()}": name for name in _KINDS}
+    for variable, text in os.environ.items():
+        if variable in known and text:
+            value: Any = text
+            with suppress(ValueError, KeyError):  # the check below then names what was expected
+                value = _KINDS[known[variable]].from_text(text)
+            found |= _checked({known[variable]: value}, variable, Path())
+        elif variable.startswith("CUBELET_") and not variable.startswith("CUBELET_TEST_") and text:
+            warnings.warn(f"{variable} is not a setting; expected {', '.join(known)}", stacklevel=1)
+    return found
