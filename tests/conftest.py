@@ -65,3 +65,9 @@ def cuda():
 def hopper(device):
     if not device.target.supports(cl.hardware.Feature.GROUP_MMA):
         pytest.skip(f"{device} has no group MMA")
+
+
+@pytest.fixture
+def empty_cache(tmp_path):
+    with cl.configure(cache_dir=tmp_path / "cache"):
+        yield tmp_path / "cache"

@@ -1,6 +1,5 @@
 """The IR, its passes, and the CUDA code that they lead to. None of this needs a GPU."""
 
-import os
 import subprocess
 from importlib import metadata
 
@@ -108,8 +107,7 @@ def test_the_hopper_matmul_uses_its_hardware_and_spills_nothing(sass, monkeypatc
     assert " STL" not in listing
 
 
-def test_the_cache_is_used_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch):
-    monkeypatch.setitem(os.environ, "CUBELET_CACHE_DIR", str(tmp_path))
+def test_the_cache_is_used_and_a_damaged_entry_is_rebuilt(empty_cache, monkeypatch):
     builds, build = [], compiler._compile
     monkeypatch.setattr(compiler, "_compile", lambda *args: builds.append(args) or build(*args))
 
@@ -118,6 +116,6 @@ def test_the_cache_is_used_and_a_damaged_entry_is_rebuilt(tmp_path, monkeypatch)
 
     first = lowered(fill, X).binary
     assert lowered(fill, X).binary == first and len(builds) == 1
-    (entry,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    (entry,) = (path for path in empty_cache.rglob("*") if path.is_file())
     entry.write_bytes(entry.read_bytes()[:100])
     assert lowered(fill, X).binary == first and len(builds) == 2

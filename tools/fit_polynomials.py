@@ -67,7 +67,9 @@ def wrapped(items, indent):
 
 
 def main():
-    lines = ['"""Written by tools/fit_polynomials.py. Polynomials go by width, lowest power first."""']
+    lines = [
+        '"""Written by tools/fit_polynomials.py. Polynomials go by width, lowest power first."""'
+    ]
     lines.append("\n# fmt: off")
     for name, formula, function, interval, weight in FITS:
         lines += [f"# {formula}", f"{name} = {{"]

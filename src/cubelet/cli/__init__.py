@@ -21,5 +21,5 @@ app.add_typer(bench.app, name="bench")
 def main() -> None:
     try:
         app(prog_name="cubelet")
-    except cl.Error as error:
+    except (cl.Error, MemoryError) as error:
         sys.exit(f"cubelet: {error}")

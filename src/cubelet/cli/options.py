@@ -1,6 +1,8 @@
 """What several commands share."""
 
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Annotated, TypeAlias
 
 import typer
@@ -13,6 +15,10 @@ DeviceOption: TypeAlias = Annotated[
     typer.Option(help="A device such as cuda:0 or sim.", show_default="the fastest present"),
 ]
 
+ThreadsOption: TypeAlias = Annotated[
+    int, typer.Option(min=0, help="Threads on the CPU, for both sides. 0 is all.")
+]
+
 console = Console(markup=False, highlight=False)
 
 
@@ -23,3 +29,14 @@ def chosen_device(name: str | None) -> cl.Device:
 
 def is_simulator(device: cl.Device) -> bool:
     return device.name.partition(":")[0] == "sim"
+
+
+@contextmanager
+def limited_threads(count: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        if count:
+            import threadpoolctl
+
+            stack.enter_context(threadpoolctl.threadpool_limits(count))
+            stack.enter_context(cl.configure(cpu_threads=count))
+        yield

@@ -1,27 +1,74 @@
 """Python's builtins, extended to run-time values."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from cubelet.frontend.dependencies import cell_value, is_settled, names_used
 from cubelet.lang import arithmetic, dtypes, maths, messages, sequences, tracing
+from cubelet.lang.functions import func
 from cubelet.lang.sequences import DeviceSequence, as_device_sequence
-from cubelet.lang.values import DType, Operand, is_numeric, is_run_time, resolved, unwrap
+from cubelet.lang.values import (
+    DType,
+    Operand,
+    Value,
+    as_accumulator,
+    is_numeric,
+    is_run_time,
+    resolved,
+    unwrap,
+)
 
 _Function = Callable[..., Any]
 
 
+def _has_run_time_length(items: Any) -> bool:
+    return isinstance(items, DeviceSequence) and is_run_time(items.length())
+
+
+@func
+def _fold(combine: _Function, items: Any, total: Any) -> Any:
+    for item in items:
+        total = combine(total, item)
+    return total
+
+
 def _extreme(builtin: _Function, on_numbers: _Function) -> _Function:
     def extreme(*args: Any, **options: Any) -> Any:
+        if len(args) == 1 and _has_run_time_length(args[0]) and not options:
+            return _fold(on_numbers, args[0], args[0].item(0))
         items = list(args[0]) if len(args) == 1 else args
         if items and "key" not in options and all(map(is_numeric, items)):
             return on_numbers(*items)
         return builtin(items, **options)
 
     return extreme
+
+
+def _sum(items: Any, /, start: Any = 0) -> Any:
+    """As a loop that adds to a variable would: in at least 32 bits."""
+
+    def add(total: Any, item: Any) -> Any:
+        return as_accumulator(total, item) + item
+
+    if _has_run_time_length(items):
+        return _fold(add, items, start)
+    values = list(items)
+    is_ours = any(isinstance(value, Operand) for value in values)
+    return reduce(add, values, start) if is_ours else sum(values, start)
+
+
+def is_instance(subject: Any, kinds: Any) -> bool:
+    """A run-time number is a bool, an int or a float too."""
+    subject = resolved(subject)
+    if isinstance(subject, kinds):
+        return True
+    if not isinstance(subject, Value):
+        return False
+    dtype = subject.dtype
+    return isinstance(0.0 if dtype.is_float else 0 if dtype.is_integer else False, kinds)
 
 
 def _conversion(builtin: _Function, on_device: _Function) -> _Function:
@@ -33,8 +80,18 @@ def _conversion(builtin: _Function, on_device: _Function) -> _Function:
     return convert
 
 
+@func
+def _search(items: Any, wanted: bool) -> Any:
+    for item in items:
+        if bool(item) == wanted:
+            return wanted
+    return not wanted
+
+
 def _logical(combine: _Function, identity: bool) -> _Function:
     def test(items: Iterable[Any]) -> Any:
+        if isinstance(items, Iterator) or _has_run_time_length(items):
+            return _search(items, not identity)  # later items must not even be computed
         run_time = []
         for item in items:
             if is_run_time(item):
@@ -47,9 +104,10 @@ def _logical(combine: _Function, identity: bool) -> _Function:
 
 
 def _maths(on_host: _Function, on_device: _Function) -> _Function:
-    return lambda *args: (on_device if any(isinstance(x, Operand) for x in args) else on_host)(
-        *args
-    )
+    def function(*args: Any) -> Any:
+        return (on_device if any(isinstance(x, Operand) for x in args) else on_host)(*args)
+
+    return function
 
 
 def _len(value: Any) -> Any:
@@ -93,6 +151,8 @@ _EVERYWHERE: dict[Any, _Function] = {
     any: _logical(lambda a, b: a | b, False),
     all: _logical(lambda a, b: a & b, True),
     len: _len,
+    sum: _sum,
+    isinstance: is_instance,
 }
 _REPLACEMENTS: dict[Any, _Function] = {
     **_EVERYWHERE,

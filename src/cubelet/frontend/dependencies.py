@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -33,15 +34,21 @@ class Guards:
 
     def hold(self) -> bool:
         for namespace, name, value in self.names:
-            if namespace.get(name, MISSING) is not value:
+            if (now := namespace.get(name, MISSING)) is not value and not _is_same(now, value):
                 return False
-        return not self.cells or all(cell_value(cell) is value for cell, value in self.cells)
+        return not self.cells or all(_is_same(cell_value(c), value) for c, value in self.cells)
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    is_plain = type(a) is type(b) and type(a) in (int, float, str)
+    return a is b or (is_plain and repr(a) == repr(b))
 
 
 class NamesUsed(NamedTuple):
     loaded: frozenset[str]  # globals and builtins
     only_called: frozenset[str]
     attributes: frozenset[str]
+    imports: frozenset[str]
     stores_globals: bool
 
 
@@ -57,9 +64,13 @@ def names_used(code: CodeType) -> NamesUsed:
     loads = [step for step in steps if step.opname == "LOAD_GLOBAL"]
     loaded = frozenset(load.argval for load in loads)
     not_called = {load.argval for load in loads if not (load.arg or 0) & 1}  # set for a callee
-    attributes = frozenset(s.argval for s in steps if s.opname in ("LOAD_ATTR", "LOAD_METHOD"))
+    reads = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+    attributes = frozenset(step.argval for step in steps if step.opname in reads)
+    if "getattr" in loaded:
+        attributes |= {step.argval for step in steps if isinstance(step.argval, str)}
+    imports = frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME")
     stores_globals = any(step.opname == "STORE_GLOBAL" for step in steps)
-    return NamesUsed(loaded, loaded - not_called, attributes, stores_globals)
+    return NamesUsed(loaded, loaded - not_called, attributes, imports, stores_globals)
 
 
 class Dependencies:
@@ -68,8 +79,19 @@ class Dependencies:
         self._names: dict[tuple[int, str], Mapping[str, Any]] = {}
         self._cells: dict[int, CellType] = {}
         self._watched: dict[int, Any] = {}
+        # Python may have read any of these attributes from any of these modules and classes.
+        self._attributes: set[str] = set()
+        self._imports: set[str] = set()
 
     def guards(self) -> Guards:
+        count = None
+        while count != (count := len(self._watched)):
+            for name in self._imports & sys.modules.keys():
+                self.watch(sys.modules[name])
+            for owner in list(self._watched.values()):
+                if isinstance(owner, (ModuleType, type)):
+                    for name in self._attributes.intersection(dir(owner)):
+                        self.read_attribute(owner, name)
         names = (
             (space, name, space.get(name, MISSING)) for (_, name), space in self._names.items()
         )
@@ -105,12 +127,17 @@ class Dependencies:
 
     def watch(self, value: Any) -> None:
         """Notes what Python may read when it runs `value`, or its methods, out of our sight."""
-        if id(value) in self._watched or isinstance(value, (int, float, str, ModuleType)):
+        if id(value) in self._watched or isinstance(value, (int, float, str)):
             return
-        if isinstance(value, FunctionType):
+        if isinstance(value, ModuleType):
+            if not is_settled(value.__name__):
+                self._watched[id(value)] = value
+        elif isinstance(value, FunctionType):
             self._watched[id(value)] = value
             self._watch_function(value)
         elif isinstance(value, type):
+            if is_settled(value.__module__):
+                return
             self._watched[id(value)] = value
             for base in value.__mro__:
                 if not is_settled(base.__module__):
@@ -135,15 +162,10 @@ class Dependencies:
             self.watch(getattr(function, "__wrapped__", None))
             return
         used = names_used(function.__code__)
-        owners = [self.read_global(function.__globals__, name) for name in used.loaded]
-        owners += map(self.read_cell, function.__closure__ or ())
-        owners += function.__defaults__ or ()
-        seen: set[int] = set()
-        for owner in owners:
-            self.watch(owner)
-            if isinstance(owner, (ModuleType, type)) and id(owner) not in seen:
-                seen.add(id(owner))
-                module = owner.__name__ if isinstance(owner, ModuleType) else owner.__module__
-                for name in () if is_settled(module) else used.attributes & set(dir(owner)):
-                    self.read_attribute(owner, name)
-                    owners.append(getattr(owner, name, None))
+        self._attributes |= used.attributes
+        self._imports |= used.imports
+        for name in used.loaded:
+            self.read_global(function.__globals__, name)
+        for cell in function.__closure__ or ():
+            self.read_cell(cell)
+        self.watch(function.__defaults__)

@@ -13,8 +13,8 @@ from cubelet.frontend import builtins, objects
 from cubelet.frontend.flow import resize_error
 from cubelet.frontend.frames import CallStack, Frame, unsupported
 from cubelet.frontend.state import Scope
-from cubelet.lang import dtypes, messages, promotion
-from cubelet.lang.values import DType, Line, Value, is_run_time, resolved
+from cubelet.lang import dtypes, messages
+from cubelet.lang.values import Value, as_accumulator, is_run_time, resolved
 
 _ARITHMETIC = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
@@ -45,14 +45,14 @@ def equality(a: Any, b: Any) -> Any:
     is_generated = is_generated and type(a).__eq__.__code__.co_filename == "<string>"
     if type(a) is type(b) and (isinstance(a, (tuple, list)) or is_generated):
         left, right = objects.parts(a) or {}, objects.parts(b) or {}
-        items = (equality(left[key], right[key]) for key in left)
-        return left.keys() == right.keys() and builtins.extended(all)(items)
+        is_alike = left.keys() == right.keys()
+        return is_alike and builtins.extended(all)([equality(left[k], right[k]) for k in left])
     return a == b
 
 
 def _membership(item: Any, container: Any) -> Any:
     if isinstance(container, (tuple, list)) or is_run_time(item):
-        return builtins.extended(any)(equality(item, candidate) for candidate in container)
+        return builtins.extended(any)([equality(item, candidate) for candidate in container])
     return item in container
 
 
@@ -79,14 +79,6 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.In: _membership,
     ast.NotIn: lambda a, b: negation(_membership(a, b)),
 }
-
-
-def as_accumulator(held: Any, other: Any) -> Any:
-    """A variable's literal, typed so that adding `other` to it keeps at least 32 bits."""
-    if type(held) in (int, float) and isinstance(other, (Value, Line)):
-        wide = promotion.widened(other.dtype.element, held)
-        return held if wide is other.dtype.element else DType.of(wide)(held)
-    return held
 
 
 class Expressions(CallStack):
@@ -124,6 +116,8 @@ class Expressions(CallStack):
         for value in (callee, receiver, *args, *kwargs.values()):
             self.dependencies.watch(value)
             self.require_fresh_iterator(value)
+        if callee is getattr and len(args) > 1:
+            self.dependencies.read_attribute(args[0], args[1])
         size = len(receiver) if isinstance(receiver, (list, dict, set)) else None
         args = [builtins.extended(arg) if arg is min or arg is max else arg for arg in args]
         result = builtins.extended(callee)(*args, **kwargs)

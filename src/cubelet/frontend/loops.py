@@ -115,7 +115,7 @@ class Loops(Statements):
     def _device_for(self, node: ast.For, sequence: DeviceSequence, breaks: Join | None) -> None:
         counters = sequence if isinstance(sequence, Range) else Range(0, sequence.length(), 1)
         counter_type = counters.counter_type()
-        start, step = counter_type(counters.start), counter_type(counters.step)
+        start = counter_type(counters.start)
         bounds = (counters.start, counters.stop, counters.step)
         is_known = not any(map(is_run_time, bounds))
         if is_known and not counters.includes(start):
@@ -127,7 +127,7 @@ class Loops(Statements):
                 self.flow.leave_if(~counters.includes(counter), end)
             self.assign(node.target, counter if counters is sequence else sequence.item(counter))
             self._iteration(node, breaks or end)
-            following: Value = counter + step
+            following: Value = counters.following(counter)
             if is_known:
                 self.flow.leave_if(~counters.includes(following), end)
             return following

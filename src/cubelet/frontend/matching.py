@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from cubelet.errors import CompileError
+from cubelet.frontend.builtins import is_instance
 from cubelet.frontend.expressions import Expressions, equality, truth
-from cubelet.lang.values import Line, Value, is_run_time
+from cubelet.lang.values import Line, is_run_time
 
 
 class Matcher:
@@ -21,7 +22,7 @@ class Matcher:
             case ast.MatchValue(value=value):
                 return truth(equality(subject, self._expressions.evaluate(value)))
             case ast.MatchSingleton(value=value):
-                is_comparable = value is not None and _is_instance(subject, bool)
+                is_comparable = value is not None and is_instance(subject, bool)
                 return truth(subject == value) if is_comparable else subject is value
             case ast.MatchAs(pattern=inner, name=name):
                 if name:
@@ -70,7 +71,7 @@ class Matcher:
 
     def _instance(self, pattern: ast.MatchClass, subject: Any) -> Any:
         cls = self._expressions.evaluate(pattern.cls)
-        if not _is_instance(subject, cls):
+        if not is_instance(subject, cls):
             return False
         positional = [subject]
         if hasattr(cls, "__match_args__"):
@@ -78,10 +79,3 @@ class Matcher:
         subjects = positional[: len(pattern.patterns)]
         subjects += [getattr(subject, name) for name in pattern.kwd_attrs]
         return self._all(pattern.patterns + pattern.kwd_patterns, subjects)
-
-
-def _is_instance(subject: Any, cls: type) -> bool:
-    if not isinstance(subject, Value) or cls not in (bool, int, float):
-        return isinstance(subject, cls)
-    dtype = subject.dtype
-    return issubclass(float if dtype.is_float else int if dtype.is_integer else bool, cls)

@@ -12,13 +12,13 @@ import numpy as np
 
 from cubelet.errors import CompileError, Error
 from cubelet.frontend import source
-from cubelet.frontend.expressions import IN_PLACE, Expressions, as_accumulator, negation
+from cubelet.frontend.expressions import IN_PLACE, Expressions, negation
 from cubelet.frontend.flow import resize_error
 from cubelet.frontend.frames import unsupported
 from cubelet.frontend.matching import Matcher
 from cubelet.frontend.state import UNSET
 from cubelet.lang import messages
-from cubelet.lang.values import DType, Line, is_run_time
+from cubelet.lang.values import DType, Line, as_accumulator, is_run_time
 
 
 class Statements(Expressions):

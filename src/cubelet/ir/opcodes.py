@@ -35,6 +35,7 @@ class Effect(enum.Flag):
     SYNCHRONISES = enum.auto()
     REPORTS = enum.auto()
     CONTROL = enum.auto()
+    HINTS = enum.auto()  # changes nothing but speed
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,6 +128,7 @@ CUBE_COUNT = Opcode("cube_count", "-> I")
 # A `displacement` is a constant that is added to the offset.
 LOAD = Opcode("load", "I bool -> E*", effects=Effect.READS)
 STORE = Opcode("store", "I bool E* ->", effects=Effect.WRITES)
+PREFETCH = Opcode("prefetch", "I ->", effects=Effect.HINTS)  # any offset will do
 SHARED_ADDRESS = Opcode("shared_address", "I -> u32")
 
 # Records for the host, described by a `site`. Neither stops the unit.

@@ -65,6 +65,10 @@ class Array:
         return self._owner.requires_grad
 
     @property
+    def is_writable(self) -> bool:
+        return self._owner.is_writable
+
+    @property
     def T(self) -> Array:  # noqa: N802
         return self.transpose()
 
@@ -87,6 +91,16 @@ class Array:
 
     def __len__(self) -> int:
         return len(self._view.outline())
+
+    def __bool__(self) -> bool:
+        raise ArgumentError("an Array is neither true nor false; read its values with .numpy()")
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, (int, float)):
+            raise ArgumentError("an Array does not compare; read its values with .numpy()")
+        return self is other
+
+    __hash__ = object.__hash__
 
     def overlaps(self, other: Array) -> bool:
         """Whether the two have an element in common, or may have where that is hard to tell."""
@@ -134,7 +148,7 @@ class Array:
     def _derived(self, change: Callable[[HostArray], HostArray]) -> Array:
         try:
             outline = change(self._view.outline())
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise ArgumentError(f"no such view of {self!r}: {error}") from None
         return Array(self._view.like(outline), self._owner)
 

@@ -37,7 +37,6 @@ class Binding:
         self.kernel_name = function.function.__name__
         self.values: list[Any] = []  # one for each parameter that the specs declare
         self.arrays: list[BoundArray] = []
-        self.numbers: dict[str, int] = {}  # the position of each scalar among the values
         self.alignments: list[int] = []
         self.float_type = F32
         self.largest_index = 0
@@ -47,6 +46,7 @@ class Binding:
             names = ", ".join(function.signature.parameters)
             raise ArgumentError(f"{self.kernel_name}({names}): {error}") from None
         bound.apply_defaults()
+        self.arguments = tuple(bound.arguments.values())
         self.specs = {
             name: self._argument(name, value, function.annotations.get(name), parameter.kind)
             for (name, value), parameter in zip(
@@ -143,7 +143,6 @@ class Binding:
             )
         if kind is int:
             self.largest_index = max(self.largest_index, abs(number))
-        self.numbers[name] = len(self.values)
         self.values.append(number)
         return specs.ScalarSpec(kind if kind in (int, float) else type)
 
@@ -158,7 +157,7 @@ class Binding:
         view = self._add_array(name, array)
         # The stride of an axis that nothing can step along is arbitrary.
         strides = [s if n > 1 else 0 for n, s in zip(view.shape, view.strides, strict=True)]
-        unit_axis = _unit_axis(view.shape, strides)
+        unit_axis = _unit_axis(view.shape, view.strides)
         if unit_axis is not None:
             del strides[unit_axis]
         self.values += [*view.shape, *strides]
@@ -183,7 +182,7 @@ class Binding:
         return specs.TensorMapSpec(view.element, box, tensor_map.swizzle_bytes)
 
 
-def _unit_axis(shape: tuple[int, ...], strides: list[int]) -> int | None:
-    if shape and (strides[-1] == 1 or shape[-1] <= 1):
-        return len(shape) - 1
-    return strides.index(1) if 1 in strides else None
+def _unit_axis(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
+    """The last axis with a stride of 1, or else the last if nothing can step along it."""
+    axes = [axis for axis, stride in enumerate(strides) if stride == 1]
+    return axes[-1] if axes else len(shape) - 1 if shape and shape[-1] <= 1 else None

@@ -33,7 +33,11 @@ def asarray(values: Any, device: str | Device | None = None) -> Array:
     """`values` on a device: by default where they live, or for host data the current device."""
     borrowed = borrow(values)
     if borrowed is None:
-        return upload(np.asarray(values), devices.device(device))
+        try:
+            on_host = np.asarray(values)
+        except ValueError as error:
+            raise ArgumentError(f"`values` do not make an array: {error}") from None
+        return upload(on_host, devices.device(device))
     return borrowed.to(device or borrowed.device)
 
 

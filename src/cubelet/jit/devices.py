@@ -1,7 +1,6 @@
 """Finds devices and targets by name. A back end is imported when it is first named."""
 
 import importlib
-import os
 import threading
 from contextlib import suppress
 from types import ModuleType

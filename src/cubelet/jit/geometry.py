@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cubelet import ir
@@ -54,18 +52,6 @@ class Geometry(NamedTuple):
     def needs_folding(self, target: ir.Target) -> bool:
         """Whether an axis has more cubes than the target can number along it."""
         return any(map(operator.gt, self.cube_count, target.max_cube_count))
-
-
-@functools.lru_cache(maxsize=1024, typed=True)
-def _remembered(make: Callable[..., Geometry], *sizes: Any) -> Geometry:
-    return make(*sizes)
-
-
-def remembered(make: Callable[..., Geometry], *sizes: Any) -> Geometry:
-    try:
-        return _remembered(make, *sizes)
-    except TypeError:  # a list, which cannot be a key
-        return make(*sizes)
 
 
 def _sizes(name: str, given: Any, lowest: int, most_axes: int = 3) -> tuple[int, ...]:

@@ -6,19 +6,27 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Hashable
+from inspect import Parameter, Signature
+from types import MethodType
 from typing import Any, NoReturn, overload
 
 from cubelet.errors import ArgumentError, CompileError
-from cubelet.jit import devices, fingerprints, launching, recording
+from cubelet.jit import devices, launching, recording
 from cubelet.jit.binding import Binding
-from cubelet.jit.geometry import Geometry, remembered
-from cubelet.jit.replay import Replays
+from cubelet.jit.geometry import Geometry
+from cubelet.jit.shortcuts import Shortcut, make_shortcut
 from cubelet.jit.specialisation import Specialisation, index_type, specialise
 from cubelet.lang import tracing
 from cubelet.lang.functions import DeviceFunction
 from cubelet.runtime.device import Compiled, Device, Program
 
 _Variant = tuple[Program, Specialisation]
+
+_MOST_SHORTCUTS = 16
+_MOST_BINDINGS = 8  # variants that differ only in the globals that they read
+_of_cubes = functools.lru_cache(maxsize=1024, typed=True)(Geometry.of_cubes)
+_of_units = functools.lru_cache(maxsize=1024, typed=True)(Geometry.of_units)
+_recorder = recording.active.get
 
 
 class Kernel:
@@ -28,25 +36,29 @@ class Kernel:
         functools.update_wrapper(self, function.function, updated=())
         self._function = function
         self._checked = checked
-        self._variants: dict[Hashable, _Variant] = {}
+        self._variants: dict[Hashable, list[_Variant]] = {}
+        self._shortcuts: list[Shortcut] = []  # the newest first
         self._lock = threading.RLock()
-        self._replays = Replays(sees_overlap=False)
-        parameters = function.signature.parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self._readers = {
-            p.name: fingerprints.readers(function.annotations.get(p.name)) for p in named
-        }
-        self._positional = [self._readers[p.name] for p in named if p.kind is not p.KEYWORD_ONLY]
+        self._flatten = _flattener(function)
+        kinds = {parameter.kind for parameter in function.signature.parameters.values()}
+        is_plain = kinds <= {Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD}
+        self._plain_arity = len(function.signature.parameters) if is_plain else -1
 
     def __getitem__(self, sizes: Any) -> Callable[..., None]:
         """`kernel[cube_count, cube_dim]`, with the cubes of a cluster as an optional third."""
         if not isinstance(sizes, tuple) or len(sizes) not in (2, 3):
             raise ArgumentError(f"expected kernel[cube_count, cube_dim], got kernel[{sizes!r}]")
-        return functools.partial(self._launch, remembered(Geometry.of_cubes, *sizes))
+        try:
+            return MethodType(self._launch, _of_cubes(*sizes))
+        except TypeError:  # a list, which cannot be a key
+            return MethodType(self._launch, Geometry.of_cubes(*sizes))
 
     def over(self, units: Any) -> Callable[..., None]:
         """Runs exactly that many independent units: an int, or a tuple (x, y, z)."""
-        return functools.partial(self._launch, remembered(Geometry.of_units, units))
+        try:
+            return MethodType(self._launch, _of_units(units))
+        except TypeError:
+            return MethodType(self._launch, Geometry.of_units(units))
 
     def compile(
         self,
@@ -82,34 +94,13 @@ class Kernel:
         return f"<cl.kernel {self._function.function.__qualname__}>"
 
     def _launch(self, geometry: Geometry, /, *args: Any, **kwargs: Any) -> None:
-        inputs: list[Any] = []
-        key: Any = None
-        try:
-            parts = [
-                read[type(value)](value, inputs)
-                for read, value in zip(self._positional, args, strict=False)
-            ]
-            for name, value in kwargs.items():
-                parts += name, self._readers[name][type(value)](value, inputs)
-            if len(args) <= len(self._positional) and not recording.active.get():
-                key = (geometry, *parts)
-            candidates = self._replays.get(key, ())
-        except (KeyError, TypeError, RuntimeError):  # something that has no key
-            key, candidates = None, ()
-        for replay in candidates:
-            if replay.fits(inputs):
-                replay.run(inputs)
-                return
-        # Passed numbers are among the inputs in the order of the arguments.
-        given = [*zip(self._readers, args, strict=False), *kwargs.items()] if key else []
-        names = [
-            name for name, value in given if fingerprints.is_passed(self._readers[name], value)
-        ]
-        places = [n for n in range(0, len(inputs), 2) if type(inputs[n + 1]) in (int, float)]
-        numbers = dict(zip(names, places, strict=False))
-        self._replays.record(
-            key, inputs, numbers, lambda: self._launch_anew(geometry, args, kwargs)
-        )
+        if not _recorder():
+            is_flat = len(args) == self._plain_arity and not kwargs
+            arguments = args if is_flat else self._flatten(args, kwargs)
+            for shortcut in self._shortcuts:
+                if shortcut(geometry, arguments):
+                    return
+        self._launch_anew(geometry, args, kwargs)
 
     def _launch_anew(self, geometry: Geometry, args: Any, kwargs: dict[str, Any]) -> None:
         if tracing.is_compiling():
@@ -117,7 +108,10 @@ class Kernel:
         binding = Binding(self._function, args, kwargs)
         device = launching.choose_device(binding)
         geometry.require_fit(device.target)
-        launching.launch(device, *self._variant(device, binding, geometry), binding, geometry)
+        variant = self._variant(device, binding, geometry)
+        launching.launch(device, *variant, binding, geometry)
+        if not _recorder() and (shortcut := make_shortcut(device, *variant, binding, geometry)):
+            self._shortcuts = [shortcut, *self._shortcuts[: _MOST_SHORTCUTS - 1]]
 
     def _variant(self, device: Device, binding: Binding, geometry: Geometry) -> _Variant:
         key = (
@@ -132,16 +126,35 @@ class Kernel:
         # Alignment matters only to a kernel that reads or writes lines.
         aligned_key = key, *binding.alignments
         with self._lock:
-            for candidate in (key, aligned_key):
-                variant = self._variants.get(candidate)
-                if variant and variant[1].guards.hold():
+            for variant in self._variants.get(key, []) + self._variants.get(aligned_key, []):
+                if variant[1].guards.hold():
                     return variant
             kernel, made = specialise(
                 self._function, binding, geometry, device.target, self._checked
             )
             variant = device.load(kernel), made
-            self._variants[aligned_key if made.depends_on_alignment else key] = variant
+            rivals = self._variants.setdefault(
+                aligned_key if made.depends_on_alignment else key, []
+            )
+            rivals[:] = [variant, *rivals[: _MOST_BINDINGS - 1]]
             return variant
+
+
+def _flattener(function: DeviceFunction) -> Callable[[Any, dict[str, Any]], Any]:
+    """What turns a call's arguments into one for each parameter, at the speed of a call."""
+    parameters = function.signature.parameters
+    bare = [Parameter(name, parameter.kind) for name, parameter in parameters.items()]
+    bind = eval(f"lambda {str(Signature(bare))[1:-1]}: [{', '.join(parameters)}]")
+    bind.__defaults__ = function.function.__defaults__
+    bind.__kwdefaults__ = function.function.__kwdefaults__
+
+    def flatten(args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            return bind(*args, **kwargs)
+        except TypeError:
+            return [None] * (len(parameters) + 1)  # which no shortcut takes
+
+    return flatten
 
 
 @overload

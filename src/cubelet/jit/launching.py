@@ -104,7 +104,7 @@ def _note(
     recorder.device = device
     recorder.steps.append(step)
     recorder.guards.append(specialisation.guards)
-    origins = {binding.numbers[name]: (input, 0) for name, input in recorder.numbers.items()}
+    origins = {}
     for _, array, position in binding.arrays:
         source = recorder.source_of(array._owner)
         if source is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import sys
 from abc import ABC, abstractmethod
@@ -19,6 +20,10 @@ from cubelet.lang.tensors import row_major_strides
 from cubelet.runtime.device import Device
 from cubelet.runtime.memory import Allocation, View
 
+# NumPy's ABI puts an array's address first among its fields, and `.ctypes.data` takes 1 µs.
+word_at = ctypes.c_size_t.from_address
+DATA_OFFSET = object.__basicsize__
+
 
 class Owner:
     """Keeps memory alive, and knows how work on it is ordered."""
@@ -28,7 +33,7 @@ class Owner:
     requires_grad = False
     # The stream that the memory's library works on, and how that library is told of a write.
     stream: Callable[[], int] | None = None
-    mark_written: Callable[[Any], None] | None = None
+    mark_written: Callable[[tuple[Any, ...]], None] | None = None
 
     @property
     def root(self) -> int:
@@ -63,7 +68,7 @@ class ForeignMemory(Owner, ABC):
 
     def after_write(self) -> None:
         if self.mark_written:
-            self.mark_written(self.array)
+            self.mark_written((self.array,))
 
     @abstractmethod
     def describe(self) -> View: ...
@@ -108,7 +113,7 @@ class _TorchMemory(ForeignMemory):
         elif not tensor.is_cpu:
             raise ArgumentError(f"a tensor on {tensor.device} is not supported")
         self.requires_grad = tensor.requires_grad and self.torch.is_grad_enabled()
-        self.mark_written = self.torch.autograd.graph.increment_version
+        self.mark_written = self.torch._C._increment_version
 
     def describe(self) -> View:
         tensor = self.array
@@ -125,6 +130,12 @@ class _TorchMemory(ForeignMemory):
         dtype = getattr(self.torch, element.numpy_name.rstrip("_"))
         make = partial(self.torch.empty, shape, dtype=dtype, device=self.array.device)
         return partial(_making, self.torch.OutOfMemoryError, make)
+
+
+def is_plain_tensor(kind: type) -> bool:
+    """A subclass may mean anything by its fields."""
+    torch = sys.modules.get("torch")
+    return torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
 
 
 def foreign_memory(value: object) -> ForeignMemory | None:

@@ -41,7 +41,6 @@ class Source(NamedTuple):
 class Recorder:
     inputs: list[Any]  # as `fingerprints` lays them out, with the call's allocations after them
     sources: list[Source]
-    numbers: dict[str, int]  # the input that each of a kernel's own parameters takes
     is_repeatable: bool = True
     device: Device | None = None
     allocations: list[Callable[[], Any]] = field(default_factory=list)

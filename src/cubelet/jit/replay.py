@@ -1,4 +1,4 @@
-"""The warm path: a call like an earlier one repeats that one's launches, and skips its Python."""
+"""The warm path of an op: a call like an earlier one repeats its launches, and skips its Python."""
 
 from __future__ import annotations
 
@@ -7,10 +7,12 @@ import itertools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
+from cubelet.frontend import Dependencies
 from cubelet.jit import devices, recording
 from cubelet.jit.array import Array, borrow
-from cubelet.jit.fingerprints import FIXED
+from cubelet.jit.fingerprints import READERS
 from cubelet.jit.recording import Recorder, Source
+from cubelet.runtime import settings
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -21,7 +23,7 @@ _MOST_REPLAYS_OF_A_KEY = 4
 class Replay:
     """A finished recording. It keeps none of the arrays that it was made with."""
 
-    def __init__(self, recorder: Recorder, result: int | None, sees_overlap: bool) -> None:
+    def __init__(self, recorder: Recorder, result: int | None) -> None:
         assert recorder.device is not None
         sources, inputs = recorder.sources, recorder.inputs
         given = sources[: len(sources) - len(recorder.allocations)]
@@ -30,7 +32,7 @@ class Replay:
         self.guards = [guards for guards in recorder.guards if guards.names or guards.cells]
         on_host = any(source.owner.device is None for source in sources) or not sources
         self.follows_current_device = on_host
-        self.waits = on_host or self.device.uses_host_memory
+        self.settings = settings.current
         streams = (source.owner.stream for source in sources)
         self.stream: Callable[[], int] = next(filter(None, streams), int)
         self.arrays = [s.input + 1 for s in sources if isinstance(inputs[s.input + 1], Array)]
@@ -50,8 +52,7 @@ class Replay:
         self.distances = [
             (a.input, b.input, *_distances(a, b))
             for a, b in pairs
-            if a.owner.root == b.owner.root
-            or (sees_overlap and {a.input, b.input} & recorder.written)
+            if a.owner.root == b.owner.root or {a.input, b.input} & recorder.written
         ]
 
     def fits(self, inputs: list[Any]) -> bool:
@@ -64,31 +65,32 @@ class Replay:
         for a, b, low, high, is_inside in self.distances:
             if (low < inputs[b] - inputs[a] < high) is not is_inside:
                 return False
-        return not self.follows_current_device or devices.device() is self.device
+        is_here = not self.follows_current_device or devices.device() is self.device
+        return is_here and settings.current is self.settings
 
     def run(self, inputs: list[Any]) -> Any:
         device, stream = self.device, self.stream()
         device.raise_faults()
         for allocate in self.allocations:
             made = allocate()
-            FIXED[type(made)](made, inputs)
+            READERS[type(made)](made, inputs)
         for position in self.arrays:
             inputs[position]._owner.before_use(stream)
+        for position, after_write in self.after_writes:
+            after_write((inputs[position],))
         for program, cube_count, recorded, patches in self.steps:
             values = recorded.copy()
             for position, input, offset, convert in patches:
                 value = inputs[input] + offset if offset else inputs[input]
                 values[position] = convert(value) if convert else value
             program.launch(cube_count, values, stream)
-        for position, after_write in self.after_writes:
-            after_write(inputs[position])
-        if self.waits:
+        if self.follows_current_device:
             device.synchronize(stream)
         return None if self.result is None else inputs[self.result]
 
 
-def _after_write(array: Array) -> None:
-    array._owner.after_write()
+def _after_write(arrays: tuple[Array]) -> None:
+    arrays[0]._owner.after_write()
 
 
 def _distances(a: Source, b: Source) -> tuple[int, int, bool]:
@@ -104,15 +106,14 @@ def _distances(a: Source, b: Source) -> tuple[int, int, bool]:
 class Replays(dict[Hashable, list[Replay]]):
     """The recordings of one function."""
 
-    def __init__(self, sees_overlap: bool) -> None:
-        self._sees_overlap = sees_overlap
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
 
-    def record(
-        self, key: Hashable, inputs: list[Any], numbers: dict[str, int], call: Callable[[], Any]
-    ) -> Any:
+    def record(self, key: Hashable, inputs: list[Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        call = functools.partial(self._function, *args, **kwargs)
         if key is None or recording.active.get():  # an outer recording then notes the launches
             return call()
-        recorder = Recorder(inputs, [], numbers)
+        recorder = Recorder(inputs, [])
         for input in range(0, len(inputs), 2):
             try:
                 array = borrow(inputs[input + 1])
@@ -129,7 +130,10 @@ class Replays(dict[Hashable, list[Replay]]):
             source.input + 1 for source in recorder.sources if inputs[source.input + 1] is result
         ]
         if recorder.is_repeatable and recorder.steps and (result is None or places):
-            replay = Replay(recorder, places[0] if places else None, self._sees_overlap)
+            dependencies = Dependencies()
+            dependencies.watch(call)
+            recorder.guards.append(dependencies.guards())
+            replay = Replay(recorder, places[0] if places else None)
             if len(self) >= _MOST_KEYS:
                 self.clear()
             self[key] = [replay, *self.get(key, ())][:_MOST_REPLAYS_OF_A_KEY]
@@ -142,7 +146,7 @@ def replayed(function: _F) -> _F:
     What it does may depend on its arrays' shapes, strides, types, overlap and 16-byte alignment,
     and on the values of its other arguments. It returns None or one array.
     """
-    replays = Replays(sees_overlap=True)
+    replays = Replays(function)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -150,13 +154,13 @@ def replayed(function: _F) -> _F:
         key: Hashable = None
         try:
             values = (*args, *kwargs.values())
-            key = (*kwargs, *[FIXED[type(value)](value, inputs) for value in values])
+            key = (*kwargs, *[READERS[type(value)](value, inputs) for value in values])
             candidates = () if recording.active.get() else replays.get(key, ())
         except (TypeError, RuntimeError):  # something that has no key, and is seldom valid
             candidates = ()
         for replay in candidates:
             if replay.fits(inputs):
                 return replay.run(inputs)
-        return replays.record(key, inputs, {}, functools.partial(function, *args, **kwargs))
+        return replays.record(key, inputs, args, kwargs)
 
     return cast(_F, call)

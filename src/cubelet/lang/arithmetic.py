@@ -20,6 +20,8 @@ from cubelet.lang.promotion import (
     type_name,
 )
 
+_SYMBOLS = {op.AND: "&", op.OR: "|", op.XOR: "^", op.NOT: "~", op.SHL: "<<", op.SHR: ">>"}
+
 
 def compute(opcode: ir.Opcode, *operands: ir.Value, type: ScalarType | None = None) -> ir.Value:
     return tracing.current().builder.compute(opcode, *operands, type=type)
@@ -47,7 +49,9 @@ def _number_type(*operands: Scalar) -> ScalarType:
 def _integer_type(opcode: ir.Opcode, *operands: Scalar) -> ScalarType:
     type = _number_type(*operands)
     if type.is_float:
-        raise CompileError(f"`{opcode.name}` takes integers, not {type}; see cl.bitcast")
+        raise CompileError(
+            f"`{_SYMBOLS.get(opcode, opcode.name)}` takes integers, not {type}; see cl.bitcast"
+        )
     return type
 
 

@@ -12,7 +12,7 @@ from cubelet.ir import opcodes as op
 from cubelet.ir.types import F64
 from cubelet.lang import arithmetic, promotion
 from cubelet.lang.promotion import Scalar, rounded
-from cubelet.lang.values import DType, lanewise, resolved
+from cubelet.lang.values import UFUNCS, DType, lanewise, resolved
 
 
 def _are_literals(*operands: Any) -> bool:
@@ -31,7 +31,8 @@ def _float_function(
 
     def function(*operands: Any) -> Any:
         if len(operands) != arity:
-            raise CompileError(f"cl.{opcode.name} takes {arity} arguments, not {len(operands)}")
+            wanted = f"{arity} argument{'s' * (arity > 1)}"
+            raise CompileError(f"cl.{opcode.name} takes {wanted}, not {len(operands)}")
         if _are_literals(*operands):
             exact = arithmetic.compute(opcode, *(rounded(resolved(x), F64) for x in operands))
             assert isinstance(exact, ir.Constant)
@@ -129,3 +130,8 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
 def bitcast(value: Any, dtype: DType) -> Any:
     """The same bits, read as another type of the same width."""
     return lanewise(lambda x: arithmetic.bitcast(arithmetic.typed(x), dtype.element), value)
+
+
+UFUNCS.update(
+    {name: value for name, value in globals().items() if isinstance(vars(np).get(name), np.ufunc)}
+)

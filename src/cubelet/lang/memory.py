@@ -12,7 +12,7 @@ from cubelet.lang import dtypes, tracing
 from cubelet.lang.functions import compile_time_int, func
 from cubelet.lang.tensors import Tensor, row_major_strides
 from cubelet.lang.topology import CUBE_DIM, UNIT_POS
-from cubelet.lang.values import Line, line
+from cubelet.lang.values import Line, is_run_time, line
 
 _UNROLLED_FILL_LIMIT = 256
 
@@ -90,7 +90,7 @@ def uniform(value: Any) -> Any:
     """Unit 0's value, in every unit, and known to the compiler to be the same across the cube."""
     if isinstance(value, Line):
         return line([uniform(lane) for lane in value])
-    if isinstance(value, (int, float)):
+    if not is_run_time(value):
         return value
     slot = shared(1, value.dtype)
     sync_cube()

@@ -24,6 +24,12 @@ class Message:
     def __radd__(self, other: str) -> str | Message:
         return concatenate([other, self])
 
+    def __eq__(self, other: object) -> bool:
+        raise CompileError("text with run-time values in it can only be printed")
+
+    def __hash__(self) -> int:
+        return hash(self == self)
+
 
 def concatenate(pieces: Iterable[str | Message], separator: str = "") -> str | Message:
     parts: list[str | tuple[Value, str]] = []

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from cubelet import ir
 from cubelet.errors import CompileError
-from cubelet.ir.types import I64
+from cubelet.ir.types import I64, UNSIGNED
 from cubelet.lang import arithmetic, maths, promotion, tracing
 from cubelet.lang.values import DType, Operand, describe, is_run_time, resolved, unwrap
 
@@ -65,6 +65,18 @@ class Range(DeviceSequence):
         if not is_run_time(self.step):
             return counter < stop if self.step > 0 else counter > stop
         return (self.step > 0) & (counter < stop) | (self.step < 0) & (counter > stop)
+
+    def following(self, counter: Any) -> Any:
+        """The next counter. It halts at a `stop` so near its type's end that a step could wrap."""
+        kind = self.counter_type()
+        step = kind(self.step)
+        is_unit = not is_run_time(step) and abs(int(step)) == 1
+        if is_unit or all(x.ir.type.is_index for x in (self.stop, self.step) if is_run_time(x)):
+            return counter + step
+        unsigned, stop = DType.of(UNSIGNED[kind.bits]), kind(self.stop)
+        here, there, stride = map(unsigned, (counter, stop, step))
+        is_last = maths.select(step > 0, there - here <= stride, here - there <= -stride)
+        return maths.select(is_last, stop, kind(here + stride))
 
     def length(self) -> Any:
         start, stop, step = map(self.counter_type(), (self.start, self.stop, self.step))

@@ -78,9 +78,14 @@ class Tensor(DeviceSequence):
         return self._grouped(width)
 
     def get(self, index: Any, default: Any = 0) -> Any:
-        """The element at `index`, or `default` if that is past an edge."""
+        """The element at `index`, or `default` if that is past an edge, as any negative one is."""
         element = self._element(index, is_checked=False)
         return maths.select(element.is_valid, element._load(), self.dtype(default))
+
+    def prefetch(self, index: Any) -> None:
+        """A hint that this element will soon be needed. It may be past an edge."""
+        offset, _ = self._element(index, is_checked=False)._runs()[0]
+        tracing.emit(op.PREFETCH, offset, buffers=[self.buffer])
 
     def __getitem__(self, key: Any) -> Any:
         view = self._view(key, is_checked=True)
@@ -88,7 +93,9 @@ class Tensor(DeviceSequence):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if self.buffer.space is ir.Space.CONSTANT:
-            raise CompileError(f"{self!r} is a constant table; pass an array to write as an argument")
+            raise CompileError(
+                f"{self!r} is a constant table; pass an array to write as an argument"
+            )
         element = self._element(key, is_checked=True)
         value = self.dtype(value)
         if isinstance(value, Line) and len(value) != self.line_width:
@@ -150,7 +157,8 @@ class Tensor(DeviceSequence):
         element = self._view(key, is_checked)
         if element.shape:
             raise CompileError(
-                f"this needs one element of {self!r}, which takes {self.ndim} integer indices"
+                f"this needs one element of {self!r}, so an integer index for each axis; "
+                "to read or write a slice, loop over it"
             )
         return element
 
@@ -164,7 +172,8 @@ class Tensor(DeviceSequence):
                 shape.append(count)
                 strides.append(stride * step)
             else:
-                indices.append(_from_end(_integer(entry), extent))
+                position = _integer(entry)
+                indices.append(_from_end(position, extent) if is_checked else position)
                 extents.append(extent)
                 start = indices[-1]
                 if isinstance(start, Value):

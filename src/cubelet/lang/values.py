@@ -19,6 +19,17 @@ from cubelet.lang.promotion import Scalar, type_name
 
 _Binary = Callable[[Any, Any], Any]
 
+# By NumPy's names. `maths` adds its functions.
+UFUNCS: dict[str, Callable[..., Any]] = {
+    "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "power": operator.pow,
+    "divide": operator.truediv, "floor_divide": operator.floordiv, "remainder": operator.mod,
+    "bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor,
+    "left_shift": operator.lshift, "right_shift": operator.rshift, "invert": operator.invert,
+    "less": operator.lt, "less_equal": operator.le, "greater": operator.gt, "divmod": divmod,
+    "greater_equal": operator.ge, "equal": operator.eq, "not_equal": operator.ne,
+    "negative": operator.neg, "absolute": abs,
+}  # fmt: skip
+
 
 def _forward(on_host: _Binary, on_device: Callable[..., ir.Value]) -> _Binary:
     def method(a: Any, b: Any) -> Any:
@@ -49,7 +60,6 @@ class Operand:
     """Python's operators, for everything that stands for numbers on the device."""
 
     __slots__ = ()
-    __array_ufunc__ = None  # NumPy scalars then leave `np.float32(2) * value` to us
 
     __add__, __radd__ = _both_ways(operator.add, partial(arithmetic.on_numbers, op.ADD))
     __sub__, __rsub__ = _both_ways(operator.sub, partial(arithmetic.on_numbers, op.SUB))
@@ -71,6 +81,13 @@ class Operand:
     __abs__ = _unary(operator.abs, partial(arithmetic.on_numbers, op.ABS))
     __invert__ = _unary(operator.invert, partial(arithmetic.on_bits, op.NOT))
     __pos__ = _unary(operator.pos, lambda value: value)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        """Gives `np.sqrt(value)` and `np.float32(2) * value` Cubelet's meaning."""
+        if ufunc.__name__ not in UFUNCS or method != "__call__" or options:
+            raise CompileError(f"np.{ufunc.__name__} cannot take run-time values like this")
+        scalars = (x[()] if isinstance(x, np.ndarray) else x for x in inputs)
+        return UFUNCS[ufunc.__name__](*map(_adopted, scalars))
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
@@ -98,7 +115,8 @@ class Operand:
                 return value
             if rounding and value.type.is_float:
                 value = arithmetic.compute(rounding, value)
-            return arithmetic.cast(value, tracing.current().index_type)
+            is_wide = value.type is types.F64
+            return arithmetic.cast(value, types.I64 if is_wide else tracing.current().index_type)
 
         return _unary(lambda number: int(on_host(number)), on_device)(self)
 
@@ -112,7 +130,12 @@ class Operand:
         return value
 
     def __bool__(self) -> bool:
-        return bool(self.known("mark a function that branches on one with @cl.func"))
+        return bool(
+            self.known(
+                "mark a function that branches on one with @cl.func; sorting and ordering tuples "
+                "have to be written out"
+            )
+        )
 
     def __index__(self) -> int:
         advice = "loop with cl.unroll, annotate a parameter cl.Const[int], or index a cl.local"
@@ -192,7 +215,8 @@ class Line(Operand):
         return [lane == number for number in range(len(self))]
 
     def sum(self) -> Any:
-        return reduce(operator.add, self.lanes)
+        """In at least 32 bits."""
+        return reduce(operator.add, self.lanes, as_accumulator(0, self))
 
     def __bool__(self) -> bool:
         raise CompileError("a line is neither true nor false; use any(), all() or cl.select")
@@ -324,6 +348,13 @@ def unwrap(value: Any) -> Scalar:
     return int(value) if isinstance(value, int) else float(value)
 
 
+def _adopted(value: Any) -> Any:
+    if isinstance(value, Operand):
+        return value
+    scalar = unwrap(value)
+    return Value.of(scalar) if isinstance(scalar, ir.Value) else scalar
+
+
 def lanewise(function: Callable[..., ir.Value], *operands: Any) -> Any:
     """Applies a function of scalars. If any operand is a line, scalars stand for all its lanes."""
     widths = {len(operand) for operand in operands if isinstance(operand, Line)}
@@ -333,6 +364,14 @@ def lanewise(function: Callable[..., ir.Value], *operands: Any) -> Any:
         raise CompileError(f"lines of different widths meet: {sorted(widths)}")
     columns = [x.lanes if isinstance(x, Line) else [resolved(x)] * max(widths) for x in operands]
     return Line(tuple(lanewise(function, *lane) for lane in zip(*columns, strict=True)))
+
+
+def as_accumulator(held: Any, other: Any) -> Any:
+    """A variable's literal, typed so that adding `other` to it keeps at least 32 bits."""
+    if type(held) in (int, float) and isinstance(other, (Value, Line)):
+        wide = promotion.widened(other.dtype.element, held)
+        return held if wide is other.dtype.element else DType.of(wide)(held)
+    return held
 
 
 def describe(value: object) -> str:

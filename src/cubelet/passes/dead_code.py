@@ -5,7 +5,7 @@ from collections import defaultdict
 from cubelet import ir
 from cubelet.ir import Effect, opcodes
 
-_OBSERVABLE = Effect.WRITES | Effect.SYNCHRONISES | Effect.REPORTS
+_OBSERVABLE = Effect.WRITES | Effect.SYNCHRONISES | Effect.REPORTS | Effect.HINTS
 
 
 def remove_dead_code(kernel: ir.Kernel) -> None:

@@ -64,7 +64,9 @@ class LaneStrides:
         strides = [stride for stride in map(self.of, op.operands) if stride is not None]
         if len(strides) < len(op.operands):
             return None
-        factors = [int(x.number) for x in op.operands if isinstance(x, ir.Constant) and x.type.is_integer]
+        factors = [
+            int(x.number) for x in op.operands if isinstance(x, ir.Constant) and x.type.is_integer
+        ]
         match op.opcode:
             case opcodes.ADD:
                 return sum(strides)

@@ -96,7 +96,8 @@ def _from_file() -> dict[str, Any]:
 
 
 def _from_environment() -> dict[str, Any]:
-    found, known = {}, {f"CUBELET_{name.upper()}": name for name in _KINDS}
+    found: dict[str, Any] = {}
+    known = {f"CUBELET_{name.upper()}": name for name in _KINDS}
     for variable, text in os.environ.items():
         if variable in known and text:
             value: Any = text

@@ -221,7 +221,9 @@ class Printer:
             while first + width > len(lanes):
                 width //= 2
             displacement = op.attributes.get("displacement", 0) + first
-            place = f"({buffer} + {offset})[{displacement}]" if displacement else f"{buffer}[{offset}]"
+            place = (
+                f"({buffer} + {offset})[{displacement}]" if displacement else f"{buffer}[{offset}]"
+            )
             yield place, lanes[first : first + width]
             first += width
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 UNLIKELY = ', !prof !{!"branch_weights", i32 1, i32 4000}'
@@ -12,7 +13,8 @@ LIKELY = ', !prof !{!"branch_weights", i32 4000, i32 1}'
 _MANGLED = {"float": "f32", "double": "f64", "half": "f16", "ptr": "p0"}
 
 
-class Type(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Type:
     element: str
     count: int = 0  # 0 for a scalar
 

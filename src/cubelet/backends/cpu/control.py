@@ -133,7 +133,9 @@ class Control:
         self.region(op.regions[0])
         gang.begin(construct.onward)
         if construct.is_divergent:
-            gang.branch(gang.any(gang.load(self._mask_type, construct.repeating)), head, construct.end)
+            gang.branch(
+                gang.any(gang.load(self._mask_type, construct.repeating)), head, construct.end
+            )
         else:
             gang.jump(head)
 

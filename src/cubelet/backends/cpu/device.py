@@ -33,7 +33,9 @@ def open_device(architecture: str) -> Device:
 def compile_kernel(kernel: ir.Kernel) -> Compiled:
     passes.lower(kernel)
     source = generator.generate(kernel).source
-    return Compiled(ir.to_text(kernel), source, llvm.object_code(source, kernel.target.architecture))
+    return Compiled(
+        ir.to_text(kernel), source, llvm.object_code(source, kernel.target.architecture)
+    )
 
 
 class Cpu(HostDevice):

@@ -78,7 +78,9 @@ def generate(kernel: ir.Kernel) -> Module:
     gang.globals[f"{CONTEXT_BYTES} = internal constant i64 {context_bytes}"] = None
     sink = f"  {SINK.name} = alloca [64 x i8], align 64"
     lines = [*gang.globals, _HEAD, sink, *gang.slots, *gang.lines, "  ret void", "}\n"]
-    return Module("\n".join(lines), shared_bytes, context_bytes * (gang.count if phases.is_split else 1))
+    return Module(
+        "\n".join(lines), shared_bytes, context_bytes * (gang.count if phases.is_split else 1)
+    )
 
 
 def _whole_lines(byte_count: int) -> int:

@@ -16,7 +16,7 @@ from cubelet.backends.cpu.assembly import (
     constant,
     zero,
 )
-from cubelet.backends.cpu.gang import Gang, emits, stored
+from cubelet.backends.cpu.gang import CACHE_LINE_BYTES, Gang, emits, stored
 from cubelet.ir import opcodes
 from cubelet.ir.types import BOOL
 
@@ -40,6 +40,19 @@ def _load(gang: Gang, op: ir.Op) -> None:
 def _store(gang: Gang, op: ir.Op) -> None:
     for access, values in _pieces(gang, op, op.operands[2:]):
         access.store(values)
+
+
+@emits(opcodes.PREFETCH)
+def _prefetch(gang: Gang, op: ir.Op) -> None:
+    (offset,), element = op.operands, op.buffer.element
+    stride = gang.strides.of(offset)
+    lanes_per_line = gang.width if stride == 0 else CACHE_LINE_BYTES // element.bytes
+    step = 1 if stride is None else max(lanes_per_line // abs(stride or 1), 1)
+    for lane in range(0, gang.width, step):
+        wide = gang.convert("sext", gang.in_lane(offset, constant(I32, lane)), I64)
+        pointer = gang.advance(gang.buffers[op.buffer], stored(element), wide)
+        to_read_soon = (constant(I32, n) for n in (0, 3, 1))
+        gang.call(VOID, "llvm.prefetch.p0", pointer, *to_read_soon)
 
 
 def _pieces(
@@ -101,7 +114,7 @@ class Access:
         gang = self.gang
         if self.mask is None:
             return whole() or []
-        labels, end = [gang.label("whole"), gang.label("partial")], gang.label("end")
+        labels, end = (gang.label("whole"), gang.label("partial")), gang.label("end")
         gang.branch(gang.all(self.mask), *labels, LIKELY)
         sides = []
         for label, access in zip(labels, (whole, partial), strict=True):
@@ -216,7 +229,9 @@ class Access:
         if self.count == 1:
             return [gang.vector([gang.load(self.element, at) for at in pointers_by_lane])]
         line = Type(self.element.element, self.count)
-        return _deinterleave(gang, _concatenate(gang, [gang.load(line, p) for p in pointers_by_lane]))
+        return _deinterleave(
+            gang, _concatenate(gang, [gang.load(line, p) for p in pointers_by_lane])
+        )
 
     def _scatter(self, columns: list[Operand]) -> None:
         gang, count = self.gang, self.count

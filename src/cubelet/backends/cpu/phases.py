@@ -1,4 +1,4 @@
-"""Splits a cube's work at its barriers. Each gang in turn runs a phase, from one barrier to the next.
+"""Splits a cube's work at its barriers. Each gang in turn runs a phase, from one to the next.
 
 All gangs reach the same barrier, so where the last one stops says which phase comes next.
 """

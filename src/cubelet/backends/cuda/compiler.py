@@ -1,5 +1,6 @@
 """From the front end's IR to a cubin."""
 
+import warnings
 from typing import NamedTuple
 
 from cubelet import ir, passes
@@ -50,9 +51,8 @@ def _compile(kernel: ir.Kernel, source: str) -> bytes:
             raise CompileError(f"NVRTC refused kernel `{kernel.name}`:\n{text}")
         if "instructions are serialized" in text:  # the only sign of a several-fold slowdown
             reason = next(line for line in text.splitlines() if "serialized" in line)
-            raise CompileError(
-                f"the group MMAs of kernel `{kernel.name}` cannot overlap:\n{reason}"
-            )
+            message = f"the group MMAs of kernel `{kernel.name}` cannot overlap:\n{reason}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         cubin = bytearray(checked(api.nvrtcGetCUBINSize(program)))
         checked(api.nvrtcGetCUBIN(program, cubin))
         return bytes(cubin)

@@ -63,8 +63,14 @@ class HardwareDialect(Dialect):
         way = "inc" if op.attributes["grows"] else "dec"
         self._asm(f"setmaxnreg.{way}.sync.aligned.u32 {op.attributes['count']};", [])
 
-    @prints(opcodes.PREFETCH_MAP)
+    @prints(opcodes.PREFETCH)
     def _prefetch(self, op: ir.Op) -> None:
+        if op.buffer.space is ir.Space.GLOBAL:
+            address = f"{self.name(op.buffer)} + {self.operands(op)[0]}"
+            self.line(f'asm volatile("prefetch.global.L2 [%0];" :: "l"({address}));')
+
+    @prints(opcodes.PREFETCH_MAP)
+    def _prefetch_map(self, op: ir.Op) -> None:
         self._asm("prefetch.tensormap [%0];", [self._map(op)])
 
     @prints(opcodes.BOX_LOAD)

@@ -9,7 +9,7 @@ from cubelet.ir.semantics import Array
 
 
 @handles(opcodes.SYNC_PLANE, opcodes.FENCE_BARRIER_INIT, opcodes.FENCE_ASYNC)
-@handles(opcodes.PREFETCH_MAP, opcodes.SET_REGISTERS, opcodes.MMA_FENCE)
+@handles(opcodes.PREFETCH, opcodes.PREFETCH_MAP, opcodes.SET_REGISTERS, opcodes.MMA_FENCE)
 def _nothing(strand: Strand, op: ir.Op, mask: Array) -> None:
     pass
 

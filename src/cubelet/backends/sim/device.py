@@ -5,8 +5,7 @@ from typing import Any
 
 from cubelet import ir, passes
 from cubelet.backends.sim.launch import simulate
-from cubelet.errors import ArgumentError, KernelError
-from cubelet.runtime import records
+from cubelet.errors import ArgumentError
 from cubelet.runtime.device import Compiled, Converter, Device, Dim3, HostDevice, Program
 from cubelet.runtime.memory import View
 

@@ -2,7 +2,9 @@
 
 import typer
 
-from cubelet.cli.bench import gemm
+from cubelet.cli.bench import gemm, kernels, launch
 
 app = typer.Typer(help="Time Cubelet beside its peers.", no_args_is_help=True)
 app.command()(gemm.gemm)
+app.command()(kernels.kernels)
+app.command()(launch.launch)

@@ -7,12 +7,18 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
-from rich.table import Table
 
 import cubelet as cl
 from cubelet import ops
 from cubelet.cli.bench import timing
-from cubelet.cli.options import DeviceOption, chosen_device, console, is_simulator
+from cubelet.cli.options import (
+    DeviceOption,
+    ThreadsOption,
+    chosen_device,
+    console,
+    is_simulator,
+    limited_threads,
+)
 
 _Shape = tuple[int, int, int]
 _CHECKED_ROWS = 64
@@ -42,25 +48,24 @@ def gemm(
         typer.Option(help="For a, then b: n is row-major, t column-major.", show_default="nt"),
     ] = None,
     device: DeviceOption = None,
+    threads: ThreadsOption = 0,
 ) -> None:
     """Time ops.matmul beside cuBLAS (through PyTorch) on a GPU, or beside NumPy."""
     sizes = [_parse(shape) for shape in shapes or ()]
-    with chosen_device(device) as chosen:
+    with chosen_device(device) as chosen, limited_threads(threads):
         library = _NumPy() if chosen.uses_host_memory else _Torch(chosen)
         element = cl.dtype(dtype or library.default_dtype)
         if element not in _TOLERANCES:
             raise cl.ArgumentError(f"--dtype is {dtype}; expected f16, bf16, f32 or f64")
-        title = f"{element.name} matmul on {chosen.description}; ratio = peer time / our time"
-        headers = "M x N x K", "Layout", library.name, "Cubelet", "TFLOP/s", "Ratio"
-        table = Table(*headers, title=title, box=None)
+        title = f"{element.name} matmul on {chosen.description}, beside {library.name}"
+        table = timing.table(title, "M x N x K", "Layout", "TFLOP/s")
         standard = _standard_problems(chosen)
         problems = [(size, [Layout.NT]) for size in sizes] or standard
         for (m, n, k), layouts in problems:
             for order in layout or layouts:
                 result = _measure(chosen, library, (m, n, k), element, order)
-                times = map(timing.duration, result[:2])
                 rate = f"{2 * m * n * k / result.our_seconds / 1e12:.3g}"
-                table.add_row(f"{m}x{n}x{k}", order, *times, rate, f"{result.ratio:.3f}")
+                table.add_row(f"{m}x{n}x{k}", order, rate, *result.cells())
     console.print(table)
 
 
@@ -74,6 +79,8 @@ def _parse(text: str) -> _Shape:
 def _standard_problems(device: cl.Device) -> list[tuple[_Shape, list[Layout]]]:
     if is_simulator(device):
         return [((256, 256, 256), [Layout.NT])]
+    if device.uses_host_memory:
+        return [((side,) * 3, [Layout.NN]) for side in (1024, 2048)]
     return [
         ((4096,) * 3, list(Layout)),
         ((8192,) * 3, [Layout.NT]),

@@ -2,9 +2,11 @@
 
 import statistics
 from collections.abc import Callable
+from timeit import timeit
 from typing import Any, NamedTuple
 
 import numpy as np
+from rich.table import Table
 
 import cubelet as cl
 from cubelet.cli.options import is_simulator
@@ -12,6 +14,7 @@ from cubelet.cli.options import is_simulator
 _ROUNDS = 7
 _BURST_SECONDS = 0.015
 _MOST_CALLS_IN_A_BURST = 50
+_CALLS_IN_A_HOST_BURST = 200
 _FLUSH_BYTES = 256 << 20
 
 
@@ -20,9 +23,28 @@ class Comparison(NamedTuple):
     our_seconds: float
     ratio: float  # the median over rounds of peer time / our time
 
+    def cells(self) -> list[str]:
+        return [duration(self.peer_seconds), duration(self.our_seconds), f"{self.ratio:.3f}"]
+
+
+def table(title: str, *headers: str) -> Table:
+    """Each row ends with the cells of a `Comparison`."""
+    return Table(*headers, "Peer's time", "Our time", "Ratio", title=title, box=None)
+
 
 def compare(device: cl.Device, peer: Callable[[], Any], ours: Callable[[], Any]) -> Comparison:
-    rounds = _rounds(device, peer, ours)
+    return _summary(_rounds(device, peer, ours))
+
+
+def compare_on_host(peer: Callable[[], Any], ours: Callable[[], Any]) -> Comparison:
+    """The time until a warm call returns."""
+    count = _CALLS_IN_A_HOST_BURST
+    return _summary(
+        [[timeit(call, number=count) / count for call in (peer, ours)] for _ in range(9 * _ROUNDS)]
+    )
+
+
+def _summary(rounds: list[list[float]]) -> Comparison:
     ratio = statistics.median(theirs / own for theirs, own in rounds)
     peer_seconds, our_seconds = map(statistics.median, zip(*rounds, strict=True))
     return Comparison(peer_seconds, our_seconds, ratio)
@@ -65,4 +87,4 @@ def require_close(what: str, actual: Any, expected: Any, tolerance: float) -> No
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+    return f"{seconds * 1e6:.2f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"

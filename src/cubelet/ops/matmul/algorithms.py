@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import cubelet as cl
 from cubelet.ops.matmul import pipelines
 from cubelet.ops.matmul.epilogue import Epilogue
-from cubelet.ops.matmul.loaders import BoxLoader, ElementLoader
+from cubelet.ops.matmul.loaders import BoxLoader, ElementLoader, PanelLoader
 from cubelet.ops.matmul.problem import Problem
-from cubelet.ops.matmul.schedule import Schedule
+from cubelet.ops.matmul.schedule import BlockSchedule, Schedule
 from cubelet.ops.matmul.tiles import REGISTER_TILE_UNITS
 from cubelet.ops.matmul.writers import BoxWriter, ElementWriter
 
@@ -21,6 +21,9 @@ _MOST_BATCH_AXES = 3  # a tensor map has five axes
 _MOST_STAGES = 8
 _BARRIER_BYTES = 1024
 _LONG_RUN_WAVES = 8
+# A block's packed share of B is 384 KiB, which a core's second cache holds.
+_BLOCK_ROWS, _BLOCK_ROW_BYTES, _BLOCK_DEPTH = 1032, 2048, 192
+_LEAST_BLOCK_SIDE = 64
 
 
 class Plan(NamedTuple):
@@ -84,8 +87,36 @@ def _tiling(problem: Problem, device: cl.Device) -> tuple[int, int]:
     return columns, 2 if shares_b else 1
 
 
+def packed_panels(problem: Problem) -> Plan | str:
+    device, size = problem.out.device, problem.accumulator.itemsize
+    target, (m, n, _) = device.target, problem.sizes
+    if not target.vector_registers:
+        return f"the planes of {target.name} are not vector registers"
+    # Each row of a tile is two registers. A quarter of all are left for the operands.
+    rows, columns = target.vector_registers * 3 // 8, 2 * target.vector_bytes // size
+    largest = (_BLOCK_ROWS // rows, _BLOCK_ROW_BYTES // (size * columns), _BLOCK_DEPTH)
+    panels = [math.ceil(m / rows), math.ceil(n / columns)]
+    blocks = [math.ceil(count / most) for count, most in zip(panels, largest, strict=False)]
+
+    def block_shape() -> tuple[int, int]:
+        return math.ceil(panels[0] / blocks[0]) * rows, math.ceil(panels[1] / blocks[1]) * columns
+
+    # Smaller blocks pack more often, so cut them only until every thread has an equal share.
+    while max(block_shape()) > _LEAST_BLOCK_SIDE:
+        count = math.prod(problem.batch_shape) * math.prod(blocks)
+        if -count % device.multiprocessors <= count // 16:
+            break
+        blocks[block_shape()[1] > block_shape()[0]] += 1
+    a, b = PanelLoader.of(problem.a, rows), PanelLoader.of(problem.b, columns)
+    pipeline = pipelines.PackedPipeline(a, b, problem.sizes, largest, problem.accumulator)
+    schedule = BlockSchedule.of(problem, block_shape())
+    writer = ElementWriter(problem.out, Epilogue.of(problem))
+    return Plan(min(schedule.count, 2**20), columns, 1, (schedule, pipeline, writer))
+
+
 ALGORITHMS: dict[str, Callable[[Problem], Plan | str]] = {  # the fastest first
     "group_mma": group_mma,
+    "packed_panels": packed_panels,
     "register_tiles": register_tiles,
 }
 

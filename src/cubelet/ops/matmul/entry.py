@@ -1,6 +1,7 @@
 """`ops.matmul`: checks a call, and states it as a `Problem`."""
 
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -79,6 +80,9 @@ def matmul(
         left if left.ndim > 1 else left[None],
         transposed(right) if right.ndim > 1 else right[None],
     )
+    scalars = [
+        cl.f64(x) if type(x) is float and accumulator is cl.f64 else x for x in epilogue_args
+    ]
     problem = Problem(
         a=left.broadcast_to((*result.shape[:-2], *left.shape[-2:])),
         b=right.broadcast_to((*result.shape[:-2], *right.shape[-2:])),
@@ -89,7 +93,7 @@ def matmul(
         c=None if beta == 0 else terms["c"],
         bias=terms.get("bias"),
         function=epilogue,
-        arguments=tuple(map(terms.get, argument_names, epilogue_args)),
+        arguments=tuple(map(terms.get, argument_names, scalars)),
     )
     _solve(
         problem if is_k_major(result) or 1 in result.shape[-2:] else problem.transposed(), algorithm
@@ -126,7 +130,7 @@ def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _require_choice(name: str, value: Any, choices: list[Any]) -> None:
-    if value not in choices:
+    if not isinstance(value, Hashable) or value not in choices:
         expected = " or ".join(map(repr, choices))
         raise cl.ArgumentError(f"argument `{name}` is {value!r}; expected {expected}")
 
@@ -139,3 +143,9 @@ def _require_epilogue(function: Any, arguments: Any) -> None:
         raise cl.ArgumentError(f"argument `epilogue_args` must be a tuple, not a {kind}")
     if arguments and function is None:
         raise cl.ArgumentError("argument `epilogue_args` is given, but no `epilogue` takes it")
+    if function is not None and inspect.isfunction(inspect.unwrap(function)):
+        try:
+            inspect.signature(function).bind(None, *arguments)
+        except TypeError as error:
+            given = f"the sum and {len(arguments)} `epilogue_args`"
+            raise cl.ArgumentError(f"argument `epilogue` cannot take {given}: {error}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,19 +40,27 @@ class Epilogue:
                 return term
             element = term.get((*place.batch, place.row + row, place.column + column))
             return (
-                total.dtype(element)
-                if total.dtype.is_float or element.dtype.is_integer
-                else element
+                total.dtype(element) if total.dtype.is_float and element.dtype.is_float else element
             )
 
         value = total if self.alpha is None else self.alpha * total
         if self.c is not None:
-            value += self.beta * read(self.c)
+            scale, term = _in_common(self.beta, read(self.c))
+            value = operator.add(*_in_common(value, scale * term))
         if self.bias is not None:
-            value += read(self.bias)
+            value = operator.add(*_in_common(value, read(self.bias)))
         if self.function is not None:
             value = self.function(value, *[read(argument) for argument in self.arguments])
         return _rounded(value, self.out_dtype)
+
+
+def _in_common(a: Any, b: Any) -> tuple[Any, Any]:
+    """Integers of which neither type holds the other meet in 64 bits."""
+    if a.dtype.is_integer and b.dtype.is_integer and a.dtype.is_signed != b.dtype.is_signed:
+        is_held = a.dtype.min <= b.dtype.min and b.dtype.max <= a.dtype.max
+        dtype = a.dtype if is_held or a.dtype.bits == 64 else cl.i64
+        return dtype(a), dtype(b)
+    return a, b
 
 
 def _rounded(value: Any, dtype: cl.DType) -> Any:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.matmul.loaders import BOX_SIDE, BoxLoader, ElementLoader
-from cubelet.ops.matmul.schedule import Schedule
-from cubelet.ops.matmul.tiles import GroupTile, RegisterTile
+from cubelet.ops.matmul.loaders import BOX_SIDE, BoxLoader, ElementLoader, PanelLoader
+from cubelet.ops.matmul.schedule import Place, Schedule
+from cubelet.ops.matmul.tiles import GroupTile, PlaneTile, RegisterTile
 
 hw = cl.hardware
 
@@ -41,6 +41,68 @@ class StagedPipeline:
                 b = self.b.read(place.batch, place.column, k + self.depth, self.depth)
                 tile.multiply(a_stage, b_stage)
             writer.write(tile, place)
+
+
+@dataclass(frozen=True)
+class PackedPipeline:
+    """One plane works through a block of the result, from panels that stay in its core's caches.
+
+    For each stretch of K it packs the block's share of B, then takes A a panel at a time.
+    """
+
+    a: PanelLoader
+    b: PanelLoader
+    sizes: tuple[int, int, int]
+    largest_block: cl.Const[tuple[int, int, int]]  # panels of A, panels of B, and depth
+    accumulator: cl.DType
+
+    @cl.func
+    def run(self, schedule: Schedule, writer: Any) -> None:
+        (m, n, k), (a_count, b_count, depth) = self.sizes, self.largest_block
+        a, b, dtype = self.a, self.b, self.accumulator
+        a_panel = a.allocate(depth, dtype)
+        # The padding keeps the panels' rows in different sets of the cache.
+        b_panels = cl.shared((b_count, depth + 1, b.rows), dtype, align=64)
+        unfinished = cl.shared((a_count * b_count, a.rows, b.rows), dtype, align=64)
+        for number in schedule.numbers():
+            batch, top, left = schedule.place(number)
+            rows = range(top, min(top + schedule.tile_shape[0], m), a.rows)
+            columns = range(left, min(left + schedule.tile_shape[1], n), b.rows)
+            for first_k in range(0, max(k, 1), depth):
+                used = min(k - first_k + -k % PlaneTile.STEP, depth)
+                cl.sync_plane()
+                b.pack_block(b_panels[: len(columns), :used], batch, left, first_k)
+                for i, row in enumerate(rows):
+                    cl.sync_plane()
+                    a.pack(a_panel[:used], batch, row, first_k)
+                    cl.sync_plane()
+                    for j, column in enumerate(columns):
+                        a.prefetch(batch, row + a.rows, first_k, depth, (j, len(columns)))
+                        panels, kept = (
+                            (a_panel[:used], b_panels[j]),
+                            unfinished[i * len(columns) + j],
+                        )
+                        self._advance(panels, kept, first_k, writer, Place(batch, row, column))
+
+    @cl.func
+    def _advance(
+        self, panels: Any, kept: cl.Tensor, first_k: Any, writer: Any, place: Place
+    ) -> None:
+        """Takes one tile through a stretch of K. Until the last, its sums are `kept`."""
+        tile = PlaneTile(self.a.rows, self.accumulator)
+        is_last = first_k + self.largest_block[2] >= self.sizes[2]
+        for row, column, _ in tile.sums():
+            kept.prefetch((row, column))
+        if is_last:
+            writer.prefetch(tile, place)
+        tile.multiply(*panels)
+        if first_k > 0:
+            tile.totals = [total + kept[row, column] for row, column, total in tile.sums()]
+        if is_last:
+            writer.write(tile, place)
+        else:
+            for row, column, total in tile.sums():
+                kept[row, column] = total
 
 
 class _Ring:

@@ -60,3 +60,10 @@ class Schedule:
         column, row = divmod(within, cl.minimum(band_rows, self.rows - band * band_rows))
         row = (band * band_rows + row) * cl.CLUSTER_DIM + cl.CUBE_POS_CLUSTER
         return Place(tuple(reversed(batch)), row * self.tile_shape[0], column * self.tile_shape[1])
+
+
+@dataclass(frozen=True)
+class BlockSchedule(Schedule):
+    """A schedule whose tiles are sized at run time, so that they can divide the work evenly."""
+
+    tile_shape: tuple[int, int]

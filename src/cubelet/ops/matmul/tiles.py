@@ -49,6 +49,27 @@ class RegisterTile:
         ]
 
 
+class PlaneTile:
+    """Plain multiply-adds, where planes are vector registers. Each unit has a column."""
+
+    STEP, _AHEAD = 4, 16  # along K
+
+    def __init__(self, rows: int, dtype: cl.DType) -> None:
+        self.totals = [dtype(0)] * rows
+
+    @cl.func
+    def multiply(self, a_panel: cl.Tensor, b_panel: cl.Tensor) -> None:
+        for first in range(0, len(a_panel), self.STEP):
+            for k in cl.unroll(range(self.STEP)):
+                b = b_panel[first + k, cl.UNIT_POS]
+                b_panel.prefetch((first + k + self._AHEAD, cl.UNIT_POS))
+                for row in cl.unroll(range(len(self.totals))):
+                    self.totals[row] += a_panel[first + k, row] * b
+
+    def sums(self) -> list[tuple[Any, Any, Any]]:
+        return [(row, cl.UNIT_POS, total) for row, total in enumerate(self.totals)]
+
+
 class GroupTile:
     """Group MMA. Consumer group `group` has 64 rows of the cube's tile."""
 

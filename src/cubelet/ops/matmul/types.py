@@ -39,6 +39,8 @@ def result_and_accumulator(a: cl.DType, b: cl.DType, acc_dtype: Any) -> tuple[cl
 def scale(name: str, value: Any, accumulator: cl.DType) -> Any:
     """`alpha` or `beta` as a typed scalar. A whole number keeps integer sums exact."""
     number = value.item() if isinstance(value, np.generic) else value
+    if isinstance(number, int) and abs(number) > cl.f64.max:
+        raise cl.ArgumentError(f"argument `{name}` is too large for a float")
     if not isinstance(number, (int, float)):
         raise cl.ArgumentError(f"argument `{name}` must be a number, not {type(value).__name__}")
     if accumulator.is_float:

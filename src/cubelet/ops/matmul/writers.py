@@ -28,6 +28,10 @@ class ElementWriter:
     def start(self, groups: int) -> ElementWriter:
         return self
 
+    def prefetch(self, tile: Any, place: Place) -> None:
+        for row, column, _ in tile.sums():
+            self.out.prefetch((*place.batch, place.row + row, place.column + column))
+
     @cl.func
     def write(self, tile: Any, place: Place) -> None:
         out = self.out[(*place.batch, slice(place.row, None), slice(place.column, None))]
