@@ -1,15 +1,19 @@
 """Every test gets a private kernel cache, and a `device` that may be absent."""
 
+import dataclasses
 import os
 import sys
 
 import pytest
 
 import cubelet as cl
+from cubelet.backends.cpu import generator, llvm
 from cubelet.backends.cuda import compiler
 from cubelet.backends.sim.device import Simulator
+from cubelet.ir.cloning import Cloner
 
 REQUIRED = os.environ.get("CUBELET_TEST_DEVICES", "").replace(",", " ").split()
+DEVICES = list(dict.fromkeys(["sim", "sim:sm_90a", "cpu", "cuda", *REQUIRED]))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,13 +27,16 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def simulated_targets_also_compile():
-    """What runs on `sim:sm_NN` also goes through NVRTC, which needs no GPU."""
+    """What runs on `sim:sm_NN` also goes through NVRTC, and on `sim:neon` through LLVM."""
     simulate = Simulator.load
 
     def load(device, kernel):
         program = simulate(device, kernel)
         if kernel.target.backend == "cuda" and sys.platform != "darwin":
             assert compiler.build(kernel).cubin
+        if kernel.target.backend == "cpu":
+            copy = dataclasses.replace(kernel, body=Cloner().region(kernel.body))
+            assert llvm.object_code(generator.generate(copy).source, kernel.target.architecture)
         return program
 
     with pytest.MonkeyPatch.context() as patch:
@@ -46,7 +53,7 @@ def open_or_skip(name):
         pytest.skip(str(error))
 
 
-@pytest.fixture(params=["sim", "sim:sm_90a", "cpu", "cuda"])
+@pytest.fixture(params=DEVICES)
 def device(request):
     """Each device in turn, as the current one."""
     with open_or_skip(request.param) as opened:

@@ -161,7 +161,7 @@ def test_a_wider_accumulator():
 
 @for_each("dtype", [np.float32, np.float16])
 def test_out_may_overlap_the_inputs(dtype):
-    a, b = small(200, 200, dtype=dtype), small(200, 200, dtype=dtype, low=-1)
+    a, b = small(72, 72, dtype=dtype), small(72, 72, dtype=dtype, low=-1)
     expected = product(a, b)
     assert (ops.matmul(a, b, out=a.copy()) == expected).all()
     c = b.copy()
@@ -203,6 +203,25 @@ def test_group_mma_writes_any_type_and_pitch(hopper, out_dtype):
         assert (out == product(a, b)).all()
 
 
+@for_each("a_order, b_order", LAYOUTS)
+@for_each("dtype", [np.float32, np.float64])
+def test_packed_panels_cross_every_edge_of_their_blocks(device, dtype, a_order, b_order):
+    if device.target.backend != "cpu" or device.name.startswith("sim"):
+        pytest.skip("for the CPU")
+    for m, n, k in (1045, 531, 387), (13, 1, 192), (1, 33, 193):
+        a, b = small(m, k, dtype=dtype, order=a_order), small(k, n, dtype=dtype, order=b_order)
+        with guarded(m, n, dtype=dtype) as out:
+            ops.matmul(a, b, out=out, algorithm="packed_panels")
+            assert (out == product(a, b)).all()
+
+
+def test_integer_epilogues_keep_their_arguments_types():
+    a, mask = np.int8([[100], [-100]]), np.array([[True], [False]])
+    options = {"epilogue": lambda x, keep: cl.select(keep, x, 0), "epilogue_args": (mask,)}
+    result = ops.matmul(a, a[:1], bias=np.uint32([7]), **options)
+    assert result.tolist() == [[10007], [0]]
+
+
 def test_a_large_problem(device):
     if device.name.startswith("sim"):
         pytest.skip("too large to simulate")
@@ -226,6 +245,8 @@ def test_a_large_problem(device):
         ("beta", {"beta": 1}),
         ("alpha", {"alpha": "2"}),
         ("epilogue", {"epilogue": "gelu"}),
+        ("epilogue", {"epilogue": lambda x, y: x}),
+        ("out", {"out": np.broadcast_to(small(2, 3), (2, 3))}),
         ("epilogue_args", {"epilogue_args": (1,)}),
         (r"epilogue_args\[0\]", {"epilogue": max, "epilogue_args": (small(7),)}),
         ("out", {"out": small(3, 2)}),

@@ -139,6 +139,8 @@ REPORT = Opcode("report", "_* ->", effects=Effect.REPORTS)
 PLANE_BROADCAST = Opcode("plane_broadcast", "A i32 -> A", convergence=Scope.PLANE)
 PLANE_SHUFFLE = Opcode("plane_shuffle", "A i32 -> A", convergence=Scope.PLANE)
 PLANE_BALLOT = Opcode("plane_ballot", "bool -> I", convergence=Scope.PLANE)
+# True only if `a < b`, or `a <= b` with `or_equal`, on every lane that runs in lockstep.
+ALL_BELOW = Opcode("all_below", "I I -> bool")
 
 
 def _ordering(

@@ -39,7 +39,10 @@ def _exists(lane: Any) -> Any:
 
 
 def _from_lane(value: Any, lane: Any) -> Any:
-    return _read(op.PLANE_SHUFFLE, value, select(_exists(lane), i32(lane), UNIT_POS_PLANE))
+    """A short plane is allowed for afterwards, so that the pattern of lanes stays a fixed one."""
+    is_inside = (lane >= 0) & (lane < PLANE_DIM)
+    read = _read(op.PLANE_SHUFFLE, value, select(is_inside, i32(lane), UNIT_POS_PLANE))
+    return select(_exists(lane), read, value) if CUBE_DIM % PLANE_DIM else read
 
 
 def plane_broadcast(value: Any, lane: Any = 0) -> Any:

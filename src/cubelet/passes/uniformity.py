@@ -96,7 +96,7 @@ class Uniformity:
         if op.opcode is opcodes.PLANE_BROADCAST:
             value, lane = map(self.of, op.operands)
             return max(value, min(lane, Scope.PLANE))
-        if op.opcode is opcodes.PLANE_BALLOT:
+        if op.opcode in (opcodes.PLANE_BALLOT, opcodes.ALL_BELOW):
             return max(scope, Scope.PLANE)
         divisor, is_remainder = unit_division(op)
         if divisor and divisor % self._plane_dim == 0 and not is_remainder:

@@ -73,13 +73,17 @@ def exp2(x: Any) -> Any:
 
 def _saturation(dtype: DType) -> float:
     """Past this, exp(-x) is lost beside 1."""
-    return (digits(dtype) + 2) * math.log(2)
+    return (digits(dtype) + 3) * math.log(2)
+
+
+def _expm1_of_parts(n: Any, r: Any) -> Any:
+    scale = power_of_two(n, r.dtype)
+    return scale * _near_zero(r) + (scale - 1)
 
 
 def _moderate_expm1(x: Any) -> Any:
     n, r, correction = _reduce(x)
-    scale = power_of_two(n, x.dtype)
-    return scale * _near_zero(r + correction) + (scale - 1)
+    return _expm1_of_parts(n, r + correction)
 
 
 def expm1(x: Any) -> Any:
@@ -88,7 +92,9 @@ def expm1(x: Any) -> Any:
 
 
 def tanh(x: Any) -> Any:
-    grown = _moderate_expm1(_at_most(2 * abs(x), _saturation(x.dtype)))
+    doubled = _at_most(2 * abs(x), _saturation(x.dtype))
+    n = rint(doubled * float(1 / LN2))  # the error of n ln 2 shrinks with the slope of tanh
+    grown = _expm1_of_parts(machine.truncate(n, i32), doubled - n * float(LN2))
     return copysign(grown / (grown + 2), x)
 
 

@@ -12,11 +12,11 @@ from cubelet.polyfills.precision import bias
 
 
 def minimum(a: Any, b: Any) -> Any:
-    return select((a < b) | isnan(a), a, b)
+    return select(isnan(b), b, select(b < a, b, a))
 
 
 def maximum(a: Any, b: Any) -> Any:
-    return select((a > b) | isnan(a), a, b)
+    return select(isnan(b), b, select(b > a, b, a))
 
 
 def saturate(value: Any, dtype: DType) -> Any:

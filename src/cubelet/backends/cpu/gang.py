@@ -13,9 +13,10 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from cubelet import ir
-from cubelet.backends.cpu.assembly import I8, I32, POINTER, Assembler, Operand, Type, constant
+from cubelet.backends.cpu.assembly import I8, I64, POINTER, Assembler, Operand, Type, constant
 from cubelet.ir import opcodes
 from cubelet.ir.types import BOOL, F32, F64
+from cubelet.passes.alignment import is_wide_access
 from cubelet.passes.lane_strides import LaneStrides
 from cubelet.passes.uniformity import unit_division
 
@@ -34,19 +35,27 @@ def stored(type: ir.ScalarType) -> str:
 
 def gang_width(kernel: ir.Kernel) -> int:
     """A plane; or, if nothing can tell, a row of the cube, so that neighbours stay neighbours."""
-    width = min(kernel.target.plane_dim, 1 << (kernel.cube_dim - 1).bit_length())
-    ops = list(ir.walk(kernel.body))
+    ops, most = list(ir.walk(kernel.body)), 1 << (kernel.cube_dim - 1).bit_length()
+    width = min(kernel.target.plane_dim, most)
     if any(op.opcode.convergence is ir.Scope.PLANE for op in ops):
         return width
+    if all(map(_is_light, ops)):  # four registers hide more latency than two
+        width = min(2 * width, most)
     rows = (math.gcd(unit_division(op)[0], width) for op in ops)
     return min((row for row in rows if row >= _NARROWEST_ROW), default=width)
 
 
+def _is_light(op: ir.Op) -> bool:
+    """Whether a kernel of such operations keeps few registers busy."""
+    is_wide = is_wide_access(op) or any(result.type.bits > 32 for result in op.results)
+    return not (is_wide or op.opcode is opcodes.LOOP or op.opcode.convergence)
+
+
 class Gang(Assembler):
-    def __init__(self, kernel: ir.Kernel) -> None:
+    def __init__(self, kernel: ir.Kernel, width: int) -> None:
         super().__init__()
         self.kernel = kernel
-        self.width = gang_width(kernel)
+        self.width = width
         self.count = -(-kernel.cube_dim // self.width)  # of gangs in a cube
         self.strides = LaneStrides(kernel, self.width)
         self.mask: Operand | None = None  # the active lanes, or None if all are
@@ -119,10 +128,10 @@ class Gang(Assembler):
     @contextmanager
     def each_lane(self, mask: Operand) -> Iterator[Operand]:
         """A loop over the lanes of a mask, in order."""
-        remaining, head, end = self.slot(I32), self.label("lanes"), self.label("end")
-        self.store(self.convert("zext", self.bits(mask), I32), remaining)
+        remaining, head, end = self.slot(I64), self.label("lanes"), self.label("end")
+        self.store(self.convert("zext", self.bits(mask), I64), remaining)
         self.enter(head)
-        bits = self.load(I32, remaining)
+        bits = self.load(I64, remaining)
         self.proceed_if(self.binary("icmp ne", bits, 0), end)
         yield self.first_lane(bits)
         self.store(self.binary("and", bits, self.binary("sub", bits, 1)), remaining)

@@ -5,13 +5,14 @@ from typing import NamedTuple
 from cubelet import ir
 from cubelet.backends.cpu.assembly import I8, I64, POINTER, Operand, Type
 from cubelet.backends.cpu.control import Control
-from cubelet.backends.cpu.gang import CACHE_LINE_BYTES, Gang, stored
+from cubelet.backends.cpu.gang import CACHE_LINE_BYTES, Gang, gang_width, stored
 from cubelet.backends.cpu.memory import SINK
 from cubelet.backends.cpu.phases import CONTEXT_BYTES, Phases
 from cubelet.backends.cpu.reports import Reports
 from cubelet.ir import opcodes
 from cubelet.ir.types import BOOL
 from cubelet.passes.memory_layout import lay_out_memory
+from cubelet.passes.unmasked_paths import add_unmasked_paths
 from cubelet.runtime import packing
 
 ENTRY = "run_cubes"
@@ -35,8 +36,10 @@ def argument_codes(kernel: ir.Kernel) -> list[str]:
 
 
 def generate(kernel: ir.Kernel) -> Module:
-    """Takes a kernel that the passes have lowered."""
-    gang = Gang(kernel)
+    """Takes a kernel that the passes have lowered, and rewrites it further."""
+    width = gang_width(kernel)
+    add_unmasked_paths(kernel, width)
+    gang = Gang(kernel, width)
     phases, reports = Phases(gang), Reports(gang)
     counts = _read_arguments(gang)
     layout = lay_out_memory(kernel)

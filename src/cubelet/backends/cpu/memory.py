@@ -21,6 +21,7 @@ from cubelet.ir import opcodes
 from cubelet.ir.types import BOOL
 
 _TRUE = ir.Constant(BOOL, True)
+_AHEAD_BYTES = 2048
 _WIDEST_SKIP = 4  # up to this stride, loading the gaps too is faster than a gather
 _MASKED_REGISTER_BYTES = 64  # vectors this wide come with mask registers, gathers and scatters
 # A lane that is switched off loads from the first and stores to the second, and so needs no branch.
@@ -50,9 +51,12 @@ def _prefetch(gang: Gang, op: ir.Op) -> None:
     step = 1 if stride is None else max(lanes_per_line // abs(stride or 1), 1)
     for lane in range(0, gang.width, step):
         wide = gang.convert("sext", gang.in_lane(offset, constant(I32, lane)), I64)
-        pointer = gang.advance(gang.buffers[op.buffer], stored(element), wide)
-        to_read_soon = (constant(I32, n) for n in (0, 3, 1))
-        gang.call(VOID, "llvm.prefetch.p0", pointer, *to_read_soon)
+        _prefetch_line(gang, gang.advance(gang.buffers[op.buffer], stored(element), wide))
+
+
+def _prefetch_line(gang: Gang, pointer: Operand) -> None:
+    to_read_soon = (constant(I32, n) for n in (0, 3, 1))
+    gang.call(VOID, "llvm.prefetch.p0", pointer, *to_read_soon)
 
 
 def _pieces(
@@ -163,9 +167,17 @@ class Access:
         """The lowest address of a stride of 1 or -1, and what puts lanes in memory's order."""
         gang, pointer = self.gang, self.address(self.gang.held(self.offset))
         if self.stride == 1:
+            self._read_ahead(pointer)
             return pointer, lambda vector: vector
         lowest = gang.advance(pointer, self.element, 1 - gang.width)
         return lowest, lambda vector: gang.shuffle(reversed(range(gang.width)), vector)
+
+    def _read_ahead(self, row: Operand) -> None:
+        """Long arithmetic leaves too few loads in flight for the hardware to cover the latency."""
+        if self.buffer.space is ir.Space.GLOBAL:
+            row_bytes = self.gang.width * self.buffer.element.bytes
+            for offset in range(0, row_bytes, CACHE_LINE_BYTES):
+                _prefetch_line(self.gang, self.gang.advance(row, "i8", _AHEAD_BYTES + offset))
 
     def _load_row(self) -> Operand:
         gang, (pointer, ordered) = self.gang, self._row()

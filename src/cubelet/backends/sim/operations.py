@@ -101,12 +101,12 @@ def _plane_shuffle(strand: Strand, op: ir.Op, mask: Array) -> None:
     kernel = strand.launch.kernel
     lane = strand.unit % kernel.target.plane_dim
     exists = (source >= 0) & (strand.unit - lane + source < kernel.cube_dim)
-    if (mask & ~exists).any():
-        raise strand.launch.error("the lane to read is past the end of the cube", op)
-    is_torn = mask & (source != source[strand.lanes - lane])
-    if op.opcode is opcodes.PLANE_BROADCAST and is_torn.any():
-        message = "the units of a plane ask plane_broadcast for different lanes; use plane_shuffle"
-        raise strand.launch.error(message, op)
+    if op.opcode is opcodes.PLANE_BROADCAST:
+        if (mask & ~exists).any():
+            raise strand.launch.error("the lane to read is past the end of the cube", op)
+        if (mask & (source != source[strand.lanes - lane])).any():
+            message = "the units of a plane ask plane_broadcast for different lanes"
+            raise strand.launch.error(f"{message}; use plane_shuffle", op)
     strand.values[op.result] = values[np.where(exists, strand.lanes - lane + source, 0)]
 
 

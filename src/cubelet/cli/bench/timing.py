@@ -1,6 +1,7 @@
 """How every figure is measured: on the device's clock, from a cold cache, taking turns."""
 
 import statistics
+import time
 from collections.abc import Callable
 from timeit import timeit
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ _ROUNDS = 7
 _BURST_SECONDS = 0.015
 _MOST_CALLS_IN_A_BURST = 50
 _CALLS_IN_A_HOST_BURST = 200
+_SETTLING_SECONDS = 0.15  # for the idle threads of the other side to stop spinning
 _FLUSH_BYTES = 256 << 20
 
 
@@ -66,6 +68,8 @@ def _rounds(device: cl.Device, *calls: Callable[[], Any]) -> list[list[float]]:
 
     def burst(call: Callable[[], Any], count: int) -> float:
         timers = []
+        if device.uses_host_memory and not is_slow:
+            time.sleep(_SETTLING_SECONDS)
         for _ in range(count):
             _flush.over(len(words) // 4)(words)
             stop = device.start_timer()

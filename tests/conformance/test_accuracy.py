@@ -1,0 +1,67 @@
+"""The error of each maths function, in units in the last place, as docs/language.md states it."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cubelet as cl
+
+from .support import all_pairs, assert_same, edge_values, elementwise, for_each
+
+_MANUAL = (Path(__file__).parents[2] / "docs" / "language.md").read_text()
+MOST_ULPS = {
+    name: float(bound)
+    for bound, names in re.findall(r"^\| ([\d.]+) ULP \| `(.*)` \|", _MANUAL, re.MULTILINE)
+    for name in names.split()
+}
+ORACLES = {
+    "erf": np.vectorize(math.erf),
+    "erfc": np.vectorize(math.erfc),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+}
+BINARY = {"power": lambda a, b: a**b, "arctan2": cl.arctan2, "hypot": cl.hypot, "fmod": cl.fmod}
+
+
+def samples(dtype, seed):
+    """Every size that the type has, and more of those near 1."""
+    rng, word = np.random.default_rng(seed), f"u{np.dtype(dtype).itemsize}"
+    anywhere = rng.integers(0, np.iinfo(word).max, 4000, word).view(dtype)
+    scales = np.repeat([0.5, 3, 30, 1000], 2000)
+    return np.concatenate([anywhere, (rng.standard_normal(8000) * scales).astype(dtype)])
+
+
+@for_each("dtype", [np.float32, np.float64])
+@for_each("name", MOST_ULPS)
+def test_error_is_within_the_documented_bound(name, dtype):
+    edges = edge_values(dtype)
+    special = all_pairs(edges, edges) if name in BINARY else [edges]
+    operands = [np.concatenate([x, samples(dtype, n)]) for n, x in enumerate(special)]
+    out = np.empty((1, len(operands[0])), dtype)
+    elementwise.over(out.size)(BINARY.get(name) or getattr(cl, name), operands, out)
+    is_oracle_rounded = name in ("erf", "erfc") or np.finfo(np.longdouble).nmant < 60
+    wide = np.float64 if is_oracle_rounded else np.longdouble
+    with np.errstate(all="ignore"):
+        exact = (ORACLES.get(name) or getattr(np, name))(*(x.astype(wide) for x in operands))
+        rounded, got = exact.astype(dtype), out[0]
+        is_ordinary = np.isfinite(rounded) & (exact != 0)
+        step = np.spacing(np.minimum(abs(rounded), np.finfo(dtype).max / 1.5))
+        errors = np.where(is_ordinary, abs(got - exact) / step, 0)
+    assert_same(
+        got[~is_ordinary], rounded[~is_ordinary], operands=[x[~is_ordinary] for x in operands]
+    )
+    worst, slack = errors.argmax(), 2 * (is_oracle_rounded and dtype is np.float64)
+    assert errors[worst] <= MOST_ULPS[name] + slack, [x[worst] for x in operands]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_exact_cases_are_exact(dtype):
+    x, out = np.arange(-20, 21).astype(dtype), np.empty((4, 41), dtype)
+
+    def identities(n):
+        return cl.log2(cl.exp2(n)), cl.tanh(n * 100), cl.exp(n * 0), cl.sqrt(n * n)
+
+    elementwise.over(41)(identities, [x], out)
+    assert (out == [x, np.sign(x), np.ones(41), abs(x)]).all()

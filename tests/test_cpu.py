@@ -1,0 +1,152 @@
+"""What is particular to the CPU: its threads, its targets, and the code that it generates."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import cubelet as cl
+from cubelet import ops
+from cubelet.backends.cpu import llvm
+
+from .conformance.support import counting, for_each, poisoned
+
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@cl.kernel
+def tree_sums(x, out):
+    partial = cl.shared(cl.CUBE_DIM, x.dtype)
+    partial[cl.UNIT_POS] = x[cl.ABSOLUTE_POS]
+    for level in range(1, 8):
+        cl.sync_cube()
+        if cl.CUBE_DIM >> level > cl.UNIT_POS:
+            partial[cl.UNIT_POS] += partial[cl.UNIT_POS + (cl.CUBE_DIM >> level)]
+    if cl.UNIT_POS == 0:
+        out[cl.CUBE_POS] = partial[0]
+
+
+def sums_are_exact(cubes=5000):
+    x, out = counting(cubes * 128) % 1009, poisoned(cubes)
+    tree_sums[cubes, 128](x, out)
+    return (out == x.reshape(cubes, 128).sum(axis=1)).all()
+
+
+def run_script(text):
+    head = "import os, cubelet as cl\nfrom tests.test_cpu import sums_are_exact\n"
+    command = [sys.executable, "-c", head + textwrap.dedent(text)]
+    root = os.path.dirname(os.path.dirname(__file__))
+    return subprocess.check_output(command, text=True, timeout=100, cwd=root).split()
+
+
+def test_it_is_the_default():
+    assert cl.device() is cl.device("cpu")
+
+
+@for_each("threads", [1, 2, 7])
+def test_cubes_on_several_threads_keep_their_own_shared_memory(threads):
+    with cl.configure(cpu_threads=threads):
+        assert sums_are_exact()
+
+
+def test_python_threads_launch_at_once():
+    results = []
+    threads = [threading.Thread(target=lambda: results.append(sums_are_exact())) for _ in range(6)]
+    for step in threading.Thread.start, threading.Thread.join:
+        list(map(step, threads))
+    assert results == [True] * 6
+
+
+def test_a_launch_releases_the_gil():
+    @cl.kernel
+    def spin(x, steps):
+        value = x[0]
+        for _ in range(steps):
+            value = cl.sqrt(value + 1)
+        x[0] = value
+
+    spin[1, 1](np.ones(1), 1)
+    worker, ticks = threading.Thread(target=spin[1, 1], args=(np.ones(1), 30_000_000)), 0
+    worker.start()
+    while worker.is_alive():
+        time.sleep(0.001)
+        ticks += 1
+    assert ticks > 10
+
+
+@needs_linux
+def test_the_pool_survives_fork():
+    assert run_script("""
+        cl.configure(cpu_threads=3)
+        assert sums_are_exact()
+        if not (child := os.fork()):
+            os._exit(not (sums_are_exact() and len(os.listdir("/proc/self/task")) == 3))
+        print(os.waitpid(child, 0)[1], sums_are_exact())
+    """) == ["0", "True"]
+
+
+@needs_linux
+def test_the_pool_respects_the_affinity_mask():
+    assert run_script("""
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        before = len(os.listdir("/proc/self/task"))
+        print(sums_are_exact(), len(os.listdir("/proc/self/task")) - before)
+    """) == ["True", "0"]
+
+
+@for_each("stray", [2**31 - 1, -(2**31), 2**40, -1])
+def test_a_wild_index_is_an_error_and_no_crash(stray):
+    @cl.kernel
+    def move(x, places):
+        x[places[cl.ABSOLUTE_POS]] = x[places[cl.ABSOLUTE_POS] + cl.ABSOLUTE_POS]
+
+    with pytest.raises(cl.KernelError, match="out of bounds"):
+        move.over(300)(counting(300), np.full(300, stray))
+
+
+def test_a_row_that_wraps_is_not_taken_to_be_in_bounds():
+    @cl.kernel
+    def count(first: cl.i32, limit: cl.i32, out):
+        out[cl.UNIT_POS] = first + cl.i32(cl.UNIT_POS) < limit
+
+    out = poisoned(64)
+    count[1, 64](2**31 - 10, 2**31 - 5, out)
+    assert out.tolist() == [1] * 5 + [0] * 5 + [1] * 54
+
+
+@cl.kernel
+def exponential(x):
+    x[cl.ABSOLUTE_POS] = cl.exp(x[cl.ABSOLUTE_POS])
+
+
+@for_each("name, machine", [("avx512", 62), ("avx2", 62), ("sse2", 62), ("neon", 183)])
+def test_every_architecture_compiles_vector_code_that_calls_no_maths_library(name, machine):
+    compiled = exponential.compile(np.ones(4, np.float32), target=f"cpu:{name}")
+    assert "x float>" in compiled.source and b"expf" not in compiled.binary
+    if sys.platform == "linux":
+        assert compiled.binary[18] == machine
+
+
+def test_the_cpus_features_are_in_the_cache_key(empty_cache, monkeypatch):
+    real = llvm.machine(cl.target().architecture)
+    for features in real.features, "":
+        monkeypatch.setattr(llvm, "machine", lambda _, f=features: real._replace(features=f))
+        exponential.compile(np.ones(4, np.float32), target="cpu")
+    assert len(list((empty_cache / "kernels").iterdir())) == 1 + bool(real.features)
+
+
+def test_a_matmul_needs_only_its_panels():
+    a, out = np.ones((2100, 2100), np.float32), np.empty((2100, 2100), np.float32)
+    with cl.configure(cpu_threads=1):
+        ops.matmul(a, a, out=out)
+        tracemalloc.start()
+        ops.matmul(a, a, out=out)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 3 << 20 and (out == 2100).all()
