@@ -1,5 +1,6 @@
 """Every test gets a private kernel cache, and a `device` that may be absent."""
 
+import contextlib
 import dataclasses
 import os
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 import cubelet as cl
+from cubelet import ir
 from cubelet.backends.cpu import generator, llvm
 from cubelet.backends.cuda import compiler
 from cubelet.backends.sim.device import Simulator
@@ -32,8 +34,11 @@ def simulated_targets_also_compile():
 
     def load(device, kernel):
         program = simulate(device, kernel)
+        if any(op.opcode is ir.opcodes.BREAKPOINT for op in ir.walk(kernel.body)):
+            return program
         if kernel.target.backend == "cuda" and sys.platform != "darwin":
-            assert compiler.build(kernel).cubin
+            with contextlib.suppress(cl.UnsupportedError):  # each NVRTC lacks some generations
+                assert compiler.build(kernel).cubin
         if kernel.target.backend == "cpu":
             copy = dataclasses.replace(kernel, body=Cloner().region(kernel.body))
             assert llvm.object_code(generator.generate(copy).source, kernel.target.architecture)

@@ -12,7 +12,8 @@ from cubelet.backends.cuda import compiler
 from cubelet.ir import opcodes
 from cubelet.ir.types import F32, I32, INDEX
 
-from .conformance.support import bfloat16, for_each
+from .conformance.support import bfloat16, for_each, marked_line
+from .conformance.test_fragments import assert_multiplies, product
 
 X = np.zeros(64, np.float32)
 
@@ -24,7 +25,7 @@ def lowered(function, *args, target="cuda:sm_90a"):
 def disassemble(cubin, folder):
     (tool,) = (file for file in metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
     (folder / "kernel.cubin").write_bytes(cubin)
-    return subprocess.check_output([tool.locate(), folder / "kernel.cubin"], text=True)
+    return subprocess.check_output([tool.locate(), "-g", folder / "kernel.cubin"], text=True)
 
 
 @pytest.fixture
@@ -68,6 +69,105 @@ def test_checks_that_ranges_decide_are_dropped():
 
     assert "report" not in lowered(guarded, X).ir
     assert "report" in lowered(unguarded, X).ir
+
+
+def test_a_partly_redundant_value_is_computed_once():
+    def twice(x):
+        value = x[cl.UNIT_POS]
+        if value > 0:
+            x[0] = cl.exp(value * 3)
+        x[1] = cl.exp(value * 3)
+
+    assert lowered(twice, X).ir.count("= exp ") == 1
+
+
+def test_an_invariant_leaves_its_loop():
+    def scale(x, factor):
+        for i in range(len(x)):
+            x[i] *= cl.exp(factor)
+
+    text = lowered(scale, X, 2.0).ir
+    assert text.index("= exp ") < text.index("loop")
+
+
+def test_division_of_what_is_not_negative_has_no_fix_up():
+    def split(x):
+        x[cl.UNIT_POS] = cl.UNIT_POS // 7 + cl.UNIT_POS % 5
+
+    text = lowered(split, X).ir
+    assert "quotient" in text and "select" not in text
+
+
+def test_known_branches_and_dead_code_go():
+    def plain(x):
+        unused = cl.sin(x[0])  # noqa: F841
+        if cl.UNIT_POS < 64:
+            x[0] = 1
+
+    text = cl.kernel(checked=False)(plain).compile(X, target="cuda:sm_80", cube_dim=64).ir
+    assert not {"sin", "load", "if", "block"} & set(text.split())
+
+
+@for_each("has_barrier", [True, False])
+def test_shared_memory_is_reused_only_past_a_barrier(has_barrier):
+    def stages(x):
+        for _ in cl.unroll(range(2)):
+            tile = cl.shared(40_000, x.dtype)
+            tile[cl.UNIT_POS] = x[cl.UNIT_POS]
+            x[cl.UNIT_POS] = tile[cl.UNIT_POS]
+            if has_barrier:
+                cl.sync_cube()
+
+    if has_barrier:
+        assert lowered(stages, X).source.count("(shared + 0)") == 2
+    else:
+        with pytest.raises(cl.UnsupportedError, match="320000 bytes"):
+            lowered(stages, X)
+
+
+def test_each_pass_is_dumped_as_text_and_as_a_graph(tmp_path):
+    def count(x):
+        for i in range(len(x)):
+            assert x[i] == 0, 'a "quoted" word'
+
+    with cl.configure(dump_dir=tmp_path):
+        compiled = lowered(count, X)
+    dumps = sorted(tmp_path.glob("count*/*"))
+    assert [path.name for path in dumps[:2]] == ["00_frontend.dot", "00_frontend.ir"]
+    assert [path.read_text() for path in dumps[-2:]] == [compiled.graphviz, compiled.ir]
+    assert compiled.graphviz.count("->") > 4 and '\\"quoted\\"' in compiled.graphviz
+
+
+def test_machine_code_carries_pythons_lines(sass):
+    def store(x):
+        x[cl.UNIT_POS] = 1  # here
+
+    assert f'test_compiler.py", line {marked_line()[1]}' in sass(lowered(store, X).binary)
+
+
+@for_each("target", ["sm_70", "sm_75", "sm_80", "sm_90a", "sm_100", "sm_120"])
+@for_each("shape", [(16, 16, 16), (8, 32, 16)])
+def test_fragments_use_tensor_cores(sass, target, shape):
+    a, b = np.ones((32, 32), np.float16), np.ones((32, 32), np.float32)
+    with cl.device(f"sim:{target}"):
+        assert_multiplies(shape, cl.f16, cl.f32)
+    try:
+        compiled = product.compile(a, a, b, shape, cl.f32, target=f"cuda:{target}")
+    except cl.UnsupportedError as error:
+        pytest.skip(str(error))
+    assert "HMMA" in sass(compiled.binary)
+
+
+@for_each("target", ["sm_89", "sm_100a", "sm_120a"])
+def test_native_casts_are_used(target):
+    def narrow(x):
+        x[0] = cl.e4m3(x[0]) + cl.e2m1(x[1]) + cl.e3m2(x[2])
+
+    source = lowered(narrow, X, target=f"cuda:{target}").source
+    for dtype in cl.e4m3, cl.e2m1, cl.e3m2:
+        assert (f"satfinite.{dtype.name}x2" in source) == cl.device(
+            f"sim:{target}"
+        ).target.has_native(dtype)
 
 
 @for_each("start, access", [(0, "LDG.E.128"), (2, "LDG.E.64"), (1, "LDG.E ")])

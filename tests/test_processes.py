@@ -1,12 +1,18 @@
 """What only a fresh process shows: imports, where source lives, the command line, the docs."""
 
 import os
+import pickle
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import cloudpickle
+import numpy as np
 import pytest
+
+import cubelet as cl
+from cubelet.cli.demo import apply_gelu
 
 from .conformance.support import for_each
 
@@ -86,3 +92,47 @@ def test_the_examples_of_a_page_run(page, tmp_path):
     script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     result = python(script)
     assert result.returncode == 0, result.stderr
+
+
+def test_breakpoint_opens_pdb(tmp_path):
+    script = tmp_path / "stop.py"
+    script.write_text(
+        PROGRAM.replace("= value\n", "= value\n    twice = 2 * x[1]\n    breakpoint()\n").replace(
+            "x[1]", "x[cl.ABSOLUTE_POS]"
+        )
+    )
+    result = python(
+        script, input="p int(twice) + 1\nc\n", env=os.environ | {"CUBELET_DEVICE": "sim"}
+    )
+    assert "stop.py(8)fill()" in result.stdout and "(Pdb) 15" in result.stdout
+
+
+def test_kernels_and_functions_pickle_by_name_or_by_value():
+    assert pickle.loads(pickle.dumps(apply_gelu)) is apply_gelu
+    step = cl.func(lambda x: x + 1 if x > 0 else x)
+
+    @cl.kernel(checked=False)
+    def advance(x: cl.Tensor, times: cl.Const[int]):
+        x[0] = step(x[0]) * times
+
+    x = np.ones(1)
+    pickle.loads(cloudpickle.dumps(advance))[1, 1](x, 3)
+    assert x[0] == 6
+
+
+def test_a_kernel_in_a_notebook():
+    pytest.importorskip("IPython")
+    shell = "from IPython import InteractiveShell as Shell; Shell().run_cell"
+    assert python("-c", f"{shell}({PROGRAM!r}, store_history=True)").stdout == "[7 7]\n"
+
+
+def test_the_examples_pass_a_type_checker(tmp_path):
+    pytest.importorskip("mypy")
+    for page in PAGES:
+        text = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+        (tmp_path / f"page_{page.stem}.py").write_text(text)
+    options = "--check-untyped-defs", "--ignore-missing-imports", "--follow-imports=silent"
+    result = python(
+        "-m", "mypy", *options, ".", cwd=tmp_path, env=os.environ | {"MYPYPATH": str(ROOT / "src")}
+    )
+    assert result.returncode == 0, result.stdout

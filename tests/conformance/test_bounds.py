@@ -133,3 +133,14 @@ def test_unchecked_kernels_keep_get_clamping_and_negative_literals():
 def test_the_simulator_checks_unchecked_kernels_too():
     with cl.device("sim"), pytest.raises(cl.KernelError, match="unchecked_shift"):
         unchecked_shift.over(4)(i32(10, 20, 300), poisoned(3))
+
+
+def test_a_long_run_of_checks_still_names_its_first_fault():
+    @cl.kernel
+    def many(x, y):
+        for n in cl.unroll(range(80)):
+            x[n] = 1
+            y[2 * n] = 1  # here
+
+    with faults("index 140", "`y`"):
+        many[1, 1](poisoned(80), poisoned(139))

@@ -34,7 +34,7 @@ def is_simulator(device: cl.Device) -> bool:
 @contextmanager
 def limited_threads(count: int) -> Iterator[None]:
     with ExitStack() as stack:
-        if count:
+        if count and cl.device().uses_host_memory:
             import threadpoolctl
 
             stack.enter_context(threadpoolctl.threadpool_limits(count))

@@ -6,9 +6,13 @@ from functools import reduce
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from cubelet.frontend.dependencies import cell_value, is_settled, names_used
 from cubelet.lang import arithmetic, dtypes, maths, messages, sequences, tracing
+from cubelet.lang.choices import Choice
 from cubelet.lang.functions import func
+from cubelet.lang.memory import TableArray
 from cubelet.lang.sequences import DeviceSequence, as_device_sequence
 from cubelet.lang.values import (
     DType,
@@ -63,12 +67,13 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
 def is_instance(subject: Any, kinds: Any) -> bool:
     """A run-time number is a bool, an int or a float too."""
     subject = resolved(subject)
-    if isinstance(subject, kinds):
+    if isinstance(subject.members[0] if isinstance(subject, Choice) else subject, kinds):
         return True
     if not isinstance(subject, Value):
         return False
     dtype = subject.dtype
-    return isinstance(0.0 if dtype.is_float else 0 if dtype.is_integer else False, kinds)
+    sample = 0j if dtype.is_complex else 0.0 if dtype.is_float else 0 if dtype.is_integer else False
+    return isinstance(sample, kinds)
 
 
 def _conversion(builtin: _Function, on_device: _Function) -> _Function:
@@ -108,6 +113,12 @@ def _maths(on_host: _Function, on_device: _Function) -> _Function:
         return (on_device if any(isinstance(x, Operand) for x in args) else on_host)(*args)
 
     return function
+
+
+def _complex(real: Any = 0, imag: Any = 0) -> Any:
+    if not any(isinstance(part, Operand) for part in (real, imag)):
+        return complex(real, imag) if imag else complex(real)
+    return (real + imag * 1j).dtype(real, imag) if is_run_time(imag) or imag else real + 0j
 
 
 def _len(value: Any) -> Any:
@@ -150,6 +161,7 @@ _EVERYWHERE: dict[Any, _Function] = {
     bool: _conversion(bool, dtypes.bool_),
     any: _logical(lambda a, b: a | b, False),
     all: _logical(lambda a, b: a & b, True),
+    complex: _complex,
     len: _len,
     sum: _sum,
     isinstance: is_instance,
@@ -185,12 +197,16 @@ def extended(callee: Any, enclosing: tuple[Any, ...] = ()) -> Any:
         return callee
 
     def extend(value: Any) -> Any:
+        if type(value) is np.ndarray:
+            return value.view(TableArray)
         return extended(value, (*enclosing, callee)) if isinstance(value, FunctionType) else value
 
     replaced = {
         name: _BY_NAME[name] for name in (used.only_called & _BY_NAME.keys()) - namespace.keys()
     }
-    for name in used.only_called & namespace.keys():
+    for name in used.loaded & namespace.keys():
+        if name not in used.only_called and not isinstance(namespace[name], np.ndarray):
+            continue
         if (helper := extend(namespace[name])) is not namespace[name]:
             replaced[name] = helper
     cells = tuple(

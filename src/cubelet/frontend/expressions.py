@@ -9,11 +9,13 @@ from dataclasses import replace
 from typing import Any
 
 from cubelet.errors import CompileError
-from cubelet.frontend import builtins, objects
+from cubelet.frontend import builtins, debugging, objects
 from cubelet.frontend.flow import resize_error
 from cubelet.frontend.frames import CallStack, Frame, unsupported
 from cubelet.frontend.state import Scope
 from cubelet.lang import dtypes, messages
+from cubelet.lang.choices import Choice
+from cubelet.lang.memory import subscript
 from cubelet.lang.values import Value, as_accumulator, is_run_time, resolved
 
 _ARITHMETIC = {
@@ -51,7 +53,7 @@ def equality(a: Any, b: Any) -> Any:
 
 
 def _membership(item: Any, container: Any) -> Any:
-    if isinstance(container, (tuple, list)) or is_run_time(item):
+    if isinstance(container, (tuple, list)) or is_run_time(item) or isinstance(item, Choice):
         return builtins.extended(any)([equality(item, candidate) for candidate in container])
     return item in container
 
@@ -61,7 +63,9 @@ def _inequality(a: Any, b: Any) -> Any:
     return negation(equality(a, b)) if is_composite else a != b
 
 
-def _identity(a: Any, b: Any) -> bool:
+def _identity(a: Any, b: Any) -> Any:
+    if isinstance(a, Choice) or isinstance(b, Choice):
+        return a == b
     if any(is_run_time(x) and isinstance(y, (Value, int, float)) for x, y in ((a, b), (b, a))):
         raise CompileError("`is` cannot compare run-time numbers; use ==")
     return a is b
@@ -75,7 +79,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: equality,
     ast.NotEq: _inequality,
     ast.Is: _identity,
-    ast.IsNot: lambda a, b: not _identity(a, b),
+    ast.IsNot: lambda a, b: negation(_identity(a, b)),
     ast.In: _membership,
     ast.NotIn: lambda a, b: negation(_membership(a, b)),
 }
@@ -148,7 +152,7 @@ class Expressions(CallStack):
         return self.get_attribute(self.evaluate(node.value), node.attr)
 
     def _evaluate_Subscript(self, node: ast.Subscript) -> Any:
-        return resolved(self.evaluate(node.value)[self.evaluate(node.slice)])
+        return resolved(subscript(self.evaluate(node.value), self.evaluate(node.slice)))
 
     def _evaluate_Slice(self, node: ast.Slice) -> Any:
         bounds = (node.lower, node.upper, node.step)
@@ -210,6 +214,8 @@ class Expressions(CallStack):
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             kwargs = dict(**kwargs, **({keyword.arg: value} if keyword.arg else value))
+        if callee is breakpoint:
+            return debugging.emit_breakpoint(self.frame.scope)
         if callee is super and not args:
             args = [self.load("__class__"), self.load(self.frame.function.__code__.co_varnames[0])]
         return self.call(callee, args, kwargs)

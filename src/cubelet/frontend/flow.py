@@ -156,7 +156,7 @@ class Flow:
                 join, back, counter = self._loop_pass(op, snapshot, merge, compile_body, start)
             except CompileError as error:
                 # A literal's first value may have caused it, as 0 does in `1 / n`.
-                literals = _varied(held, int, float)
+                literals = _varied(held, int, float, complex)
                 if first_error or not literals or isinstance(error, LimitError):
                     raise first_error or error from None
                 first_error = error

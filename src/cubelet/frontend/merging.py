@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any, TypeAlias
 
 from cubelet import ir
@@ -15,6 +16,7 @@ from cubelet.errors import CompileError
 from cubelet.frontend import objects
 from cubelet.frontend.state import UNSET, Changes, Slot, Snapshot, Unreadable, Variables
 from cubelet.lang import arithmetic, promotion
+from cubelet.lang.choices import Choice
 from cubelet.lang.functions import field_annotations, is_const
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import Line, Value, describe, is_numeric, unwrap
@@ -104,6 +106,9 @@ class Merge:
             return _Same(first)
         if all(map(is_numeric, values)):
             return _carried(values, before, name)
+        if all(choice is not None for choice in map(Choice.of, values)):
+            values = list(map(Choice.of, values))
+            first = values[0]
         contents = [objects.parts(value) or {} for value in values]
         for value, parts in zip(values, contents, strict=True):
             is_alike = type(value) is type(first) and parts.keys() == contents[0].keys()
@@ -164,7 +169,9 @@ class Merge:
         for pattern in self._all:
             value = held[pattern]
             if isinstance(pattern, _Rebuilt):
-                contents = objects.parts(value) or {}
+                contents = (
+                    objects.parts(Choice.of(value) if isinstance(value, Enum) else value) or {}
+                )
                 held.update({part: contents[key] for key, part in pattern.parts.items()})
             elif isinstance(pattern, _Carried):
                 lanes = value.lanes if isinstance(value, Line) else [value] * (pattern.width or 1)
@@ -203,7 +210,7 @@ def _equal(a: Any, b: Any) -> bool:
         return True
     if isinstance(a, Value) and isinstance(b, Value):
         return a.ir == b.ir
-    is_plain = type(a) is type(b) and isinstance(a, (int, float, str, range))
+    is_plain = type(a) is type(b) and isinstance(a, (int, float, complex, str, range))
     return is_plain and repr(a) == repr(b)  # tells 0.0 from -0.0, and lets NaN equal itself
 
 
@@ -217,7 +224,7 @@ def _carried(values: list[Any], before: Any, name: str) -> _Carried:
     try:
         type = promotion.common_type(scalars)
         for start in starts:
-            if isinstance(start, (int, float)):
+            if isinstance(start, (int, float, complex)):
                 type = promotion.widened(type, start)
         for scalar in scalars:
             if not isinstance(scalar, ir.Value):

@@ -1,6 +1,6 @@
 """The typed, structured SSA form that the front end writes and every back end reads."""
 
-from cubelet.ir import opcodes, targets, types
+from cubelet.ir import matrix_units, opcodes, targets, types
 from cubelet.ir.builder import Builder
 from cubelet.ir.nodes import (
     Buffer,
@@ -17,7 +17,7 @@ from cubelet.ir.nodes import (
     walk,
 )
 from cubelet.ir.opcodes import Effect, Opcode, Scope
-from cubelet.ir.printer import to_text
+from cubelet.ir.printer import to_graphviz, to_text
 from cubelet.ir.targets import Feature, Target
 from cubelet.ir.types import ScalarType
 from cubelet.ir.verifier import verify
@@ -41,8 +41,10 @@ __all__ = [
     "Target",
     "TensorMap",
     "Value",
+    "matrix_units",
     "opcodes",
     "targets",
+    "to_graphviz",
     "to_text",
     "types",
     "verify",

@@ -35,13 +35,17 @@ def fold(opcode: Opcode, operands: Sequence[Value], result_type: ScalarType) -> 
         with np.errstate(all="ignore"):
             return Constant(result_type, evaluate(opcode, arrays, result_type))
     first = operands[0]
+    if opcode is op.BITCAST and first.op and first.op.opcode is op.BITCAST:
+        first = first.op.operands[0]
     if opcode in (op.CAST, op.BITCAST):
         return first if first.type is result_type else None
     if opcode is op.SELECT:
         return _fold_select(*operands)
     if opcode is op.NOT and first.op and first.op.opcode is op.NOT:
         return first.op.operands[0]
-    if len(operands) == 2 and not first.type.is_float:
+    if opcode in (op.REAL, op.IMAG) and first.op and first.op.opcode is op.COMPLEX:
+        return first.op.operands[opcode is op.IMAG]
+    if len(operands) == 2 and first.type.is_whole:
         left, right = operands
         if opcode.commutes and isinstance(left, Constant):
             left, right = right, left

@@ -14,7 +14,7 @@ from cubelet.errors import Location
 from cubelet.ir.opcodes import EXIT, Effect, Opcode
 from cubelet.ir.semantics import Array
 from cubelet.ir.targets import Target
-from cubelet.ir.types import UNSIGNED, ScalarType
+from cubelet.ir.types import ScalarType
 
 # With 32-bit indices, lengths, strides, index arguments and the launch all stay below this.
 INDEX32_LIMIT = 2**30
@@ -39,12 +39,12 @@ class Constant(Value):
 
     __slots__ = ("array", "bits", "number")
 
-    def __init__(self, type: ScalarType, number: float | Array) -> None:
+    def __init__(self, type: ScalarType, number: complex | Array) -> None:
         super().__init__(type)
         self.serial = -1
         self.array: Array = np.asarray(number, type.numpy).reshape(1)
         self.number: Any = float(self.array[0]) if type.is_float else self.array.item()
-        self.bits: int = self.array.view(UNSIGNED[type.bits].numpy).item()
+        self.bits: int = int.from_bytes(self.array.tobytes(), "little")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Constant) and (self.type, self.bits) == (other.type, other.bits)
@@ -112,16 +112,20 @@ class Site:
 
     kind: Literal["fault", "print"]
     parts: tuple[str | Field, ...]
+    choices: tuple[tuple[Site, Location | None], ...] = ()  # if any, the first value picks one
 
-    def render(self, values: Sequence[Any]) -> str:
-        remaining = iter(values)
-        return "".join(
-            part if isinstance(part, str) else _format(next(remaining), part.spec)
-            for part in self.parts
-        )
+    def render(self, values: Sequence[Any], place: Location | None) -> tuple[str, Location | None]:
+        if self.choices:
+            site, place = self.choices[int(values[0])]
+            return site.render(values[1:], place)
+        rest = iter(values)
+        parts = (x if isinstance(x, str) else _format(next(rest), x.spec) for x in self.parts)
+        return "".join(parts), place
 
 
 def _format(value: np.generic, spec: str) -> str:
+    if spec == "+":  # with the digits that its own type needs
+        return "+" * (not str(value).startswith("-")) + str(value)
     return format(value.item(), spec) if spec else str(value)
 
 
@@ -131,7 +135,7 @@ class Op:
     operands: list[Value]
     location: Location | None
     results: list[Value] = field(default_factory=list)
-    buffers: tuple[Buffer, ...] = ()
+    buffers: tuple[Buffer, ...] = ()  # only the first can be written
     attributes: dict[str, Any] = field(default_factory=dict)
     regions: tuple[Region, ...] = ()
     params: list[Value] = field(default_factory=list)  # what a loop carries
@@ -179,8 +183,16 @@ class Kernel:
     cube_dim: int  # units in a cube, whatever its shape
     cluster_dim: int = 1  # neighbouring cubes along x that form a cluster
     checked: bool = True
+    fast_math: bool = False
+    shared_offsets: dict[Buffer, int] = field(default_factory=dict)  # bytes; see `memory_layout`
     params: list[Param | Buffer | TensorMap] = field(default_factory=list)
     body: Region = field(default_factory=list)
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(
+            (start + buffer.bytes for buffer, start in self.shared_offsets.items()), default=0
+        )
 
     def buffers(self, space: Space) -> list[Buffer]:
         """The buffers of `space` that some operation uses, in order of first use."""
@@ -192,7 +204,7 @@ class Kernel:
         written: set[Buffer | TensorMap] = set()
         for op in walk(self.body):
             if Effect.WRITES in op.opcode.effects:
-                written.update(op.buffers)
+                written.update(op.buffers[:1])
             if "destination" in op.attributes:
                 written.add(op.attributes["destination"])
         return written

@@ -1,7 +1,8 @@
 """The one table of operations: their types, effects, convergence and meaning.
 
 A signature lists operand types, then result types. A capital letter stands for one type
-throughout a signature: A any, N a number, I an integer, L an integer or bool, F a float,
+throughout a signature: A any, N a number, I an integer, L an integer or bool, F a float
+or a complex number,
 E the element type of the operation's buffer. `_` is any type, and `*` repeats an entry.
 """
 
@@ -84,6 +85,8 @@ SHL = Opcode("shl", "I I -> I", semantics.shift_left)
 SHR = Opcode("shr", "I I -> I", semantics.shift_right)
 MUL_HI = Opcode("mul_hi", "I I -> I", semantics.mul_hi, commutes=True)
 POPCOUNT = Opcode("popcount", "I -> I", semantics.popcount)
+LEADING_ZEROS = Opcode("leading_zeros", "I -> I", semantics.leading_zeros)
+REVERSE_BITS = Opcode("reverse_bits", "I -> I", semantics.reverse_bits)
 EQ = Opcode("eq", "A A -> bool", np.equal, commutes=True)
 NE = Opcode("ne", "A A -> bool", np.not_equal, commutes=True)
 LT = Opcode("lt", "N N -> bool", np.less)
@@ -118,6 +121,13 @@ SINH, COSH, TANH = map(_maths, ("sinh", "cosh", "tanh"))
 ARCSINH, ARCCOSH, ARCTANH = map(_maths, ("arcsinh", "arccosh", "arctanh"))
 ERF, ERFC = _maths("erf", semantics.erf), _maths("erfc", semantics.erfc)
 
+COMPLEX = Opcode("complex", "F F -> _", semantics.make_complex)
+REAL, IMAG = Opcode("real", "F -> _", np.real), Opcode("imag", "F -> _", np.imag)
+ON_COMPLEX = (ADD, SUB, MUL, DIV, NEG, EQ, NE, POW, SQRT, EXP, LOG, SIN, COS, SINH, COSH, TANH)
+
+# An expression in the target's own language, with its `source` and its parameters' `names`.
+INTRINSIC = Opcode("intrinsic", "_* -> _", effects=Effect.HINTS, uniformity=Scope.UNIT)
+
 # Topology. Units are numbered linearly; cubes along an `axis`.
 UNIT_POS = Opcode("unit_pos", "-> I", uniformity=Scope.UNIT)
 CUBE_POS = Opcode("cube_pos", "-> I", uniformity=Scope.CUBE)
@@ -128,12 +138,19 @@ CUBE_COUNT = Opcode("cube_count", "-> I")
 # A `displacement` is a constant that is added to the offset.
 LOAD = Opcode("load", "I bool -> E*", effects=Effect.READS)
 STORE = Opcode("store", "I bool E* ->", effects=Effect.WRITES)
+# (offset, mask, operands...), with an `order`. They give the old value. The `kind` of an update is
+# add, min, max, and, or, xor, exchange, or cas, which compares bits with its first operand.
+_ATOMIC = Effect.READS | Effect.SYNCHRONISES
+ATOMIC_LOAD = Opcode("atomic_load", "I bool -> E", effects=_ATOMIC, uniformity=Scope.UNIT)
+ATOMIC = Opcode("atomic", "I bool E* -> E", effects=_ATOMIC | Effect.WRITES, uniformity=Scope.UNIT)
 PREFETCH = Opcode("prefetch", "I ->", effects=Effect.HINTS)  # any offset will do
 SHARED_ADDRESS = Opcode("shared_address", "I -> u32")
 
 # Records for the host, described by a `site`. Neither stops the unit.
 CHECK_BOUNDS = Opcode("check_bounds", "I* -> bool", effects=Effect.REPORTS)  # indices, extents
 REPORT = Opcode("report", "_* ->", effects=Effect.REPORTS)
+
+BREAKPOINT = Opcode("breakpoint", "_* ->", effects=Effect.REPORTS)  # with its `variables`
 
 # (value, lane). A broadcast's lane is the same across the plane.
 PLANE_BROADCAST = Opcode("plane_broadcast", "A i32 -> A", convergence=Scope.PLANE)
@@ -186,4 +203,23 @@ MMA_WAIT = _ordering("mma_wait", "", Scope.GROUP, Feature.GROUP_MMA)  # leaves `
 
 # (address of this lane's row, two 16-bit values for each 8x8 matrix)
 STORE_MATRICES = _ordering("store_matrices", "u32 A*", Scope.PLANE, Feature.MATRIX_STORES)
+# (address of this lane's row), giving a word for each 8x8 matrix, which may be `transposed`
+LOAD_MATRICES = Opcode(
+    "load_matrices",
+    "u32 -> u32*",
+    None,
+    Effect.READS,
+    Scope.PLANE,
+    Scope.UNIT,
+    Feature.MATRIX_LOADS,
+)
+# (registers of A, registers of B, sums), giving new sums, by a matrix `instruction`
+MMA = Opcode("mma", "_* -> _*", convergence=Scope.PLANE, uniformity=Scope.UNIT)
+
+# (offset and mask in the shared buffer, then in the global one), for `count` neighbours. Where the
+# second mask is false, it copies zeros.
+COPY = _ordering("copy", "I bool I bool")
+COPY_COMMIT = _ordering("copy_commit")
+COPY_WAIT = _ordering("copy_wait")  # leaves `pending` batches
+
 SET_REGISTERS = _ordering("set_registers", "", Scope.GROUP, Feature.REGISTER_BUDGETS)

@@ -1,5 +1,6 @@
-"""The IR as text."""
+"""The IR as text, and its control flow as a graph."""
 
+from collections import defaultdict
 from typing import Any
 
 from cubelet.ir import opcodes
@@ -19,6 +20,43 @@ from cubelet.ir.nodes import (
 
 def to_text(kernel: Kernel) -> str:
     return _Printer().kernel(kernel)
+
+
+def to_graphviz(kernel: Kernel) -> str:
+    """A node for each stretch of operations without a jump, and an edge for each jump."""
+    printer, edges = _Printer(), []
+    nodes: defaultdict[str, list[str]] = defaultdict(list)
+
+    def visit(region: Region, node: str) -> None:
+        for op in region:
+            nodes[node].append(printer.statement(op))
+            label = printer.name(op.target or op) if op.target or op.regions else ""
+            if op.target:
+                edges.append((node, f"{label} {'end' if op.opcode is opcodes.EXIT else 0}", ""))
+            for number, inner in enumerate(op.regions):
+                side = ("true", "false")[number] if op.opcode is opcodes.IF else ""
+                edges.append((node, f"{label} {number}", side))
+                visit(inner, f"{label} {number}")
+            node = f"{label} end" if op.regions else node
+
+    def quoted(*lines: str, end: str = "") -> str:
+        escaped = (line.replace("\\", "\\\\").replace('"', '\\"') + end for line in lines)
+        return f'"{"".join(escaped)}"'
+
+    visit(kernel.body, "entry")
+    left_aligned = "\\l"
+    return "\n".join(
+        [
+            f"digraph {quoted(kernel.name)} {{",
+            "  node [shape=box, fontname=monospace];",
+            *(
+                f"  {quoted(n)} [label={quoted(*ops, end=left_aligned)}];"
+                for n, ops in nodes.items()
+            ),
+            *(f"  {quoted(a)} -> {quoted(b)} [label={quoted(side)}];" for a, b, side in edges),
+            "}\n",
+        ]
+    )
 
 
 class _Printer:
@@ -65,16 +103,19 @@ class _Printer:
             return repr("".join(part if isinstance(part, str) else "{}" for part in value.parts))
         return self.name(value) if isinstance(value, TensorMap) else repr(value)
 
+    def statement(self, op: Op) -> str:
+        results = ", ".join(map(self.declare, op.results))
+        words = [f"{results} =" if results else "", op.opcode.name]
+        if op.regions or op.target:
+            words.append(self.name(op.target or op))
+        words.append(self.operands(op))
+        shown = (item for item in op.attributes.items() if item[0] not in ("may_wrap", "variables"))
+        words += [f"{key}={self.attribute(value)}" for key, value in shown]
+        return " ".join(filter(None, words))
+
     def region(self, region: Region, indent: str) -> None:
         for op in region:
-            results = ", ".join(map(self.declare, op.results))
-            words = [f"{results} ="] if results else []
-            words.append(op.opcode.name)
-            if op.regions or op.target:
-                words.append(self.name(op.target or op))
-            words.append(self.operands(op))
-            words += [f"{key}={self.attribute(value)}" for key, value in op.attributes.items()]
-            self.lines.append(indent + " ".join(filter(None, words)) + " {" * bool(op.regions))
+            self.lines.append(indent + self.statement(op) + " {" * bool(op.regions))
             for number, inner in enumerate(op.regions, 1):
                 self.region(inner, indent + "  ")
                 self.lines.append(indent + ("}" if number == len(op.regions) else "} else {"))

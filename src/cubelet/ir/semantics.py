@@ -10,22 +10,59 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from cubelet.ir.types import BF16, BOOL, F16, F32, F64, UNSIGNED, ScalarType
+from cubelet.ir.types import (
+    BOOL,
+    BY_NUMPY_NAME,
+    C128,
+    F16,
+    F32,
+    F64,
+    I8,
+    TF32,
+    UNSIGNED,
+    ScalarType,
+    Specials,
+)
 
 Array: TypeAlias = npt.NDArray[Any]
 
 
 def cast(values: Array, to: ScalarType) -> Array:
-    source = values.dtype
+    if values.dtype.type.__module__ != "numpy" or values.dtype == F16.numpy:
+        values = _widened(values)
     if to is BOOL:
         return np.asarray(values != 0)
-    if source.kind not in "biuf" or source == F16.numpy:
-        values = values.astype(np.float32)
     if to.is_integer and values.dtype.kind == "f":
-        return _saturate(values, to)
-    if to is BF16 and values.dtype != np.float32:
-        values = _round_to_odd_f32(values)
+        values = _saturate(values, I8 if to.is_storage else to)
+        values = values.clip(to.lowest, to.highest)
+    if to.is_integer and to.is_storage:
+        return (values.astype(np.uint8) % (1 << to.width)).view(to.numpy)
+    if to.is_float and to.precision < F32.precision and to is not F16:
+        values = values if values.dtype == np.float32 else _round_to_odd_f32(values)
+        if to.is_storage:
+            return _to_tf32(values) if to is TF32 else _to_minifloat(values, to)
     return values.astype(to.numpy)
+
+
+def _widened(values: Array) -> Array:
+    """The bits that a narrow type does not use are ignored."""
+    source = BY_NUMPY_NAME[values.dtype.name]
+    if source.width < 8:
+        values = (values.view(np.uint8) % (1 << source.width)).view(values.dtype)
+    return values.astype(np.float32 if source.is_float else np.int8)
+
+
+def _to_tf32(values: Array) -> Array:
+    bits = values.view(np.uint32)
+    nearest_even = bits + 0xFFF + (bits >> 13 & 1) >> 13 << 13
+    return np.where(np.isnan(values), np.uint32(0x7FFFE000), nearest_even).view(np.float32)
+
+
+def _to_minifloat(values: Array, to: ScalarType) -> Array:
+    """It saturates. NaN becomes the greatest positive pattern, or 0 where there is no NaN."""
+    bits = values.clip(to.least, to.largest).astype(to.numpy).view(np.uint8)
+    for_nan = 0 if to.specials is Specials.NONE else 0xFF if to.least > 0 else 0x7F
+    return np.where(np.isnan(values), np.uint8(for_nan), bits).view(to.numpy)
 
 
 def _saturate(values: Array, to: ScalarType) -> Array:
@@ -77,11 +114,29 @@ def popcount(values: Array) -> Array:
     return np.asarray(np.bitwise_count(unsigned)).astype(values.dtype)
 
 
+def leading_zeros(values: Array) -> Array:
+    smeared = values.view(UNSIGNED[8 * values.itemsize].numpy)
+    for shift in 1, 2, 4, 8, 16, 32:
+        smeared = smeared | smeared >> shift
+    return popcount(~smeared).view(values.dtype)
+
+
+def reverse_bits(values: Array) -> Array:
+    bits = np.unpackbits(np.ascontiguousarray(values.byteswap()).view(np.uint8))
+    return np.packbits(bits, bitorder="little").view(values.dtype)
+
+
+def make_complex(real: Array, imaginary: Array) -> Array:
+    parts = np.stack(np.broadcast_arrays(real, imaginary), axis=-1)
+    return parts.view(f"c{2 * real.itemsize}")[..., 0]
+
+
 def rounded_once(function: Callable[..., Any]) -> Callable[..., Array]:
     """Evaluates in f64, so that narrower results do not depend on NumPy's build."""
 
     def evaluate(*operands: Array) -> Array:
-        exact = np.asarray(function(*(cast(operand, F64) for operand in operands)), np.float64)
+        wide = C128 if operands[0].dtype.kind == "c" else F64
+        exact = np.asarray(function(*(cast(operand, wide) for operand in operands)), wide.numpy)
         if operands[0].itemsize == 2:  # devices compute 16-bit floats in f32
             exact = cast(exact, F32)
         return exact.astype(operands[0].dtype)

@@ -1,10 +1,15 @@
 """What each target can do. Code asks these descriptions, never who made the hardware."""
 
 import enum
+import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from cubelet.errors import ArgumentError
+from cubelet.ir import matrix_units, types
+from cubelet.ir.matrix_units import MatrixInstruction
+from cubelet.ir.types import ScalarType
 
 
 class Feature(enum.Enum):
@@ -15,8 +20,9 @@ class Feature(enum.Enum):
     MATRIX_STORES = "matrix stores"
     GROUP_MMA = "group MMA"
     REGISTER_BUDGETS = "register budgets"
-    BF16_CASTS = "bf16 conversion instructions"
-    F16_CASTS = "f16 conversion instructions"
+    MATRIX_LOADS = "matrix loads"
+    ASYNC_COPIES = "asynchronous copies"
+    NARROW_ATOMICS = "atomic updates of 8 and 16 bits"
     NAN_EXTREMES = "f32 min and max that propagate NaN"
     MATHS_LIBRARY = "a maths library"
 
@@ -35,6 +41,12 @@ class Target:
     max_local_bytes: int = 256 * 1024
     forward_progress: bool = False  # a cube may wait for another
     features: frozenset[Feature] = frozenset()
+    native_types: frozenset[ScalarType] = frozenset(types.ORDINARY_TYPES)  # see `has_native`
+    atomic_sums: frozenset[ScalarType] = frozenset({types.F32, types.F64})  # of floats
+    matrix_instructions: tuple[MatrixInstruction, ...] = field(
+        default=(), repr=False, compare=False
+    )
+    is_simulated: bool = False
     # Where a plane runs on the lanes of vector registers: the size of one, and how many there are.
     vector_bytes: int = 0
     vector_registers: int = 0
@@ -46,8 +58,31 @@ class Target:
     def supports(self, *features: Feature) -> bool:
         return self.features.issuperset(features)
 
+    def fragment_shapes(self, operand: Any, accumulator: Any) -> list[tuple[int, int, int]]:
+        """The (M, N, K) of its matrix instructions for two types, the best first.
 
-SIM = Target("sim", max_cluster_dim=8, max_shared_bytes=227 * 1024, features=frozenset(Feature))
+        With none, fragments are emulated.
+        """
+        wanted = operand.element, accumulator.element
+        fitting = (x for x in self.matrix_instructions if (x.a.element, x.c.element) == wanted)
+        return list(dict.fromkeys(instruction.shape for instruction in fitting))
+
+    def has_native(self, dtype: Any) -> bool:
+        """Whether the hardware converts to and from a type. Any other is emulated."""
+        element = getattr(dtype, "element", dtype)
+        return element.is_index or element in self.native_types
+
+
+SIM = Target(
+    "sim",
+    max_cluster_dim=8,
+    max_shared_bytes=227 * 1024,
+    forward_progress=True,
+    features=frozenset(Feature),
+    native_types=frozenset(types.ELEMENT_TYPES),
+    matrix_instructions=matrix_units.cuda(90),
+    is_simulated=True,
+)
 
 _CUDA_SHARED_KIB = {
     70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227,
@@ -55,9 +90,9 @@ _CUDA_SHARED_KIB = {
 }  # fmt: skip
 _CUDA_FEATURES_SINCE = {
     Feature.NAMED_BARRIERS: 70,
-    Feature.F16_CASTS: 70,
+    Feature.MATRIX_LOADS: 75,
     Feature.MATHS_LIBRARY: 70,
-    Feature.BF16_CASTS: 80,
+    Feature.ASYNC_COPIES: 80,
     Feature.NAN_EXTREMES: 80,
     Feature.CLUSTERS: 90,
     Feature.TRANSACTION_BARRIERS: 90,
@@ -65,8 +100,11 @@ _CUDA_FEATURES_SINCE = {
     Feature.MATRIX_STORES: 90,
 }
 _CUDA_FEATURES_ONLY_ON = {"sm_90a": {Feature.GROUP_MMA, Feature.REGISTER_BUDGETS}}
+_CUDA_TYPES_SINCE = {types.F16: 70, types.BF16: 80, types.E4M3: 89, types.E5M2: 89, types.TF32: 90}
+_CUDA_TYPES_OF_LATER_A_TARGETS = {types.E2M1, types.E2M3, types.E3M2}
 
 
+@functools.cache
 def cuda(architecture: str) -> Target:
     match = re.fullmatch(r"sm_(\d+)(a?)", architecture)
     version = int(match[1]) if match else 0
@@ -74,6 +112,9 @@ def cuda(architecture: str) -> Target:
         known = ", ".join(f"sm_{number}" for number in _CUDA_SHARED_KIB)
         raise ArgumentError(f"unknown architecture {architecture!r}; expected sm_90a or {known}")
     features = {feature for feature, since in _CUDA_FEATURES_SINCE.items() if version >= since}
+    native = {type for type, since in _CUDA_TYPES_SINCE.items() if version >= since}
+    if version >= 100 and architecture.endswith("a"):
+        native |= _CUDA_TYPES_OF_LATER_A_TARGETS
     return Target(
         "cuda",
         architecture,
@@ -82,6 +123,8 @@ def cuda(architecture: str) -> Target:
         max_shared_bytes=_CUDA_SHARED_KIB[version] * 1024,
         forward_progress=True,
         features=frozenset(features | _CUDA_FEATURES_ONLY_ON.get(architecture, set())),
+        native_types=frozenset({*types.ORDINARY_TYPES, *native}),
+        matrix_instructions=matrix_units.cuda(version),
     )
 
 
@@ -98,7 +141,8 @@ def cpu(architecture: str) -> Target:
         architecture,
         plane_dim=vector_bytes // 2,  # two registers of f32, so that each hides the other's latency
         max_shared_bytes=4 << 20,
-        features=frozenset(() if architecture == "sse2" else {Feature.F16_CASTS}),
+        features=frozenset({Feature.NARROW_ATOMICS}),
+        native_types=frozenset({*types.ORDINARY_TYPES, *[types.F16] * (architecture != "sse2")}),
         vector_bytes=vector_bytes,
         vector_registers=vector_registers,
     )

@@ -13,8 +13,8 @@ _CLASSES: dict[str, Callable[[ScalarType], bool]] = {
     "E": lambda type: True,
     "N": lambda type: type is not BOOL,
     "I": lambda type: type.is_integer,
-    "L": lambda type: not type.is_float,
-    "F": lambda type: type.is_float,
+    "L": lambda type: type.is_whole,
+    "F": lambda type: type.is_float or type.is_complex,
 }
 
 

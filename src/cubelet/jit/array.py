@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from types import EllipsisType, NoneType
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from cubelet.errors import ArgumentError
 from cubelet.ir.semantics import Array as HostArray
 from cubelet.jit import devices, dlpack, owners, recording
+from cubelet.lang import dtypes
 from cubelet.lang.values import DType
 from cubelet.runtime.device import Device
 from cubelet.runtime.memory import View
@@ -79,6 +81,15 @@ class Array:
         """A view with that shape. It is an error if the strides do not allow one."""
         return self._derived(lambda array: array.reshape(*shape, copy=False))
 
+    def view(self, dtype: Any) -> Array:
+        """The same bytes as another type. If its size differs, so does the last axis."""
+        element = dtypes.dtype(dtype).element
+        word = View(0, element, (), ()).outline().dtype
+        outline = self._outline(lambda array: array.view(word))
+        if math.gcd(*outline.strides) % element.bytes:
+            raise ArgumentError(f"the strides of {self!r} are not whole elements of {element}")
+        return Array(self._view._replace(element=element).like(outline), self._owner)
+
     def broadcast_to(self, shape: tuple[int, ...]) -> Array:
         return self._derived(lambda array: np.broadcast_to(array, shape))
 
@@ -128,7 +139,9 @@ class Array:
     def to(self, device: str | Device) -> Array:
         """This array if it lives on `device`, else a copy there."""
         chosen = devices.device(device)
-        return self if chosen is self._owner.device else upload(self.numpy(), chosen)
+        return (
+            self if chosen is self._owner.device else upload(self.numpy(), chosen).view(self.dtype)
+        )
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:
@@ -146,11 +159,13 @@ class Array:
         return f"<cl.Array of {self.dtype.name}, shape {self.shape}, on {place}>"
 
     def _derived(self, change: Callable[[HostArray], HostArray]) -> Array:
+        return Array(self._view.like(self._outline(change)), self._owner)
+
+    def _outline(self, change: Callable[[HostArray], HostArray]) -> HostArray:
         try:
-            outline = change(self._view.outline())
+            return change(self._view.outline())
         except (ValueError, TypeError) as error:
             raise ArgumentError(f"no such view of {self!r}: {error}") from None
-        return Array(self._view.like(outline), self._owner)
 
 
 def upload(values: HostArray, device: Device) -> Array:

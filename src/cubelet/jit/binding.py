@@ -24,6 +24,7 @@ from cubelet.lang.values import DType, Value, describe
 from cubelet.runtime.memory import View
 
 WIDEST_ACCESS_BYTES = 16
+CUBE_COUNT = "cube count"  # which no parameter can be called
 
 
 class BoundArray(NamedTuple):
@@ -54,6 +55,10 @@ class Binding:
             )
         }
 
+    def add_cube_count(self, counts: Array) -> None:
+        """As one more argument, which the kernel's body does not see."""
+        self.specs[CUBE_COUNT] = self._tensor("cube_count", counts)
+
     def error(self, name: str, complaint: str) -> ArgumentError:
         return ArgumentError(f"argument `{name}` of {self.kernel_name}(): {complaint}")
 
@@ -69,7 +74,7 @@ class Binding:
             return self._constant(name, value, get_args(annotation)[0])
         if value is None:
             return specs.ConstSpec(None, None)
-        if isinstance(annotation, DType) or annotation in (int, float, bool):
+        if isinstance(annotation, DType) or annotation in (int, float, complex, bool):
             return self._scalar(name, value, annotation)
         if (array := self._borrow(name, value)) is not None:
             return self._tensor(name, array)
@@ -80,8 +85,8 @@ class Binding:
             return self._tensor_map(name, value)
         if isinstance(value, (np.generic, Value)) and not isinstance(value, str):
             return self._scalar(name, value, self._dtype(name, value.dtype))
-        if isinstance(value, (int, float)) and not isinstance(value, enum.Enum):
-            kind = next(kind for kind in (bool, int, float) if isinstance(value, kind))
+        if isinstance(value, (int, float, complex)) and not isinstance(value, enum.Enum):
+            kind = next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
             return self._scalar(name, value, kind)
         is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
         if is_record or isinstance(value, (tuple, list, dict)):
@@ -130,6 +135,18 @@ class Binding:
         type = kind.element if isinstance(kind, DType) else F64 if kind is float else I64
         number = value.known("pass a number") if isinstance(value, Value) else value
         number = number.item() if isinstance(number, np.generic) else number
+        if kind is complex or type.is_complex:
+            if not isinstance(number, (int, float, complex)):
+                raise self.error(name, f"expected a complex number, got {describe(value)}")
+            for part in number.real, number.imag:
+                spec = self._scalar(name, part, float if kind is complex else kind.part)
+            return specs.ComplexSpec(spec)
+        if type.is_packed:
+            if not isinstance(value, kind):
+                self._scalar(name, value, kind.part)  # which checks it
+                number = kind(self.values.pop()).known("")
+            self.values.append(number)
+            return specs.ScalarSpec(type)
         if type.is_float:
             if not isinstance(number, (int, float)) or (
                 isinstance(number, int) and number >> 1023 > 0
@@ -149,7 +166,7 @@ class Binding:
     def _add_array(self, name: str, array: Array) -> View:
         self.arrays.append(BoundArray(name, array, len(self.values)))
         self.values.append(array._view)
-        if array._view.element is F64:
+        if array._view.element.part is F64:
             self.float_type = F64
         return array._view
 
@@ -162,13 +179,14 @@ class Binding:
             del strides[unit_axis]
         self.values += [*view.shape, *strides]
         size = view.element.bytes
-        if view.address % size:
-            raise self.error(name, f"its elements are not {size}-byte aligned; pass a copy")
+        part_size = view.element.part.bytes
+        if view.address % part_size:
+            raise self.error(name, f"its elements are not {part_size}-byte aligned; pass a copy")
         self.alignments.append(
             math.gcd(WIDEST_ACCESS_BYTES, view.address, size * math.gcd(*strides))
         )
         start, end = view.span()
-        extremes = ((end - start) // size, view.size, *view.shape, *map(abs, strides))
+        extremes = ((end - start) // part_size, view.size, *view.shape, *map(abs, strides))
         self.largest_index = max(self.largest_index, *extremes)
         return specs.TensorSpec(view.element, len(view.shape), unit_axis)
 

@@ -1,5 +1,6 @@
 """Functions that make arrays."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cubelet.errors import ArgumentError
-from cubelet.ir import ScalarType
+from cubelet.ir import ScalarType, semantics
 from cubelet.jit import devices, owners, recording
 from cubelet.jit.array import Array, borrow, upload
 from cubelet.jit.kernel import kernel
@@ -57,7 +58,8 @@ def empty(
     owner = None if like is None else view(like)._owner
     if isinstance(owner, owners.ForeignMemory):
         make = owner.maker(extents, element)
-        make = partial(_viewed, make) if isinstance(like, Array) else make
+        if isinstance(like, Array) or not owner.has_type(element):
+            make = partial(_viewed, make, element)
     else:
         make = partial(
             _allocate, devices.device(owner.device if owner else device), extents, element
@@ -70,8 +72,9 @@ def empty(
     return made
 
 
-def _viewed(make: Callable[[], Any]) -> Array:
-    return view(make())
+def _viewed(make: Callable[[], Any], element: ScalarType) -> Array:
+    made = view(make())
+    return Array(made._view._replace(element=element), made._owner)
 
 
 def _allocate(device: Device, shape: tuple[int, ...], element: ScalarType) -> Array:
@@ -84,6 +87,8 @@ def zeros(
     """`empty`, filled with zeros."""
     array = empty(shape, dtype, device, like=like)
     elements = view(array).reshape(-1)
+    if elements.dtype.min > 0:
+        raise ArgumentError(f"{elements.dtype.name} has no zero")
     _clear.over(elements.size)(elements)
     return array
 
@@ -91,3 +96,34 @@ def zeros(
 @kernel
 def _clear(elements: Tensor) -> None:
     elements[ABSOLUTE_POS] = 0
+
+
+def pack(values: Any, dtype: Any, device: str | Device | None = None) -> Array:
+    """Host `values`, cast to a type that NumPy lacks. A packed type groups the last axis."""
+    element = dtypes.dtype(dtype).element
+    lanes = np.atleast_1d(values.numpy() if isinstance(values, Array) else values)
+    if lanes.shape[-1] % element.lanes:
+        raise ArgumentError(f"{element} cannot divide a last axis of length {lanes.shape[-1]}")
+    with np.errstate(all="ignore"):
+        lanes = semantics.cast(lanes, element.part if element.is_packed else element)
+    if element.is_packed:
+        groups = lanes.view(np.uint8).reshape(
+            *lanes.shape[:-1], lanes.shape[-1] // element.lanes, element.lanes
+        )
+        lanes = np.bitwise_or.reduce(groups << _lane_shifts(element), axis=-1)
+    return upload(lanes, devices.device(device)).view(dtype)
+
+
+def unpack(array: Any) -> Any:
+    """A NumPy array with an element for each lane, of `ml_dtypes`' type for it."""
+    viewed = view(array)
+    element, stored = viewed.dtype.element, viewed.numpy()
+    if not element.is_packed:
+        return stored
+    lanes = stored[..., None] >> _lane_shifts(element) & (1 << element.part.width) - 1
+    length = math.prod(stored.shape[-1:]) * element.lanes
+    return lanes.reshape(*stored.shape[:-1], length).view(element.part.numpy)
+
+
+def _lane_shifts(element: ScalarType) -> Any:
+    return np.arange(0, 8, element.part.width, dtype=np.uint8)

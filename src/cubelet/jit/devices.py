@@ -31,8 +31,9 @@ def device(name: str | Device | None = None) -> Device:
     if name is None:
         if stack := entered.get():
             return stack[-1]
+        chosen = settings.current.device
         try:
-            return device(settings.current.device)
+            return device(chosen)
         except ArgumentError as error:
             source = f"the `device` setting, from {settings.FILE_NAME} or CUBELET_DEVICE"
             raise ArgumentError(f"{error} ({source})") from None

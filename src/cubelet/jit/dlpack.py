@@ -3,12 +3,16 @@
 import ctypes
 from typing import Any
 
-from cubelet.ir.types import BF16, BOOL
+from cubelet.ir import types
 from cubelet.jit.owners import Owner
 from cubelet.runtime.device import Device
 from cubelet.runtime.memory import View
 
 _VERSIONED_HEADER_BYTES = 32
+_TYPE_CODES = {
+    types.TF32: 2, types.BF16: 4, types.BOOL: 6, types.B1: 6, types.E4M3: 10, types.E5M2: 12,
+    types.UE8M0: 14, types.E2M1X2: 17,
+}  # fmt: skip
 _LEGACY_STREAM, _NO_ORDERING = 1, -1
 
 
@@ -18,6 +22,8 @@ class _TensorHead(ctypes.Structure):
         ("device", ctypes.c_int32 * 2),
         ("ndim", ctypes.c_int32),
         ("type_code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
     )
 
 
@@ -38,6 +44,8 @@ def export(
     place = (owner.device or Device).dlpack_device
     if copy or (dl_device is not None and tuple(dl_device) != place):
         raise BufferError("an Array is exported in place; copy it with .numpy() or .to(device)")
+    if view.element.is_storage and view.element not in _TYPE_CODES:
+        raise BufferError(f"DLPack has no {view.element}; export array.view(cl.u8)")
     if owner.device and stream != _NO_ORDERING:
         consumer = 0 if stream is None or stream == _LEGACY_STREAM else stream
         owner.before_use(consumer)
@@ -53,6 +61,8 @@ def export(
         address = _capsule_pointer(capsule, b"dltensor")
     head, element = _TensorHead.from_address(address), view.element
     head.device[:] = place
-    ordinary = 2 if element.is_float else 0 if element.is_signed else 1
-    head.type_code = {BF16: 4, BOOL: 6}.get(element, ordinary)
+    ordinary = 5 if element.is_complex else 2 if element.is_float else 0 if element.is_signed else 1
+    head.type_code = _TYPE_CODES.get(element, ordinary)
+    if element is types.E2M1X2:
+        head.bits, head.lanes = 4, 2
     return capsule

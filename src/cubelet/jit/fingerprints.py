@@ -47,7 +47,7 @@ def _torch_reader(torch: Any) -> Reader:
             tensor.stride(),
             address % WIDEST_ACCESS_BYTES if address else None,
             tensor.device,
-            tensor.is_neg(),
+            tensor.is_neg() or tensor.is_conj(),
             tensor.requires_grad and is_grad_enabled(),
         )
 

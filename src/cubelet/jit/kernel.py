@@ -4,24 +4,28 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 from collections.abc import Callable, Hashable
 from inspect import Parameter, Signature
 from types import MethodType
 from typing import Any, NoReturn, overload
 
 from cubelet.errors import ArgumentError, CompileError
-from cubelet.jit import devices, launching, recording
+from cubelet.jit import devices, launching, owners, recording
+from cubelet.jit.array import Array, borrow
 from cubelet.jit.binding import Binding
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.shortcuts import Shortcut, make_shortcut
-from cubelet.jit.specialisation import Specialisation, index_type, specialise
+from cubelet.jit.specialisation import Options, Specialisation, index_type, specialise
 from cubelet.lang import tracing
-from cubelet.lang.functions import DeviceFunction
+from cubelet.lang.functions import DeviceFunction, by_name
+from cubelet.lang.topology import ABSOLUTE_POS
+from cubelet.runtime import settings
 from cubelet.runtime.device import Compiled, Device, Program
+from cubelet.runtime.lowering import compiling
 
 _Variant = tuple[Program, Specialisation]
 
+_CUBES_PER_MULTIPROCESSOR = 16
 _MOST_SHORTCUTS = 16
 _MOST_BINDINGS = 8  # variants that differ only in the globals that they read
 _of_cubes = functools.lru_cache(maxsize=1024, typed=True)(Geometry.of_cubes)
@@ -32,22 +36,26 @@ _recorder = recording.active.get
 class Kernel:
     """A function that runs on a device. It is compiled for each kind of arguments it meets."""
 
-    def __init__(self, function: DeviceFunction, checked: bool) -> None:
+    def __init__(self, function: DeviceFunction, options: Options) -> None:
         functools.update_wrapper(self, function.function, updated=())
         self._function = function
-        self._checked = checked
+        self._options = options
         self._variants: dict[Hashable, list[_Variant]] = {}
         self._shortcuts: list[Shortcut] = []  # the newest first
-        self._lock = threading.RLock()
         self._flatten = _flattener(function)
         kinds = {parameter.kind for parameter in function.signature.parameters.values()}
         is_plain = kinds <= {Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD}
         self._plain_arity = len(function.signature.parameters) if is_plain else -1
 
     def __getitem__(self, sizes: Any) -> Callable[..., None]:
-        """`kernel[cube_count, cube_dim]`, with the cubes of a cluster as an optional third."""
+        """`kernel[cube_count, cube_dim]`, with the cubes of a cluster as an optional third.
+
+        The count may be an array of one to three integers, which is read when the kernel starts.
+        """
         if not isinstance(sizes, tuple) or len(sizes) not in (2, 3):
             raise ArgumentError(f"expected kernel[cube_count, cube_dim], got kernel[{sizes!r}]")
+        if type(sizes[0]) is not int and (counts := borrow(sizes[0])) is not None:
+            return functools.partial(self._launch_counted, counts, sizes[1:])
         try:
             return MethodType(self._launch, _of_cubes(*sizes))
         except TypeError:  # a list, which cannot be a key
@@ -75,7 +83,7 @@ class Kernel:
         geometry = Geometry.of_cubes(cluster_dim, cube_dim, cluster_dim)
         geometry.require_fit(description)
         binding = Binding(self._function, args, kwargs)
-        kernel, _ = specialise(self._function, binding, geometry, description, self._checked)
+        kernel, _ = specialise(self._function, binding, geometry, description, self._options)
         compiled: Compiled = backend.compile_kernel(kernel)
         return compiled
 
@@ -87,8 +95,8 @@ class Kernel:
             f"a launch needs a size: {name}[cube_count, cube_dim](...) or {name}.over(n)(...)"
         )
 
-    def __reduce__(self) -> str:
-        return self._function.function.__qualname__
+    def __reduce__(self) -> Any:
+        return by_name(self, self._function.function) or (Kernel, (self._function, self._options))
 
     def __repr__(self) -> str:
         return f"<cl.kernel {self._function.function.__qualname__}>"
@@ -102,10 +110,26 @@ class Kernel:
                     return
         self._launch_anew(geometry, args, kwargs)
 
-    def _launch_anew(self, geometry: Geometry, args: Any, kwargs: dict[str, Any]) -> None:
+    def _launch_counted(self, counts: Array, dims: Any, /, *args: Any, **kwargs: Any) -> None:
+        if not counts.dtype.is_integer or counts.ndim > 1 or not 1 <= counts.size <= 3:
+            raise ArgumentError(f"cube_count must be one to three integers, not {counts!r}")
+        counts, device = counts.reshape(-1), counts.device
+        if counts._owner.device is None or device.uses_host_memory or len(dims) > 1:
+            self._launch(Geometry.of_cubes(counts.numpy().tolist(), *dims), *args, **kwargs)
+            return
+        copy = Array(*owners.allocate(device, counts.shape, counts.dtype.element))
+        _copy.over(counts.size)(counts, copy)  # since the kernel may write the counts
+        resident = _CUBES_PER_MULTIPROCESSOR * device.multiprocessors
+        self._launch_anew(Geometry.of_cubes(resident, *dims), args, kwargs, copy)
+
+    def _launch_anew(
+        self, geometry: Geometry, args: Any, kwargs: dict[str, Any], counts: Array | None = None
+    ) -> None:
         if tracing.is_compiling():
             raise CompileError("a kernel cannot launch another; mark that one with @cl.func")
         binding = Binding(self._function, args, kwargs)
+        if counts is not None:
+            binding.add_cube_count(counts)
         device = launching.choose_device(binding)
         geometry.require_fit(device.target)
         variant = self._variant(device, binding, geometry)
@@ -116,6 +140,8 @@ class Kernel:
     def _variant(self, device: Device, binding: Binding, geometry: Geometry) -> _Variant:
         key = (
             device,
+            settings.current.optimise,
+            settings.current.dump_dir,
             *binding.specs.values(),
             index_type(binding, geometry),
             geometry.cube_dim,
@@ -125,12 +151,12 @@ class Kernel:
         )
         # Alignment matters only to a kernel that reads or writes lines.
         aligned_key = key, *binding.alignments
-        with self._lock:
+        with compiling:
             for variant in self._variants.get(key, []) + self._variants.get(aligned_key, []):
                 if variant[1].guards.hold():
                     return variant
             kernel, made = specialise(
-                self._function, binding, geometry, device.target, self._checked
+                self._function, binding, geometry, device.target, self._options
             )
             variant = device.load(kernel), made
             rivals = self._variants.setdefault(
@@ -160,13 +186,26 @@ def _flattener(function: DeviceFunction) -> Callable[[Any, dict[str, Any]], Any]
 @overload
 def kernel(function: Callable[..., None], /) -> Kernel: ...
 @overload
-def kernel(*, checked: bool = True) -> Callable[[Callable[..., None]], Kernel]: ...
-def kernel(function: Callable[..., None] | None = None, /, *, checked: bool = True) -> Any:
-    """Marks a kernel. `checked=False` drops its bounds checks, except on the simulator."""
+def kernel(
+    *, checked: bool = True, fast_math: bool = False
+) -> Callable[[Callable[..., None]], Kernel]: ...
+def kernel(
+    function: Callable[..., None] | None = None, /, *, checked: bool = True, fast_math: bool = False
+) -> Any:
+    """Marks a kernel.
+
+    `checked=False` drops its bounds checks, except on the simulator. `fast_math=True` allows
+    approximate division and maths functions, and subnormal numbers that flush to 0.
+    """
     enclosing = sys._getframe(1).f_locals
 
     def mark(function: Callable[..., None]) -> Kernel:
         plain = function.function if isinstance(function, DeviceFunction) else function
-        return Kernel(DeviceFunction(plain, enclosing), checked)
+        return Kernel(DeviceFunction(plain, enclosing), Options(checked, fast_math))
 
     return mark if function is None else mark(function)
+
+
+@kernel
+def _copy(source: Any, destination: Any) -> None:
+    destination[ABSOLUTE_POS] = source[ABSOLUTE_POS]

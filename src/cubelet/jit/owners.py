@@ -74,6 +74,10 @@ class ForeignMemory(Owner, ABC):
     def describe(self) -> View: ...
 
     @abstractmethod
+    def has_type(self, element: ir.ScalarType) -> bool:
+        """Whether the library has a name for it. If not, `maker` gives a type of its size."""
+
+    @abstractmethod
     def maker(self, shape: tuple[int, ...], element: ir.ScalarType) -> Callable[[], Any]:
         """What makes a new array of the same library, in the same place."""
 
@@ -95,10 +99,14 @@ class _NumpyMemory(ForeignMemory):
     def describe(self) -> View:
         array = self.array
         element = dtypes.dtype(array.dtype).element
-        if not array.flags.aligned:
+        pitches = (stride for n, stride in zip(array.shape, array.strides, strict=True) if n > 1)
+        if not array.flags.aligned or math.gcd(*pitches) % element.bytes:
             raise ArgumentError(f"its elements are not {element.bytes}-byte aligned; pass a copy")
         strides = tuple(stride // element.bytes for stride in array.strides)
         return View(array.ctypes.data, element, array.shape, strides)
+
+    def has_type(self, element: ir.ScalarType) -> bool:
+        return element in ir.types.NUMPY_TYPES
 
     def maker(self, shape: tuple[int, ...], element: ir.ScalarType) -> Callable[[], Any]:
         return partial(_making, MemoryError, partial(np.empty, shape, element.numpy))
@@ -119,6 +127,8 @@ class _TorchMemory(ForeignMemory):
         tensor = self.array
         if tensor.layout is not self.torch.strided or tensor.is_nested:
             raise ArgumentError("a sparse or nested tensor is not supported; make it dense")
+        if tensor.is_conj():
+            raise ArgumentError("this tensor's conjugation is pending; pass tensor.resolve_conj()")
         if tensor.is_neg():
             raise ArgumentError("this tensor's negation is pending; pass tensor.resolve_neg()")
         element = dtypes.dtype(tensor.dtype).element
@@ -126,8 +136,15 @@ class _TorchMemory(ForeignMemory):
             raise ArgumentError(f"this {type(tensor).__name__} has no memory of its own")
         return View(tensor.data_ptr(), element, tuple(tensor.shape), tensor.stride())
 
+    def _dtype(self, element: ir.ScalarType) -> Any:
+        name = "float4_e2m1fn_x2" if element is ir.types.E2M1X2 else element.numpy_name.rstrip("_")
+        return getattr(self.torch, "uint8" if element.width < 8 else name, self.torch.uint8)
+
+    def has_type(self, element: ir.ScalarType) -> bool:
+        return dtypes.dtype(self._dtype(element)).element is element
+
     def maker(self, shape: tuple[int, ...], element: ir.ScalarType) -> Callable[[], Any]:
-        dtype = getattr(self.torch, element.numpy_name.rstrip("_"))
+        dtype = self._dtype(element)
         make = partial(self.torch.empty, shape, dtype=dtype, device=self.array.device)
         return partial(_making, self.torch.OutOfMemoryError, make)
 

@@ -19,7 +19,7 @@ from cubelet.ir.nodes import INDEX32_LIMIT
 from cubelet.ir.types import I64
 from cubelet.jit import specs
 from cubelet.jit.array import Array, borrow
-from cubelet.jit.binding import WIDEST_ACCESS_BYTES, Binding
+from cubelet.jit.binding import CUBE_COUNT, WIDEST_ACCESS_BYTES, Binding
 from cubelet.jit.constants import constant_key
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.owners import DATA_OFFSET, DeviceMemory, Owner, is_plain_tensor, word_at
@@ -87,6 +87,8 @@ class _Writer:
 
     def function(self) -> Shortcut:
         binding, device = self.binding, self.device
+        if CUBE_COUNT in binding.specs:
+            raise _NoShortcutError
         names = self.let("arguments", len(binding.specs))
         for name, spec, value in zip(names, binding.specs.values(), binding.arguments, strict=True):
             self.argument(name, spec, value)
@@ -174,6 +176,9 @@ class _Writer:
                 )
             case specs.ScalarSpec():
                 self.scalar(name, spec, value)
+            case specs.ComplexSpec(part=specs.ScalarSpec() as kind) if isinstance(value, complex):
+                for field in "real", "imag":
+                    self.scalar(self.let(f"float({name}.{field})"), kind, 0.0)
             case specs.TensorSpec():
                 self.tensor(name, spec, value)
             case specs.TensorMapSpec():
@@ -193,13 +198,15 @@ class _Writer:
                 names = self.let(f"{parts}.values()", len(samples))
                 for part, (key, inner) in zip(names, spec.parts, strict=True):
                     self.argument(part, inner, samples[key])
+            case _:
+                raise _NoShortcutError
 
     def scalar(self, name: str, spec: specs.ScalarSpec, value: Any) -> None:
         if isinstance(value, np.generic):
             name, value = self.let(f"{name}.item()"), value.item()
-        if type(value) not in (bool, int, float):
-            raise _NoShortcutError
         kind: Any = spec.type
+        if type(value) not in (bool, int, float) or getattr(kind, "is_packed", False):
+            raise _NoShortcutError
         if kind is int:
             self.small.append(f"{-INDEX32_LIMIT} < {name} < {INDEX32_LIMIT}")
         is_float = kind is float or (kind is not int and kind.is_float)
@@ -247,7 +254,8 @@ class _Writer:
         ]
         reaches += [] if axis is None else [extents[axis]]
         totals = [" + ".join(reaches), " * ".join(extents)][: min(spec.rank, 2)]
-        self.small += [f"{total} < {INDEX32_LIMIT}" for total in totals]
+        limit = INDEX32_LIMIT // (size // spec.element.part.bytes)
+        self.small += [f"{total} < {limit}" for total in totals]
         self.values += [address, *extents, *in_elements]
 
     def next_owner(self) -> tuple[Owner, bool]:
@@ -269,6 +277,7 @@ class _Writer:
         self.require(
             f"{address} and {name}.dtype is {self.known(sample.dtype)} and not {name}.is_neg()",
             place if sample.is_cuda else f"{name}.is_cpu",
+            *[f"not {name}.is_conj()"] * sample.is_complex(),
         )
         self.follow_stream(owner)
         self.actions += [f"{self.known(owner.mark_written)}(({name},))"] * is_written

@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from cubelet import frontend, ir, passes
 from cubelet.errors import ArgumentError, CompileError, Location
 from cubelet.ir.nodes import INDEX32_LIMIT
 from cubelet.ir.types import BOOL, INDEX
-from cubelet.jit.binding import Binding
+from cubelet.jit.binding import CUBE_COUNT, Binding
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.specs import Parameters
 from cubelet.lang import topology
@@ -19,7 +19,12 @@ from cubelet.lang.functions import DeviceFunction
 from cubelet.lang.tracing import Divisibility, Trace
 from cubelet.lang.values import describe, unwrap
 from cubelet.passes.alignment import is_wide_access
-from cubelet.passes.fold_grid import fold_grid
+from cubelet.passes.fold_grid import count_cubes_on_device, fold_grid
+
+
+class Options(NamedTuple):
+    checked: bool
+    fast_math: bool
 
 
 @dataclass
@@ -45,12 +50,18 @@ def index_type(binding: Binding, geometry: Geometry) -> ir.ScalarType:
 
 
 def specialise(
-    function: DeviceFunction, binding: Binding, geometry: Geometry, target: ir.Target, checked: bool
+    function: DeviceFunction,
+    binding: Binding,
+    geometry: Geometry,
+    target: ir.Target,
+    options: Options,
 ) -> tuple[ir.Kernel, Specialisation]:
     index, units = index_type(binding, geometry), math.prod(geometry.cube_dim)
-    kernel = ir.Kernel(binding.kernel_name, target, index, units, geometry.cluster_dim, checked)
+    kernel = ir.Kernel(binding.kernel_name, target, index, units, geometry.cluster_dim, *options)
+    kernel.checked |= target.is_simulated
     parameters = Parameters(kernel, binding.float_type, iter(binding.alignments))
     arguments = {name: spec.declare(name, parameters) for name, spec in binding.specs.items()}
+    counts = arguments.pop(CUBE_COUNT, None)
     extents = [parameters.scalar("units", is_extent=True) for _ in geometry.extents or ()]
     trace = Trace(
         target,
@@ -60,6 +71,7 @@ def specialise(
         geometry.cube_dim,
         geometry.cluster_dim,
         tuple(extent.ir for extent in extents) or None,
+        kernel.checked,
     )
     with trace.active():
         is_wanted: ir.Value = ir.Constant(BOOL, True)
@@ -78,7 +90,9 @@ def specialise(
         message = f"a kernel cannot return {describe(result)}; store results in a tensor argument"
         raise CompileError(message, Location(code.co_filename, code.co_firstlineno, code.co_name))
     passes.check(kernel)
-    if geometry.needs_folding(target):
+    if counts is not None:
+        count_cubes_on_device(kernel, counts)
+    elif geometry.needs_folding(target):
         fold_grid(kernel)
     return kernel, _summarise(kernel, trace, dependencies.guards())
 
@@ -94,5 +108,5 @@ def _summarise(kernel: ir.Kernel, trace: Trace, guards: frontend.Guards) -> Spec
         [positions[param] for param in kernel.params],
         frozenset(positions[param] for param in kernel.written() if param in positions),
         [(positions[condition.param], condition) for condition in trace.divisibilities],
-        any(is_wide_access(op) and op.buffer.space is ir.Space.GLOBAL for op in ops),
+        any(is_wide_access(op) and op.buffers[-1].space is ir.Space.GLOBAL for op in ops),
     )

@@ -47,6 +47,18 @@ class ScalarSpec:
 
 
 @dataclass(frozen=True)
+class ComplexSpec:
+    part: Spec
+
+    def declare(self, name: str, parameters: Parameters) -> Any:
+        real, imaginary = (
+            self.part.declare(f"{name}.{x}", parameters).ir for x in ("real", "imag")
+        )
+        builder, type = ir.Builder(parameters.kernel.body), ir.types.COMPLEX[real.type]
+        return Value.of(builder.compute(ir.opcodes.COMPLEX, real, imaginary, type=type))
+
+
+@dataclass(frozen=True)
 class TensorSpec:
     element: ir.ScalarType
     rank: int
@@ -56,7 +68,7 @@ class TensorSpec:
         alignment = next(parameters.alignments)
         buffer = ir.Buffer(ir.Space.GLOBAL, self.element, name, alignment=alignment)
         parameters.kernel.params.append(buffer)
-        axes, multiple = range(self.rank), alignment // self.element.bytes
+        axes, multiple = range(self.rank), max(alignment // self.element.bytes, 1)
         shape = tuple(parameters.scalar(f"{name}.shape{axis}", is_extent=True) for axis in axes)
         strides = tuple(
             1
@@ -93,7 +105,7 @@ class CompositeSpec:
         return made
 
 
-Spec: TypeAlias = ConstSpec | ScalarSpec | TensorSpec | TensorMapSpec | CompositeSpec
+Spec: TypeAlias = ConstSpec | ScalarSpec | ComplexSpec | TensorSpec | TensorMapSpec | CompositeSpec
 
 
 def part_name(name: str, key: Any) -> str:

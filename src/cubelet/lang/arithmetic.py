@@ -1,8 +1,9 @@
 """Python's operators on scalars, at least one of which has a type."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from cubelet import ir
 from cubelet.errors import CompileError
@@ -11,16 +12,26 @@ from cubelet.ir import opcodes as op
 from cubelet.ir.types import BOOL, F32, I32, I64, U64, UNSIGNED
 from cubelet.lang import tracing
 from cubelet.lang.promotion import (
-    Literal,
     Scalar,
     common_type,
+    computed,
     constant,
+    not_real,
     promote,
     rounded,
     type_name,
 )
 
-_SYMBOLS = {op.AND: "&", op.OR: "|", op.XOR: "^", op.NOT: "~", op.SHL: "<<", op.SHR: ">>"}
+_SYMBOLS = {
+    op.AND: "&",
+    op.OR: "|",
+    op.XOR: "^",
+    op.NOT: "~",
+    op.SHL: "<<",
+    op.SHR: ">>",
+    op.LT: "<",
+    op.LE: "<=",
+}
 
 
 def compute(opcode: ir.Opcode, *operands: ir.Value, type: ScalarType | None = None) -> ir.Value:
@@ -28,9 +39,51 @@ def compute(opcode: ir.Opcode, *operands: ir.Value, type: ScalarType | None = No
 
 
 def cast(value: Scalar, type: ScalarType) -> ir.Value:
-    if isinstance(value, ir.Value):
-        return tracing.current().builder.cast(value, type)
-    return constant(value, type)
+    if not isinstance(value, ir.Value):
+        return constant(value, type)
+    if value.type is type:
+        return value
+    computed(value.type)  # refuses a packed one
+    if type.is_packed:
+        return pack([value] * type.lanes, type)
+    if type.is_complex:
+        real, imaginary = (cast(part, type.part) for part in parts(value))
+        return compute(op.COMPLEX, real, imaginary, type=type)
+    if value.type.is_complex:
+        if type is not BOOL:
+            raise not_real(type)
+        return compare(op.NE, value, 0)
+    return tracing.current().builder.cast(value, type)
+
+
+def parts(value: ir.Value) -> tuple[ir.Value, ir.Value]:
+    """The real part and the imaginary one."""
+    part = value.type.part
+    if not value.type.is_complex:
+        return value, constant(0, value.type)
+    return compute(op.REAL, value, type=part), compute(op.IMAG, value, type=part)
+
+
+def pack(
+    lanes: Sequence[Scalar], type: ScalarType, lane_type: ScalarType | None = None
+) -> ir.Value:
+    """The lanes' bits side by side, the first lowest."""
+    lane_type, word = lane_type or type.part, UNSIGNED[type.bits]
+    total: ir.Value = constant(0, word)
+    for number, lane in enumerate(lanes):
+        bits = cast(bitcast(cast(lane, lane_type), UNSIGNED[lane_type.bits]), word)
+        bits = on_bits(op.AND, bits, (1 << lane_type.width) - 1)
+        total = on_bits(op.OR, total, shift(op.SHL, bits, number * lane_type.width))
+    return bitcast(total, type)
+
+
+def unpack(value: ir.Value, lane_type: ScalarType) -> list[ir.Value]:
+    word, width = bitcast(value, UNSIGNED[value.type.bits]), lane_type.width
+    fields = (
+        on_bits(op.AND, shift(op.SHR, word, first), (1 << width) - 1)
+        for first in range(0, value.type.bits, width)
+    )
+    return [bitcast(cast(field, UNSIGNED[lane_type.bits]), lane_type) for field in fields]
 
 
 def typed(value: Scalar) -> ir.Value:
@@ -38,17 +91,20 @@ def typed(value: Scalar) -> ir.Value:
 
 
 def _apply(opcode: ir.Opcode, type: ScalarType, *operands: Scalar) -> ir.Value:
-    return compute(opcode, *(cast(operand, type) for operand in operands))
+    if type.is_complex and opcode not in op.ON_COMPLEX:
+        name = _SYMBOLS.get(opcode, opcode.name)
+        raise CompileError(f"`{name}` takes real numbers, not {type}; use .real, .imag or abs()")
+    return compute(opcode, *(cast(operand, computed(type)) for operand in operands))
 
 
 def _number_type(*operands: Scalar) -> ScalarType:
     type = common_type(operands)
-    return I32 if type is BOOL else type
+    return I32 if type is BOOL else computed(type)
 
 
 def _integer_type(opcode: ir.Opcode, *operands: Scalar) -> ScalarType:
     type = _number_type(*operands)
-    if type.is_float:
+    if not type.is_integer:
         raise CompileError(
             f"`{_SYMBOLS.get(opcode, opcode.name)}` takes integers, not {type}; see cl.bitcast"
         )
@@ -70,9 +126,17 @@ def on_bits(opcode: ir.Opcode, *operands: Scalar) -> ir.Value:
 
 
 def on_floats(opcode: ir.Opcode, *operands: Scalar) -> ir.Value:
-    has_float = any(isinstance(x, ir.Value) and x.type.is_float for x in operands)
+    has_float = any(
+        not x.type.is_whole if isinstance(x, ir.Value) else isinstance(x, complex) for x in operands
+    )
     type = common_type(operands) if has_float else tracing.current().float_type
     return _apply(opcode, type, *operands)
+
+
+def absolute(value: ir.Value) -> ir.Value:
+    return (
+        on_floats(op.HYPOT, *parts(value)) if value.type.is_complex else on_numbers(op.ABS, value)
+    )
 
 
 def extreme(opcode: ir.Opcode, a: Scalar, b: Scalar) -> ir.Value:
@@ -132,9 +196,13 @@ def _divide(opcode: ir.Opcode, a: Scalar, b: Scalar) -> ir.Value:
 def power(base: Scalar, exponent: Scalar) -> ir.Value:
     type = _number_type(base, exponent)
     is_literal = not isinstance(exponent, ir.Value)
-    if type.is_float or (isinstance(exponent, int) and exponent < 0):
-        if is_literal and exponent == 2:
-            return on_floats(op.MUL, base, base)
+    if not type.is_integer or (isinstance(exponent, int) and exponent < 0):
+        if is_literal and exponent in (2, 3):
+            square = on_floats(op.MUL, cast(base, type), cast(base, type))
+            if exponent == 2:
+                return square
+            if type.bits >= 32:  # within the error of the general case, and far cheaper
+                return on_floats(op.MUL, square, base)
         return on_floats(op.POW, base, exponent)
     square, exponent = cast(base, type), cast(exponent, type)
     if type.is_signed:
@@ -152,6 +220,11 @@ def power(base: Scalar, exponent: Scalar) -> ir.Value:
 
 def compare(opcode: ir.Opcode, a: Scalar, b: Scalar) -> ir.Value:
     """`a == b`, `a != b`, `a < b` or `a <= b`, exact where no one type holds both."""
+    a, b = (cast(x, computed(x.type)) if isinstance(x, ir.Value) else x for x in (a, b))
+    if any(
+        x.type.is_complex if isinstance(x, ir.Value) else isinstance(x, complex) for x in (a, b)
+    ):
+        return _apply(opcode, common_type([a, b]), a, b)
     if not isinstance(b, ir.Value):
         return _compare_with_literal(partial(compare, opcode), typed(a), b)
     if not isinstance(a, ir.Value):
@@ -177,7 +250,7 @@ def compare(opcode: ir.Opcode, a: Scalar, b: Scalar) -> ir.Value:
 
 
 def _compare_with_literal(
-    relation: Callable[[Scalar, Scalar], ir.Value], value: ir.Value, literal: Literal
+    relation: Callable[[Scalar, Scalar], ir.Value], value: ir.Value, literal: Any
 ) -> ir.Value:
     type = value.type
     if type.is_float:
@@ -197,8 +270,13 @@ def bitcast(value: ir.Value, type: ScalarType) -> ir.Value:
     for side in (value.type, type):
         if side is BOOL or side.is_index:
             raise CompileError(f"{type_name(side)} has no fixed bits; cast it to cl.i32 or cl.u8")
+        if side.is_complex:
+            raise CompileError(f"{side} has two parts; bit-cast its .real and .imag")
     if value.type.bits != type.bits:
-        raise CompileError(f"a bit cast needs types of one width, not {value.type} and {type}")
+        raise CompileError(
+            f"a bit cast needs types of one width, not {value.type} and {type}; "
+            "only the bits of a line can be regrouped"
+        )
     return compute(op.BITCAST, value, type=type)
 
 

@@ -46,8 +46,30 @@ class DeviceFunction:
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else MethodType(self, instance)
 
+    def __reduce__(self) -> Any:
+        return by_name(self, self.function) or (_restored, (self.function, self.state))
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """What was read when the function was marked, and another process may not find."""
+        return {"source_lines": self.source_lines, "annotations": self.annotations}
+
     def __repr__(self) -> str:
         return f"<cl.func {self.function.__qualname__}>"
+
+
+def by_name(marked: object, function: FunctionType) -> str | None:
+    """How to pickle a marked function, unless it has to go by value, as cloudpickle can send it."""
+    found: Any = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return function.__qualname__ if found is marked else None
+
+
+def _restored(function: FunctionType, state: dict[str, Any]) -> DeviceFunction:
+    marked = DeviceFunction(function, {})
+    vars(marked).update(state)
+    return marked
 
 
 def func(function: _F) -> _F:

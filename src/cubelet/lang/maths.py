@@ -1,5 +1,7 @@
 """Mathematical functions of scalars and lines. On literals they give literals."""
 
+import math
+import operator
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -9,10 +11,10 @@ import numpy as np
 from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.ir import opcodes as op
-from cubelet.ir.types import F64
+from cubelet.ir.types import F64, UNSIGNED
 from cubelet.lang import arithmetic, promotion
 from cubelet.lang.promotion import Scalar, rounded
-from cubelet.lang.values import UFUNCS, DType, lanewise, resolved
+from cubelet.lang.values import UFUNCS, DType, Line, lanewise, regrouped, resolved
 
 
 def _are_literals(*operands: Any) -> bool:
@@ -25,7 +27,8 @@ def _float_function(
     arity = opcode.signature.count("F") - 1
 
     def on_scalars(*scalars: Scalar) -> ir.Value:
-        if on_integers and not promotion.common_type(scalars).is_float:
+        type = promotion.common_type(scalars)
+        if on_integers and (type.is_whole or (type.is_complex and opcode is op.FMA)):
             return on_integers(*scalars)
         return arithmetic.on_floats(opcode, *scalars)
 
@@ -103,21 +106,74 @@ def isnan(value: Any) -> Any:
 
 
 def isinf(value: Any) -> Any:
-    return abs(value) == float("inf")
+    return reduce(operator.or_, (abs(part) == math.inf for part in _parts(value)))
 
 
 def isfinite(value: Any) -> Any:
-    return abs(value) < float("inf")
+    return reduce(operator.and_, (abs(part) < math.inf for part in _parts(value)))
 
 
-def mul_hi(a: Any, b: Any) -> Any:
-    """The upper half of the double-width product."""
-    return lanewise(partial(arithmetic.on_integers, op.MUL_HI), a, b)
+def _parts(value: Any) -> list[Any]:
+    is_complex = isinstance(value, complex) or getattr(
+        getattr(value, "dtype", 0), "is_complex", False
+    )
+    return [value.real, value.imag] if is_complex else [value]
 
 
-def popcount(value: Any) -> Any:
-    """How many bits are set."""
-    return lanewise(partial(arithmetic.on_integers, op.POPCOUNT), value)
+def signbit(value: Any) -> Any:
+    return copysign(1.0, value) < 0
+
+
+def sign(value: Any) -> Any:
+    """-1, 0 or 1, in the value's type; NaN for NaN."""
+    kind = getattr(resolved(value), "dtype", None) or type(resolved(value))
+    return select(value > 0, kind(1), select(value < 0, -kind(1), abs(value)))
+
+
+def square(value: Any) -> Any:
+    return value * value
+
+
+def reciprocal(value: Any) -> Any:
+    return 1 / value
+
+
+def power(base: Any, exponent: Any) -> Any:
+    return base**exponent
+
+
+def degrees(angle: Any) -> Any:
+    return angle * (180 / math.pi)
+
+
+def radians(angle: Any) -> Any:
+    return angle * (math.pi / 180)
+
+
+def logaddexp(a: Any, b: Any) -> Any:
+    return maximum(a, b) + log1p(exp(select(a == b, 0, -abs(a - b))))
+
+
+def conj(value: Any) -> Any:
+    return value.conjugate()
+
+
+def angle(value: Any) -> Any:
+    return arctan2(value.imag, value.real)
+
+
+def dot(a: Line, b: Line) -> Any:
+    """In at least 32 bits."""
+    return (_widened(a) * _widened(b)).sum()
+
+
+def norm(value: Line) -> Any:
+    """The Euclidean length of a line."""
+    return sqrt(dot(value, conj(value)).real)
+
+
+def _widened(value: Line) -> Any:
+    return DType.of(promotion.widened(value.dtype.element, 0))(value)
 
 
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:
@@ -128,8 +184,15 @@ def select(condition: Any, if_true: Any, if_false: Any) -> Any:
 
 
 def bitcast(value: Any, dtype: DType) -> Any:
-    """The same bits, read as another type of the same width."""
+    """The same bits, read as another type of the same width. A line may regroup its bits."""
+    if isinstance(value, Line) and value.dtype.itemsize != dtype.itemsize:
+        words = regrouped(bitcast(value, _word(value.dtype)), _word(dtype).element)
+        return bitcast(words, dtype)
     return lanewise(lambda x: arithmetic.bitcast(arithmetic.typed(x), dtype.element), value)
+
+
+def _word(dtype: DType) -> DType:
+    return DType.of(UNSIGNED[min(dtype.element.bits, 64)])
 
 
 UFUNCS.update(

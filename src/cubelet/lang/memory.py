@@ -12,8 +12,9 @@ from cubelet.lang import dtypes, tracing
 from cubelet.lang.functions import compile_time_int, func
 from cubelet.lang.tensors import Tensor, row_major_strides
 from cubelet.lang.topology import CUBE_DIM, UNIT_POS
-from cubelet.lang.values import Line, is_run_time, line
+from cubelet.lang.values import Line, is_run_time, line, resolved
 
+MAX_TABLE_BYTES = 1 << 20
 _UNROLLED_FILL_LIMIT = 256
 
 
@@ -41,9 +42,30 @@ def local(shape: Any, dtype: Any, *, fill: Any = None) -> Tensor:
 
 def table(values: np.ndarray[Any, Any]) -> Tensor:
     """A copy of a NumPy array, as a tensor that the kernel carries with it and can only read."""
-    tensor = _allocate(ir.Space.CONSTANT, values.shape, values.dtype, 16)
-    tensor.buffer.contents = np.resize(values, tensor.buffer.count)
+    known, key = tracing.in_kernel().tables, (values.dtype, values.shape, values.tobytes())
+    if key not in known:
+        if values.nbytes > MAX_TABLE_BYTES:
+            size = f"at most {MAX_TABLE_BYTES:,} bytes, not {values.nbytes:,}"
+            raise CompileError(f"a constant table has {size}; pass the array as an argument")
+        known[key] = _allocate(ir.Space.CONSTANT, values.shape, values.dtype, 16)
+        known[key].buffer.contents = np.resize(np.asarray(values), known[key].buffer.count)
+    tensor: Tensor = known[key]
     return tensor
+
+
+def subscript(owner: Any, key: Any) -> Any:
+    """`owner[key]`, where a run-time index makes a NumPy array a constant table."""
+    if not isinstance(owner, np.ndarray):
+        return owner[key]
+    entries = [resolved(entry) for entry in (key if isinstance(key, tuple) else [key])]
+    bounds = (x for e in entries for x in ((e.start, e.stop) if isinstance(e, slice) else [e]))
+    return (table if any(map(is_run_time, bounds)) else np.asarray)(owner)[key]
+
+
+class TableArray(np.ndarray[Any, Any]):
+    """Stands for a captured array in a function that Python runs."""
+
+    __getitem__ = subscript
 
 
 def _allocate(space: ir.Space, shape: Any, dtype: Any, alignment: int) -> Tensor:

@@ -10,8 +10,9 @@ from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.ir import opcodes as op
 from cubelet.lang import tracing
+from cubelet.lang.promotion import computed
 from cubelet.lang.tensors import Tensor
-from cubelet.lang.values import Line, Value, resolved
+from cubelet.lang.values import DType, Line, Value, resolved
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +48,14 @@ def formatted(value: Any, spec: str = "", as_repr: bool = False) -> str | Messag
         return value
     if isinstance(value, Tensor):
         raise CompileError("a kernel cannot print a whole tensor; loop over its elements")
+    if isinstance(value, Value) and value.dtype.lanes > 1:
+        return formatted(value[:], spec)
+    if isinstance(value, Value) and value.dtype.is_complex:
+        real, imaginary = formatted(value.real, spec), formatted(value.imag, f"+{spec.lstrip('+')}")
+        return concatenate(["(", real, imaginary, "j)"])
     if isinstance(value, Value):
         format(0.0 if value.dtype.is_float else 0, spec)  # refuse a bad specification now
-        return Message(((value, spec),))
+        return Message(((DType.of(computed(value.ir.type))(value), spec),))
     if isinstance(value, Line) or type(value) in (list, tuple):
         brackets = ("(", ",)" if len(value) == 1 else ")") if type(value) is tuple else "[]"
         items = concatenate((formatted(item, spec, True) for item in value), ", ")

@@ -14,9 +14,9 @@ from cubelet.ir.types import I32, U32, U64
 from cubelet.lang import arithmetic, tracing
 from cubelet.lang.dtypes import bool_, f32, i32
 from cubelet.lang.maths import maximum, minimum, select
-from cubelet.lang.promotion import Scalar
+from cubelet.lang.promotion import Scalar, computed
 from cubelet.lang.topology import CUBE_DIM, PLANE_DIM, UNIT_POS, UNIT_POS_PLANE
-from cubelet.lang.values import lanewise, unwrap
+from cubelet.lang.values import DType, lanewise, unwrap
 
 _Combine = Callable[[Any, Any], Any]
 
@@ -116,7 +116,7 @@ def _scan(combine: _Combine, value: Any) -> Any:
 def _accumulated(gather: Callable[[_Combine, Any], Any], combine: _Combine, value: Any) -> Any:
     """Bools count as integers, and narrow floats are rounded once, at the end."""
     value = lanewise(arithmetic.typed, value)
-    dtype = i32 if value.dtype is bool_ else value.dtype
+    dtype = i32 if value.dtype is bool_ else DType.of(computed(value.dtype.element))
     return dtype(gather(combine, (f32 if dtype.is_float and dtype.bits < 32 else dtype)(value)))
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.ir import ScalarType, semantics
-from cubelet.ir.types import BOOL, F32, I32, I64, SIGNED, U64
+from cubelet.ir.types import BOOL, C64, COMPLEX, F32, I32, I64, SIGNED, U64
 from cubelet.lang import tracing
 
-Literal: TypeAlias = bool | int | float
+Literal: TypeAlias = bool | int | float | complex
 Scalar: TypeAlias = ir.Value | Literal
 
 
@@ -20,11 +20,28 @@ def type_name(type: ScalarType) -> str:
     return "index" if type.is_index else "bool_" if type is BOOL else type.name
 
 
+def computed(type: ScalarType) -> ScalarType:
+    """The type in which arithmetic on `type` is done."""
+    if type.is_packed:
+        wide = "f32" if type.part.is_float else "i32"
+        raise CompileError(
+            f"{type} is packed; take a lane, or cast it to a line, as in cl.{wide}(v)"
+        )
+    return (F32 if type.is_float else I32) if type.is_storage else type
+
+
 def promote(a: ScalarType, b: ScalarType) -> ScalarType:
     if a is b or b is BOOL:
         return a
     if a is BOOL:
         return b
+    for narrow, other in (a, b), (b, a):
+        if narrow.is_storage:
+            wide = computed(narrow)
+            is_held = wide is I32 and other.is_integer and other.holds(narrow.lowest)
+            return other if is_held and not other.is_storage else promote(wide, other)
+    if a.is_complex or b.is_complex:
+        return COMPLEX[promote(promote(a.part, F32), b.part)]
     if a.is_float or b.is_float:
         floats = [type for type in (a, b) if type.is_float]
         return max(F32, *floats, key=lambda type: type.bits)
@@ -46,8 +63,10 @@ def common_type(operands: Sequence[Scalar]) -> ScalarType:
     for operand in operands:
         if isinstance(operand, ir.Value):
             result = promote(result, operand.type)
-    if not result.is_float and any(isinstance(operand, float) for operand in operands):
-        return tracing.current().float_type
+    if result.is_whole and any(isinstance(operand, (float, complex)) for operand in operands):
+        result = tracing.current().float_type
+    if any(isinstance(operand, complex) for operand in operands):
+        return promote(result, C64)
     if result is BOOL and (integers := [x for x in operands if type(x) is int]):
         return _integer_type(integers)
     return result
@@ -60,9 +79,10 @@ def _integer_type(literals: Sequence[int]) -> ScalarType:
 
 def widened(type: ScalarType, start: Literal) -> ScalarType:
     """The type of a variable that starts as the literal `start`, then is given a `type`."""
-    if isinstance(start, bool):
+    if isinstance(start, bool) or type.is_packed:
         return type
-    if isinstance(start, float):
+    type = computed(type)
+    if isinstance(start, (float, complex)):
         return promote(type, tracing.current().float_type)
     if type.bits >= 32:
         return type
@@ -73,6 +93,14 @@ def constant(literal: Literal, type: ScalarType) -> ir.Constant:
     """A literal in a type. A float is cast; an integer has to fit."""
     if type is BOOL:
         return ir.Constant(BOOL, literal != 0)
+    if type.is_complex:
+        real, imaginary = (constant(x, type.part).array for x in (literal.real, literal.imag))
+        return ir.Constant(type, semantics.make_complex(real, imaginary))
+    if isinstance(literal, complex):
+        raise not_real(type)
+    if type.is_packed:
+        lane = constant(literal, type.part).bits
+        return ir.Constant(type, sum(lane << n * type.part.width for n in range(type.lanes)))
     if type.is_integer and isinstance(literal, int):
         if type.holds(literal):
             return ir.Constant(type, literal)
@@ -86,7 +114,11 @@ def constant(literal: Literal, type: ScalarType) -> ir.Constant:
     )
 
 
-def rounded(literal: Literal, type: ScalarType) -> ir.Constant:
+def not_real(type: ScalarType) -> CompileError:
+    return CompileError(f"{type_name(type)} cannot hold a complex number; take its .real or abs()")
+
+
+def rounded(literal: float, type: ScalarType) -> ir.Constant:
     is_machine_integer = isinstance(literal, int) and I64.lowest <= literal <= U64.highest
     with np.errstate(all="ignore"):
         exact = np.array([literal if is_machine_integer else float(literal)])

@@ -53,7 +53,7 @@ class Range(DeviceSequence):
             extremes = (
                 (bound.type.lowest, bound.type.highest)
                 if isinstance(bound, ir.Value)
-                else (int(bound) - margin, int(bound) + margin)
+                else (int(bound.real) - margin, int(bound.real) + margin)
             )
             if not all(map(index.holds, extremes)):
                 return DType.of(I64)

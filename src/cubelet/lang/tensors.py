@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 from cubelet import ir
 from cubelet.errors import CompileError
@@ -17,6 +19,29 @@ from cubelet.lang.sequences import DeviceSequence
 from cubelet.lang.values import DType, Line, Value, describe, is_run_time, resolved, unwrap
 
 MAX_LINE_WIDTH = 64
+
+
+@dataclass(frozen=True, eq=False)
+class _Point:
+    """Coordinates that add and scale as an offset does."""
+
+    coordinates: tuple[Any, ...]
+
+    def __add__(self, other: _Point) -> _Point:
+        return _Point(tuple(map(operator.add, self.coordinates, other.coordinates)))
+
+    def __mul__(self, factor: Any) -> _Point:
+        return _Point(tuple(coordinate * factor for coordinate in self.coordinates))
+
+    __rmul__ = __mul__
+
+
+class Run(NamedTuple):
+    """Neighbours in a buffer."""
+
+    offset: ir.Value
+    mask: ir.Value
+    length: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +57,8 @@ class Tensor(DeviceSequence):
     lane_stride: Any = 1
     # If set, an offset is a row-major position in this tensor, not a place in the buffer.
     base: Tensor | None = None
+    # If set too, an offset is a `_Point`, which this turns into an index of `base`.
+    layout: Const[Callable[..., Any] | None] = None
 
     @property
     def dtype(self) -> DType:
@@ -47,7 +74,43 @@ class Tensor(DeviceSequence):
 
     @property
     def T(self) -> Tensor:  # noqa: N802
-        return replace(self, shape=self.shape[::-1], strides=self.strides[::-1])
+        return self.transpose(*reversed(range(self.ndim)))
+
+    def transpose(self, *axes: int) -> Tensor:
+        if sorted(axes) != list(range(self.ndim)):
+            raise CompileError(f"{axes} is not an order of the axes of {self!r}")
+        shape, strides = (tuple(sizes[n] for n in axes) for sizes in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def reshape(self, *shape: Any) -> Tensor:
+        """The same elements in row-major order, whatever the strides."""
+        shape = tuple(
+            map(_integer, map(resolved, _as_tuple(shape[0]) if len(shape) == 1 else shape))
+        )
+        flat, differs = self.flat, math.prod(shape) != self.size
+        if not is_run_time(differs) and (
+            differs or any(isinstance(n, int) and n < 0 for n in shape)
+        ):
+            raise CompileError(
+                f"{self!r} has {self.size} elements, so it cannot take shape {shape}"
+            )
+        is_wrong = reduce(operator.or_, (extent < 0 for extent in shape), differs)
+        arithmetic.fault_if(arithmetic.truth(unwrap(is_wrong)), "reshape() changes the size")
+        strides = tuple(flat.strides[0] * step for step in row_major_strides(shape))
+        return replace(flat, shape=shape, strides=strides, is_valid=flat.is_valid & (is_wrong == 0))
+
+    def view(self, shape: Any, layout: Callable[..., Any]) -> Tensor:
+        """A tensor of that shape, whose elements are wherever `layout(*coordinates)` says.
+
+        That is a row-major position in this tensor, or a tuple that indexes it.
+        """
+        shape = tuple(_integer(resolved(extent)) for extent in _as_tuple(shape))
+        axes = range(len(shape))
+        strides = tuple(_Point(tuple(int(n == axis) for n in axes)) for axis in axes)
+        origin = _Point((0,) * len(shape))
+        return Tensor(
+            self.buffer, shape, strides, origin, True, self.line_width, None, self, layout
+        )
 
     @property
     def flat(self) -> Tensor:
@@ -56,6 +119,8 @@ class Tensor(DeviceSequence):
             return self
         if self._is_known_contiguous():
             return replace(self, shape=(self.size,), strides=(self.line_width or 1,))
+        if self.lane_stride is None:  # a layout of lines
+            return self.view(self.size, lambda position: _unravelled(position, self.shape))
         scalars = self._scalars()
         flat = Tensor(self.buffer, (scalars.size,), (1,), is_valid=self.is_valid, base=scalars)
         return flat._grouped(self.line_width) if self.line_width else flat
@@ -77,6 +142,12 @@ class Tensor(DeviceSequence):
         _require_divisible(self.shape[-1], width)
         return self._grouped(width)
 
+    def windows(self, width: int) -> Tensor:
+        """A view whose element n on the last axis is the line of `width` that starts at n."""
+        lines = replace(self, shape=(*self.shape[:-1], 0)[: self.ndim]).lines(width)
+        extent = maths.maximum(self.shape[-1] - (width - 1), 0)
+        return replace(lines, shape=(*self.shape[:-1], extent), strides=self.strides)
+
     def get(self, index: Any, default: Any = 0) -> Any:
         """The element at `index`, or `default` if that is past an edge, as any negative one is."""
         element = self._element(index, is_checked=False)
@@ -84,7 +155,7 @@ class Tensor(DeviceSequence):
 
     def prefetch(self, index: Any) -> None:
         """A hint that this element will soon be needed. It may be past an edge."""
-        offset, _ = self._element(index, is_checked=False)._runs()[0]
+        offset = self._element(index, is_checked=False)._runs()[0].offset
         tracing.emit(op.PREFETCH, offset, buffers=[self.buffer])
 
     def __getitem__(self, key: Any) -> Any:
@@ -103,9 +174,9 @@ class Tensor(DeviceSequence):
             raise CompileError(f"{value!r} does not fit an element of {self!r}; {advice}")
         lanes = value.lanes if isinstance(value, Line) else [value] * (self.line_width or 1)
         remaining = iter(lanes)
-        for offset, count in element._runs():
+        for offset, mask, count in element._runs():
             values = [next(remaining).ir for _ in range(count)]
-            tracing.emit(op.STORE, offset, element._mask(), *values, buffers=[self.buffer])
+            tracing.emit(op.STORE, offset, mask, *values, buffers=[self.buffer])
 
     def length(self) -> Any:
         if not self.shape:
@@ -149,7 +220,7 @@ class Tensor(DeviceSequence):
 
     def _is_known_contiguous(self) -> bool:
         scalars = self._scalars()
-        if any(map(is_run_time, scalars.shape + scalars.strides)):
+        if self.layout or any(map(is_run_time, scalars.shape + scalars.strides)):
             return False
         return scalars.strides == row_major_strides(scalars.shape)
 
@@ -178,7 +249,8 @@ class Tensor(DeviceSequence):
                 start = indices[-1]
                 if isinstance(start, Value):
                     start = Value.of(_as_index(start))
-            offset = offset + start * stride
+            with tracing.may_wrap():  # an index that makes it do so is out of bounds
+                offset = offset + start * stride
         is_inside = self._contains(indices, extents, is_checked)
         is_valid = self.is_valid & is_inside
         return replace(
@@ -222,34 +294,48 @@ class Tensor(DeviceSequence):
 
     def _load(self) -> Any:
         lanes: list[Value] = []
-        for offset, count in self._runs():
+        for offset, mask, count in self._runs():
             results = [self.buffer.element] * count
-            load = tracing.emit(
-                op.LOAD, offset, self._mask(), results=results, buffers=[self.buffer]
-            )
+            load = tracing.emit(op.LOAD, offset, mask, results=results, buffers=[self.buffer])
             lanes += map(Value.of, load.results)
         return Line(tuple(lanes)) if self.line_width else lanes[0]
 
-    def _mask(self) -> ir.Value:
-        return arithmetic.truth(unwrap(self.is_valid))
+    def _runs(self) -> list[Run]:
+        """Where this element's lanes lie."""
+        width, stride = self.line_width or 1, self.lane_stride
+        if self.base is None and not is_run_time(stride) and stride == 1:
+            return [Run(_as_index(self.offset), arithmetic.truth(unwrap(self.is_valid)), width)]
+        if self.base is not None and (width == 1 or stride is None):
+            return self._in_base(self.base)._runs()
+        with tracing.may_wrap():
+            offsets = [self.offset + lane * stride for lane in range(width)]
+        lanes = (replace(self, offset=at, line_width=0, lane_stride=1) for at in offsets)
+        return [run for lane in lanes for run in lane._runs()]
 
-    def _runs(self) -> list[tuple[ir.Value, int]]:
-        """Where this element's lanes lie, as (offset in the buffer, count of neighbours)."""
-        width = self.line_width or 1
-        if self.base is None and not is_run_time(self.lane_stride) and self.lane_stride == 1:
-            return [(_as_index(self.offset), width)]
-        offsets = (self.offset + lane * self.lane_stride for lane in range(width))
-        return [(_as_index(self._in_buffer(offset)), 1) for offset in offsets]
+    def _in_base(self, base: Tensor) -> Tensor:
+        if self.layout is None:
+            pairs = zip(_unravelled(self.offset, base.shape), base.strides, strict=True)
+            with tracing.may_wrap():
+                offset = sum((position * stride for position, stride in pairs), base.offset)
+            return replace(base, offset=offset, is_valid=self.is_valid)
+        with tracing.may_wrap():
+            index = self.layout(*self.offset.coordinates)
+        element = (base if isinstance(index, tuple) else base.flat)._element(
+            index, is_checked=False
+        )
+        is_stray = self.is_valid & base.is_valid & (element.is_valid == 0)
+        if tracing.current().is_checked:
+            message = f"the layout of a view gives an index that is out of bounds for {base!r}"
+            arithmetic.fault_if(arithmetic.truth(unwrap(is_stray)), message)
+        return replace(element, is_valid=self.is_valid & element.is_valid)
 
-    def _in_buffer(self, offset: Any) -> Any:
-        if self.base is None:
-            return offset
-        position, offset = offset, self.base.offset
-        for axis in reversed(range(self.base.ndim)):
-            extent = maths.maximum(self.base.shape[axis], 1)
-            position, coordinate = divmod(position, extent) if axis else (0, position)
-            offset = offset + coordinate * self.base.strides[axis]
-        return self.base._in_buffer(offset)
+
+def _unravelled(position: Any, shape: tuple[Any, ...]) -> tuple[Any, ...]:
+    coordinates = []
+    for extent in reversed(shape[1:]):
+        position, coordinate = divmod(position, maths.maximum(extent, 1))
+        coordinates.append(coordinate)
+    return (position, *reversed(coordinates))[: len(shape)]
 
 
 def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -272,7 +358,7 @@ def _as_index(value: Any) -> ir.Value:
 def _integer(entry: Any) -> Any:
     if isinstance(entry, Value):
         if entry.dtype.is_integer:
-            return entry
+            return DType.of(promotion.computed(entry.ir.type))(entry)
     elif hasattr(entry, "__index__") and not isinstance(entry, (bool, Line)):
         return entry.__index__()
     raise CompileError(f"a tensor index is an integer or a slice, not {describe(entry)}")

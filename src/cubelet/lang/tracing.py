@@ -35,6 +35,8 @@ class Trace:
     cluster_dim: int = 1
     # Under `kernel.over`, how many units run along each axis.
     extents: tuple[ir.Value, ...] | None = None
+    is_checked: bool = True
+    tables: dict[Any, Any] = field(default_factory=dict)  # by their contents
     divisibilities: list[Divisibility] = field(default_factory=list)
     # The front end supplies these: one compiles a marked function's body in place, and the other
     # says whether every unit is sure to reach the current statement.
@@ -80,3 +82,14 @@ def require_cubes(what: str) -> None:
             f"{what} needs units that work together, but kernel.over() launches independent ones; "
             "launch with kernel[cube_count, cube_dim]"
         )
+
+
+@contextmanager
+def may_wrap() -> Iterator[None]:
+    """Index arithmetic of the language's own, whose overflow is no bug of the user's."""
+    region = current().builder.region
+    start = len(region)
+    yield
+    for op in ir.walk(region[start:]):
+        if op.opcode.evaluate:
+            op.attributes["may_wrap"] = True

@@ -27,7 +27,7 @@ UFUNCS: dict[str, Callable[..., Any]] = {
     "left_shift": operator.lshift, "right_shift": operator.rshift, "invert": operator.invert,
     "less": operator.lt, "less_equal": operator.le, "greater": operator.gt, "divmod": divmod,
     "greater_equal": operator.ge, "equal": operator.eq, "not_equal": operator.ne,
-    "negative": operator.neg, "absolute": abs,
+    "negative": operator.neg, "absolute": abs, "conjugate": lambda x: x.conjugate(),
 }  # fmt: skip
 
 
@@ -78,9 +78,22 @@ class Operand:
     __eq__ = _forward(operator.eq, partial(arithmetic.compare, op.EQ))
     __ne__ = _forward(operator.ne, partial(arithmetic.compare, op.NE))
     __neg__ = _unary(operator.neg, partial(arithmetic.on_numbers, op.NEG))
-    __abs__ = _unary(operator.abs, partial(arithmetic.on_numbers, op.ABS))
+    __abs__ = _unary(operator.abs, arithmetic.absolute)
     __invert__ = _unary(operator.invert, partial(arithmetic.on_bits, op.NOT))
     __pos__ = _unary(operator.pos, lambda value: value)
+
+    @property
+    def real(self) -> Any:
+        return lanewise(lambda x: arithmetic.parts(arithmetic.typed(x))[0], self)
+
+    @property
+    def imag(self) -> Any:
+        return lanewise(lambda x: arithmetic.parts(arithmetic.typed(x))[1], self)
+
+    def conjugate(self) -> Any:
+        value = resolved(self)
+        is_complex = isinstance(value, (Value, Line)) and value.dtype.is_complex
+        return value.dtype(value.real, -value.imag) if is_complex else value
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """Gives `np.sqrt(value)` and `np.float32(2) * value` Cubelet's meaning."""
@@ -113,6 +126,7 @@ class Operand:
         def on_device(value: ir.Value) -> ir.Value:
             if value.type.is_integer:
                 return value
+            value = arithmetic.cast(value, promotion.computed(value.type))
             if rounding and value.type.is_float:
                 value = arithmetic.compute(rounding, value)
             is_wide = value.type is types.F64
@@ -147,6 +161,9 @@ class Operand:
     def __float__(self) -> float:
         return float(self.known("use Cubelet's maths and casts, such as cl.sqrt and cl.f32"))
 
+    def __complex__(self) -> complex:
+        return complex(self.known("build one with cl.c64(real, imaginary)"))
+
     def __hash__(self) -> int:
         return hash(self.known("a run-time value cannot be a key"))
 
@@ -166,6 +183,17 @@ class Value(Operand):
     @property
     def dtype(self) -> DType:
         return DType.of(self.ir.type)
+
+    def __getitem__(self, lane: Any) -> Any:
+        """A lane of a packed value."""
+        if not self.ir.type.is_packed:
+            raise CompileError(f"{self!r} is one number, so it has no items")
+        return DType.of(self.ir.type.part)(self)[lane]
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.ir.type.is_packed:
+            raise TypeError(f"{self!r} is not iterable")
+        return iter(list(self[:]))
 
     def __repr__(self) -> str:
         if isinstance(self.ir, ir.Constant):
@@ -192,6 +220,8 @@ class Line(Operand):
     def __getitem__(self, lane: Any) -> Any:
         if isinstance(lane, slice):
             return line(*self.lanes[lane])
+        if isinstance(unwrap(lane), int):
+            return self.lanes[self._choose(lane).index(True)]
         result: Any = 0
         for is_chosen, value in zip(self._choose(lane), self.lanes, strict=True):
             result = lanewise(arithmetic.select, is_chosen, value, result)
@@ -207,7 +237,7 @@ class Line(Operand):
             if not -len(self) <= position < len(self):
                 raise CompileError(f"lane {position} is outside a line of {len(self)}")
             return [number == position % len(self) for number in range(len(self))]
-        if isinstance(position, float) or not position.type.is_integer:
+        if not isinstance(position, ir.Value) or not position.type.is_integer:
             raise CompileError(f"a lane is an integer, not {lane!r}")
         is_stray = unwrap((lane < 0) | (lane >= len(self)))
         message = f" is out of bounds for a line of shape ({len(self)},)"
@@ -275,15 +305,30 @@ class DType(type):
 
     @property
     def bits(cls) -> int:
-        return cls.element.bits
+        """Those that the value needs, which for some types is less than its bytes have."""
+        return cls.element.width
 
     @property
     def itemsize(cls) -> int:
         return cls.element.bytes
 
     @property
+    def lanes(cls) -> int:
+        """More than 1 for a packed type."""
+        return cls.element.lanes
+
+    @property
+    def part(cls) -> DType:
+        """The type of a complex number's halves, or of a packed type's lanes."""
+        return DType.of(cls.element.part)
+
+    @property
     def is_float(cls) -> bool:
         return cls.element.is_float
+
+    @property
+    def is_complex(cls) -> bool:
+        return cls.element.is_complex
 
     @property
     def is_integer(cls) -> bool:
@@ -292,24 +337,57 @@ class DType(type):
     @property
     def is_signed(cls) -> bool:
         """Whether the type holds negative numbers."""
-        return cls.element.is_signed or cls.is_float
+        return bool(cls.min < 0)
 
     @property
     def max(cls) -> Any:
         """The greatest finite value, as a Python number."""
-        return cls.element.largest if cls.is_float else cls.element.highest
+        part = cls.element.part
+        return part.largest if part.is_float else part.highest
 
     @property
     def min(cls) -> Any:
         """The least finite value, as a Python number."""
-        return -cls.element.largest if cls.is_float else cls.element.lowest
+        part = cls.element.part
+        return part.least if part.is_float else part.lowest
+
+    @property
+    def eps(cls) -> float:
+        """The distance from 1 to the next value."""
+        return 2.0 ** (1 - cls._float.precision)
+
+    @property
+    def smallest_normal(cls) -> float:
+        return cls._float.least if cls.min > 0 else 2.0 ** (1 - cls._float.bias)
+
+    @property
+    def smallest_subnormal(cls) -> float:
+        return cls.smallest_normal * cls.eps
+
+    @property
+    def _float(cls) -> ir.ScalarType:
+        if not cls.element.part.is_float:
+            raise AttributeError(f"{cls!r} is not a float type")
+        return cls.element.part
 
     @property
     def numpy(cls) -> np.dtype[Any]:
+        """A packed type is bytes there, tf32 is float32, and b1 is bool."""
         return cls.element.numpy
 
-    def __call__(cls, value: Any = 0) -> Any:
-        return lanewise(partial(arithmetic.cast, type=cls.element), value)
+    def __call__(cls, value: Any = 0, imaginary: Any = None) -> Any:
+        """A packed value stands for a line of its lanes, and a line packs in groups."""
+        element = cls.element
+        if imaginary is not None:
+            if not element.is_complex:
+                raise CompileError(f"{cls!r} takes one value")
+            combine = partial(arithmetic.compute, op.COMPLEX, type=element)
+            return lanewise(combine, cls.part(value), cls.part(imaginary))
+        if isinstance(value, (Value, Line)) and value.dtype.lanes > 1 and value.dtype is not cls:
+            value = regrouped(value, value.dtype.element.part)
+        if element.is_packed and isinstance(value, Line) and value.dtype is not cls:
+            return regrouped(cls.part(value), element)
+        return lanewise(partial(arithmetic.cast, type=element), value)
 
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, Value) and instance.dtype is cls
@@ -325,7 +403,7 @@ def resolved(value: Any) -> Any:
 def is_numeric(value: object) -> bool:
     if isinstance(value, np.generic):
         return value.dtype.name in types.BY_NUMPY_NAME
-    return isinstance(value, (Operand, int, float))
+    return isinstance(value, (Operand, int, float, complex))
 
 
 def is_run_time(value: object) -> bool:
@@ -343,7 +421,7 @@ def unwrap(value: Any) -> Scalar:
         raise CompileError(f"expected a scalar, got {describe(value)}")
     if isinstance(value, np.generic):
         return ir.Constant(types.BY_NUMPY_NAME[value.dtype.name], np.asarray(value))
-    if isinstance(value, bool):
+    if isinstance(value, (bool, complex)):
         return value
     return int(value) if isinstance(value, int) else float(value)
 
@@ -366,9 +444,25 @@ def lanewise(function: Callable[..., ir.Value], *operands: Any) -> Any:
     return Line(tuple(lanewise(function, *lane) for lane in zip(*columns, strict=True)))
 
 
+def regrouped(value: Value | Line, to: ir.ScalarType) -> Any:
+    """The same bits in lanes of another width, the first lowest. One lane alone is a scalar."""
+    lanes = [lane.ir for lane in value.lanes] if isinstance(value, Line) else [value.ir]
+    source = lanes[0].type
+    if to.width < source.width:
+        lanes = [part for lane in lanes for part in arithmetic.unpack(lane, to)]
+    else:
+        count = to.width // source.width
+        if len(lanes) % count:
+            raise CompileError(f"{to} holds {count} of {source}, so it cannot take {value!r}")
+        lanes = [
+            arithmetic.pack(lanes[n : n + count], to, source) for n in range(0, len(lanes), count)
+        ]
+    return Line(tuple(map(Value.of, lanes))) if len(lanes) > 1 else Value.of(lanes[0])
+
+
 def as_accumulator(held: Any, other: Any) -> Any:
     """A variable's literal, typed so that adding `other` to it keeps at least 32 bits."""
-    if type(held) in (int, float) and isinstance(other, (Value, Line)):
+    if type(held) in (int, float, complex) and isinstance(other, (Value, Line)):
         wide = promotion.widened(other.dtype.element, held)
         return held if wide is other.dtype.element else DType.of(wide)(held)
     return held

@@ -1,10 +1,15 @@
 """Analyses and rewrites of the IR, one to a file, and the order in which they run."""
 
+from collections.abc import Callable
+
 from cubelet import ir
 from cubelet.passes.alignment import annotate_alignment
-from cubelet.passes.bounds import lower_bounds_checks
+from cubelet.passes.bounds import lower_bounds_checks, merge_reports
+from cubelet.passes.complex_pairs import split_complex_numbers
 from cubelet.passes.dead_code import remove_dead_code
 from cubelet.passes.displacements import split_displacements
+from cubelet.passes.emulate import emulate_atomics, emulate_copies
+from cubelet.passes.hoisting import hoist_invariants, hoist_redundancies
 from cubelet.passes.legalise import legalise
 from cubelet.passes.memory_layout import lay_out_memory
 from cubelet.passes.ranges import decide_comparisons
@@ -13,16 +18,27 @@ from cubelet.passes.uniformity import check_barriers
 
 _LOWERING = (
     simplify,
+    hoist_redundancies,
+    simplify,
     remove_dead_code,
     lower_bounds_checks,
+    emulate_atomics,
     legalise,
+    split_complex_numbers,
     simplify,
     decide_comparisons,
     simplify,
+    merge_reports,
     annotate_alignment,
+    emulate_copies,
     split_displacements,
+    hoist_invariants,
     simplify,
     remove_dead_code,
+)
+_OPTIMISATIONS = (
+    *(simplify, remove_dead_code, decide_comparisons, split_displacements),
+    *(hoist_redundancies, hoist_invariants),
 )
 
 
@@ -33,8 +49,13 @@ def check(kernel: ir.Kernel) -> None:
     lay_out_memory(kernel)
 
 
-def lower(kernel: ir.Kernel) -> None:
+def lower(
+    kernel: ir.Kernel, optimises: bool = True, after_each: Callable[[str], None] | None = None
+) -> None:
     """Rewrites the front end's IR, in place, into what the kernel's target can run."""
     for run in _LOWERING:
-        run(kernel)
+        if optimises or run not in _OPTIMISATIONS:
+            run(kernel)
+            if after_each:
+                after_each(run.__name__)
     ir.verify(kernel)

@@ -16,12 +16,17 @@ def annotate_alignment(kernel: ir.Kernel) -> None:
     factors = Factors(kernel) if wide else None
     for op in wide:
         assert factors is not None
-        offset_bytes = factors.of(op.operands[0]) * op.buffer.element.bytes
-        op.attributes["alignment"] = math.gcd(offset_bytes, op.buffer.alignment)
+        places = zip(op.buffers, op.operands[::2], strict=False)
+        op.attributes["alignment"] = min(
+            math.gcd(factors.of(offset) * buffer.element.bytes, buffer.alignment)
+            for buffer, offset in places
+        )
 
 
 def is_wide_access(op: ir.Op) -> bool:
-    return op.opcode in (opcodes.LOAD, opcodes.STORE) and len(op.operands) + len(op.results) > 3
+    if op.opcode not in (opcodes.LOAD, opcodes.STORE):
+        return op.opcode is opcodes.COPY
+    return len(op.operands) + len(op.results) > 3 or op.buffer.element.is_complex
 
 
 class Factors:

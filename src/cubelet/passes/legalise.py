@@ -1,16 +1,24 @@
 """Rewrites the operations that a target lacks into those it has, mostly by inlining polyfills."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from cubelet import frontend, ir
+from cubelet import ir
 from cubelet.ir import Feature, opcodes
-from cubelet.ir.types import BF16, F16, F32, F64
-from cubelet.lang.functions import func
-from cubelet.lang.tracing import Trace
+from cubelet.ir.cloning import Cloner
+from cubelet.ir.types import BF16, F16, F32, F64, TF32
 from cubelet.lang.values import DType, Value
-from cubelet.passes.rewriting import rewrite
-from cubelet.polyfills import exponentials, floats, integers, logarithms, trigonometry
+from cubelet.passes.rewriting import inline, rewrite
+from cubelet.polyfills import (
+    complex_numbers,
+    exponentials,
+    floats,
+    integers,
+    logarithms,
+    narrow_floats,
+    trigonometry,
+)
 
 _INTEGER_POLYFILLS = {
     opcodes.FLOOR_DIV: integers.floor_div,
@@ -30,7 +38,12 @@ _MATHS_POLYFILLS = {
     )
     for opcode in map(vars(opcodes).__getitem__, provided.split())
 }
-_MOVES_BITS = (opcodes.SELECT, opcodes.BITCAST)
+_NARROW_POLYFILLS = {
+    opcodes.POPCOUNT: integers.narrow_popcount,
+    opcodes.LEADING_ZEROS: integers.narrow_leading_zeros,
+    opcodes.REVERSE_BITS: integers.narrow_reverse_bits,
+}
+_MOVES_BITS = (opcodes.SELECT, opcodes.BITCAST, opcodes.COMPLEX, opcodes.REAL, opcodes.IMAG)
 _HALVES = (F16, BF16)
 
 
@@ -52,6 +65,8 @@ class _Legaliser:
 
     def arithmetic(self) -> ir.Value | None:
         opcode, type = self.op.opcode, self.op.operands[0].type
+        if type.is_complex:
+            return self.inline(vars(complex_numbers)[opcode.name])
         if type in _HALVES:  # f32 has over twice the precision, so rounding twice does no harm
             widened = (self.builder.cast(operand, F32) for operand in self.op.operands)
             return self.builder.compute(opcode, *widened)
@@ -59,8 +74,8 @@ class _Legaliser:
             return self.inline(_INTEGER_POLYFILLS[opcode])
         if opcode in _MATHS_POLYFILLS and not self.supports(Feature.MATHS_LIBRARY):
             return self.inline(_MATHS_POLYFILLS[opcode])
-        if opcode is opcodes.POPCOUNT and type.bits < 32:
-            return self.inline(integers.narrow_popcount)
+        if opcode in _NARROW_POLYFILLS and type.bits < 32:
+            return self.inline(_NARROW_POLYFILLS[opcode])
         has_extremes = type is F32 and self.supports(Feature.NAN_EXTREMES)
         if opcode in _EXTREMES and type.is_float and not has_extremes:
             return self.inline(_EXTREMES[opcode])
@@ -68,29 +83,58 @@ class _Legaliser:
 
     def cast(self) -> ir.Value | None:
         (value,), to = self.op.operands, self.op.result.type
-        source = value.type
-        if (source, to) == (BF16, F32):
-            return self.inline(floats.bf16_to_f32)
-        if (source, to) == (F32, BF16):
-            return None if self.supports(Feature.BF16_CASTS) else self.inline(floats.f32_to_bf16)
-        if F32 not in (source, to) and (source in _HALVES or to in _HALVES):
-            # An integer that f32 must round is far past the range of f16.
-            rounds_twice = source is F64 or (to is BF16 and source.bits > 16)
-            if rounds_twice:
-                return self.inline(floats.round_by_way_of_f32, DType.of(to))
+        source, has_native = value.type, self.kernel.target.has_native
+        if _is_narrow_float(source):
+            if to is not F32:
+                return self.builder.cast(value, F32)
+            return (
+                None
+                if has_native(source) and source is not TF32
+                else self.inline(narrow_floats.widen)
+            )
+        if source.is_storage:
+            return self.inline(integers.from_part_of_a_byte)
+        if _is_narrow_float(to):
+            if source is F32:
+                return None if has_native(to) else self.inline(narrow_floats.narrow, DType.of(to))
+            # An integer that f32 must round is far past the range of a type with few exponents.
+            if source is F64 or (to.exponent_bits == 8 and source.bits > 16):
+                return self.inline(narrow_floats.round_by_way_of_f32, DType.of(to))
             return self.builder.cast(value, F32)
+        if to.is_storage:
+            return self.inline(integers.to_part_of_a_byte, DType.of(to))
         if source.is_float and to.is_integer:
             return self.inline(floats.saturate, DType.of(to))
         return None
 
     def inline(self, polyfill: Callable[..., Any], *options: Any) -> ir.Value:
-        trace = Trace(self.kernel.target, self.builder, self.kernel.index_type)
-        arguments = [polyfill, *map(Value.of, self.op.operands), *options]
-        result: Value = frontend.compile_call(trace, _call, arguments, {})
-        return result.ir
+        """A copy of the polyfill's code, which is compiled once for each kind of operands."""
+        kinds = tuple(x if isinstance(x, ir.Constant) else x.type for x in self.op.operands)
+        inputs, region, result = _template(
+            polyfill, self.kernel.target, self.kernel.index_type, kinds, options
+        )
+        cloner = Cloner()
+        cloner.values |= zip(inputs, self.op.operands, strict=True)
+        self.builder.region += cloner.region(region)
+        for op in ir.walk(self.builder.region):  # profilers should blame the line that asked
+            op.location = self.op.location
+        return cloner.values.get(result, result)
 
 
-@func
-def _call(polyfill: Callable[..., Any], *arguments: Any) -> Any:
-    """Most polyfills do not branch, so Python itself runs them, which is quicker."""
-    return polyfill(*arguments)
+@functools.lru_cache(maxsize=1024)
+def _template(
+    polyfill: Callable[..., Any],
+    target: ir.Target,
+    index_type: ir.ScalarType,
+    kinds: Any,
+    options: Any,
+) -> tuple[list[ir.Value], ir.Region, ir.Value]:
+    inputs = [kind if isinstance(kind, ir.Constant) else ir.Value(kind) for kind in kinds]
+    builder = ir.Builder([])
+    kernel = ir.Kernel(polyfill.__name__, target, index_type, 1)
+    result = inline(kernel, builder, polyfill, *map(Value.of, inputs), *options)
+    return inputs, builder.region, result.ir
+
+
+def _is_narrow_float(type: ir.ScalarType) -> bool:
+    return type.is_float and type.precision < F32.precision

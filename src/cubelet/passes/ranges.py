@@ -7,6 +7,7 @@ may overflow gets its type's whole range, so no check is ever removed on trust.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from cubelet import ir
@@ -46,7 +47,7 @@ def decide_comparisons(kernel: ir.Kernel) -> None:
 def analyse(kernel: ir.Kernel) -> dict[ir.Value, Interval]:
     """The interval of each integer and bool, where it is defined."""
     analysis = _Analysis(kernel)
-    analysis.region(kernel.body, _Facts({}, set()))
+    analysis.region(kernel.body, _Facts())
     return analysis.intervals
 
 
@@ -54,14 +55,30 @@ def _whole(type: ir.ScalarType) -> Interval:
     return Interval(type.lowest, type.highest)
 
 
-class _Facts(NamedTuple):
-    """What the branches taken so far imply."""
+class _Facts:
+    """What the branches taken so far imply. A copy for each branch would take quadratic time."""
 
-    narrowed: dict[ir.Value, Interval]
-    less: set[tuple[ir.Value, ir.Value]]
+    def __init__(self) -> None:
+        self.narrowed: dict[ir.Value, Interval] = {}
+        self.less: dict[tuple[ir.Value, ir.Value], None] = {}  # in order of discovery
+        self._replaced: list[tuple[ir.Value, Interval | None]] = []
 
-    def copy(self) -> _Facts:
-        return _Facts(dict(self.narrowed), set(self.less))
+    def narrow(self, value: ir.Value, interval: Interval) -> None:
+        self._replaced.append((value, self.narrowed.get(value)))
+        self.narrowed[value] = interval
+
+    @contextmanager
+    def forgotten_after(self) -> Iterator[None]:
+        replaced_count, less_count = len(self._replaced), len(self.less)
+        yield
+        while len(self.less) > less_count:
+            self.less.popitem()
+        while len(self._replaced) > replaced_count:
+            value, interval = self._replaced.pop()
+            if interval is None:
+                del self.narrowed[value]
+            else:
+                self.narrowed[value] = interval
 
 
 class _Analysis:
@@ -75,7 +92,7 @@ class _Analysis:
         self.limit = INDEX32_LIMIT if kernel.index_type.bits == 32 else 2**62
 
     def of(self, value: ir.Value, facts: _Facts) -> Interval:
-        if value.type.is_float:
+        if not value.type.is_whole:
             return _EITHER  # never looked at
         if isinstance(value, ir.Constant):
             return Interval(int(value.number), int(value.number))
@@ -91,7 +108,7 @@ class _Analysis:
                 self.jump(op, op.target, facts)
             elif op.regions:
                 self.construct(op, facts)
-            elif op.opcode.is_pure and not op.result.type.is_float:
+            elif op.opcode.is_pure and op.result.type.is_whole:
                 whole = _whole(op.result.type)
                 interval = self.transfer(op, facts)
                 fits = interval is not None and whole.contains(interval)
@@ -119,10 +136,10 @@ class _Analysis:
                 self.arriving.pop(value, None)
             for number, region in enumerate(op.regions):
                 self.current_region[op] = number
-                inner = facts.copy()
-                if op.opcode is opcodes.IF:
-                    self.assume(op.operands[0], number == 0, inner)
-                self.region(region, inner)
+                with facts.forgotten_after():
+                    if op.opcode is opcodes.IF:
+                        self.assume(op.operands[0], number == 0, facts)
+                    self.region(region, facts)
             wrong = [
                 p
                 for p in op.params
@@ -138,7 +155,7 @@ class _Analysis:
 
     def guess(self, loop: ir.Op, param: ir.Value, start: Interval, facts: _Facts) -> Interval:
         """The range of a counter that steps towards a bound. One walk of the body confirms it."""
-        if param.type.is_float:
+        if not param.type.is_whole:
             return _EITHER
         (body,) = loop.regions
         steps = (op for op in body if op.opcode is opcodes.ADD and op.operands[0] is param)
@@ -162,9 +179,9 @@ class _Analysis:
         return _whole(param.type)
 
     def assume(self, condition: ir.Value, holds: bool, facts: _Facts) -> None:
-        facts.narrowed[condition] = _TRUE if holds else _FALSE
+        facts.narrow(condition, _TRUE if holds else _FALSE)
         op = condition.op
-        if op is None or not op.opcode.is_pure or op.operands[-1].type.is_float:
+        if op is None or not op.opcode.is_pure or not op.operands[-1].type.is_whole:
             return
         if op.opcode is opcodes.NOT:
             self.assume(op.operands[0], not holds, facts)
@@ -176,10 +193,10 @@ class _Analysis:
             gap = int((op.opcode is opcodes.LT) == holds)
             left, right = self.of(a, facts), self.of(b, facts)
             if left.low + gap <= right.high:  # else this path is never taken
-                facts.narrowed[a] = Interval(left.low, min(left.high, right.high - gap))
-                facts.narrowed[b] = Interval(max(right.low, left.low + gap), right.high)
+                facts.narrow(a, Interval(left.low, min(left.high, right.high - gap)))
+                facts.narrow(b, Interval(max(right.low, left.low + gap), right.high))
             if gap:
-                facts.less.update((self.source(a), bound) for bound in self.upper_bounds(b))
+                facts.less |= {(self.source(a), bound): None for bound in self.upper_bounds(b)}
 
     def upper_bounds(self, value: ir.Value) -> Iterator[ir.Value]:
         value = self.source(value)
@@ -195,7 +212,7 @@ class _Analysis:
         if op.opcode in (opcodes.CUBE_POS, opcodes.CUBE_COUNT):
             most = min((self.limit - 1) // self.kernel.cube_dim, 2**31 - 1)
             return Interval(0, most - 1) if op.opcode is opcodes.CUBE_POS else Interval(1, most)
-        if any(operand.type.is_float for operand in op.operands):
+        if not all(operand.type.is_whole for operand in op.operands):
             return None
         operands = [self.of(operand, facts) for operand in op.operands]
         if op.opcode is opcodes.CAST:

@@ -1,9 +1,11 @@
 """Replaces operations one at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from cubelet import ir
+from cubelet import frontend, ir
+from cubelet.lang.functions import func
+from cubelet.lang.tracing import Trace
 
 # Builds a replacement and returns its results, or returns None to keep the operation.
 Rule: TypeAlias = Callable[[ir.Op, ir.Builder], Sequence[ir.Value] | None]
@@ -33,3 +35,18 @@ def rewrite(kernel: ir.Kernel, rule: Rule) -> None:
         visit(ops, region)
 
     visit_in_place(kernel.body)
+
+
+def inline(kernel: ir.Kernel, builder: ir.Builder, polyfill: Callable[..., Any], *args: Any) -> Any:
+    """Builds the code of a call to a function that is written in Cubelet."""
+    trace, start = Trace(kernel.target, builder, kernel.index_type), len(builder.region)
+    result = frontend.compile_call(trace, _call, [polyfill, *args], {})
+    for op in ir.walk(builder.region[start:]):  # profilers should blame the line that asked for it
+        op.location = builder.locate() or op.location
+    return result
+
+
+@func
+def _call(polyfill: Callable[..., Any], *arguments: Any) -> Any:
+    """Most polyfills do not branch, so Python itself runs them, which is quicker."""
+    return polyfill(*arguments)

@@ -1,7 +1,7 @@
 """Constant folding, value numbering and the removal of needless control flow, in one walk."""
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from cubelet import ir
 from cubelet.ir import opcodes
@@ -44,7 +44,7 @@ class _Simplifier:
             return self.construct(op, output)
         if op.opcode.is_pure or op.opcode is opcodes.CHECK_BOUNDS:
             known = fold(op.opcode, op.operands, op.result.type)
-            known = known or self.available.setdefault(_key(op), op.result)
+            known = known or self.available.setdefault(value_key(op, op.operands), op.result)
             if known is not op.result:
                 self.replacements[op.result] = known
                 return True
@@ -87,8 +87,9 @@ def is_cheap(ops: list[ir.Op]) -> bool:
     return len(ops) <= _SPECULATION_LIMIT and all(op.opcode in _CHEAP for op in ops)
 
 
-def _key(op: ir.Op) -> Hashable:
-    operands = frozenset(op.operands) if op.opcode.commutes else tuple(op.operands)
+def value_key(op: ir.Op, operands: Sequence[Hashable]) -> Hashable:
+    """Equal for operations that give the same."""
     # A bounds check repeats an earlier one whatever its message: only the first fault is raised.
-    attributes = tuple(op.attributes.items()) if op.opcode.is_pure else ()
-    return op.opcode, operands, op.result.type, op.buffers, attributes
+    attributes = [item for item in op.attributes.items() if item[0] not in ("site", "may_wrap")]
+    inputs = frozenset(operands) if op.opcode.commutes else tuple(operands)
+    return op.opcode, inputs, op.result.type, op.buffers, *attributes

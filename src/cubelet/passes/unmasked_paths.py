@@ -10,11 +10,11 @@ from cubelet.ir import opcodes
 from cubelet.ir.cloning import Cloner
 from cubelet.ir.types import BOOL
 from cubelet.passes.dead_code import remove_dead_code
+from cubelet.passes.hoisting import can_speculate
 from cubelet.passes.lane_strides import LaneStrides
 from cubelet.passes.simplify import simplify
 
 _LARGEST_COPY = 2000  # operations
-_TRAPPING = (opcodes.QUOTIENT, opcodes.REMAINDER)
 
 
 def add_unmasked_paths(kernel: ir.Kernel, lockstep_dim: int) -> None:
@@ -44,8 +44,7 @@ class _Guess:
         self._late: set[ir.Value] = set()
         self.outcomes: dict[ir.Op, bool] = {}
         for op in ops:
-            may_trap = op.opcode in _TRAPPING and not isinstance(op.operands[1], ir.Constant)
-            if not op.opcode.is_pure or may_trap or not self._late.isdisjoint(op.operands):
+            if not can_speculate(op) or not self._late.isdisjoint(op.operands):
                 self._late.update(op.results)
             elif (outcome := self._likely(op)) is not None:
                 self.outcomes[op] = outcome

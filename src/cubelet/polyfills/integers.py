@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from cubelet.lang.dtypes import i64, u32, u64
-from cubelet.lang.maths import popcount, select
-from cubelet.lang.values import is_run_time
+from cubelet.lang import bits
+from cubelet.lang.dtypes import i8, i64, u8, u32, u64
+from cubelet.lang.maths import bitcast, clip, select
+from cubelet.lang.values import DType, is_run_time
 from cubelet.polyfills import machine
 
 
@@ -59,4 +60,23 @@ def mul_hi(a: Any, b: Any) -> Any:
 
 
 def narrow_popcount(value: Any) -> Any:
-    return value.dtype(popcount(u32(value) % 2**value.dtype.bits))
+    return value.dtype(bits.popcount(u32(value) % 2**value.dtype.bits))
+
+
+def narrow_leading_zeros(value: Any) -> Any:
+    width = value.dtype.bits
+    return value.dtype(bits.leading_zeros(u32(value) % 2**width) - (32 - width))
+
+
+def narrow_reverse_bits(value: Any) -> Any:
+    return value.dtype(bits.reverse_bits(u32(value)) >> 32 - value.dtype.bits)
+
+
+def from_part_of_a_byte(value: Any) -> Any:
+    spare = 8 - value.dtype.bits
+    return bitcast(value, i8 if value.dtype.is_signed else u8) << spare >> spare
+
+
+def to_part_of_a_byte(value: Any, dtype: DType) -> Any:
+    byte = u8(clip(i8(value), dtype.min, dtype.max) if value.dtype.is_float else value)
+    return bitcast(byte % 2**dtype.bits, dtype)

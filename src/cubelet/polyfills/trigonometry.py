@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from cubelet.lang.bits import mul_hi
 from cubelet.lang.dtypes import i32, u32
 from cubelet.lang.functions import func
-from cubelet.lang.maths import copysign, mul_hi, rint, select, sqrt
+from cubelet.lang.maths import copysign, rint, select, sqrt
 from cubelet.lang.memory import table
 from cubelet.polyfills import coefficients, machine
 from cubelet.polyfills.precision import (

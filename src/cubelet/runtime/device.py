@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from cubelet import ir
+from cubelet.ir import Kernel, to_graphviz, to_text
 from cubelet.runtime.memory import Allocation, allocate_on_host
 
 Dim3: TypeAlias = tuple[int, int, int]
@@ -27,6 +28,11 @@ class Compiled:
     ir: str
     source: str
     binary: bytes
+    graphviz: str  # the control flow of `ir`
+
+    @classmethod
+    def of(cls, kernel: Kernel, source: str, binary: bytes) -> Compiled:
+        return cls(to_text(kernel), source, binary, to_graphviz(kernel))
 
 
 class Program(ABC):

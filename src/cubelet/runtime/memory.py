@@ -53,7 +53,7 @@ class View(NamedTuple):
         interface = {
             "version": 3,
             "data": (self.address or ALLOCATION_ALIGNMENT, False),  # an empty tensor may be at 0
-            "typestr": f"<u{size}",
+            "typestr": f"<u{size}" if size < 16 else "<c16",
             "shape": self.shape,
             "strides": tuple(stride * size for stride in self.strides),
         }

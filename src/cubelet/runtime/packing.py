@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 
 from cubelet import ir
-from cubelet.ir.types import BOOL, F32, F64
+from cubelet.ir.types import BOOL, F32, F64, I4
 from cubelet.lang.promotion import rounded
 from cubelet.runtime.device import Converter
 
@@ -17,12 +17,17 @@ def code(param: ir.Param | ir.Buffer) -> str:
     if isinstance(param, ir.Buffer):
         return "Q"
     type = param.type
-    integer = _INTEGER_CODES[type.bits] if type.is_signed else _INTEGER_CODES[type.bits].upper()
+    is_signed = type.is_signed and not type.is_storage
+    integer = _INTEGER_CODES[type.bits] if is_signed else _INTEGER_CODES[type.bits].upper()
     return {F32: "f", F64: "d", BOOL: "?"}.get(type, integer)
 
 
 def converter(param: ir.Param | ir.Buffer) -> Converter | None:
-    if isinstance(param, ir.Buffer) or not param.type.is_float or param.type is F64:
+    if isinstance(param, ir.Buffer) or param.type is F64:
+        return None
+    if param.type is I4:
+        return lambda number: number % 16
+    if not param.type.is_float:
         return None
     if param.type is F32:  # `struct` refuses what overflows, where a cast gives infinity
         return lambda number: ctypes.c_float(number).value

@@ -60,13 +60,13 @@ def drain(words: Array, cursors: Sequence[int], known: Sequence[Origin]) -> Kern
     first_fault, prints = next(faults, None), list(lines)
     for log, cursor in zip(LOGS.values(), cursors, strict=True):
         words[log.start :][: min(cursor, log.capacity)] = 0
-    sys.stdout.write("".join(origin.site.render(values) for origin, values in prints))
+    sys.stdout.write("".join(origin.site.render(values, None)[0] for origin, values in prints))
     if cursors[1] > LOGS["print"].capacity:
         print("cubelet: kernels printed more than the log holds; the rest is lost", file=sys.stderr)
     if first_fault is None:
         return None
     origin, values = first_fault
-    return fault(origin.kernel, origin.site.render(values), origin.location)
+    return fault(origin.kernel, *origin.site.render(values, origin.location))
 
 
 def _read(log: Array, known: Sequence[Origin]) -> Iterator[tuple[Origin, list[Any]]]:

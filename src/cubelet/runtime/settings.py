@@ -26,6 +26,10 @@ class _Kind(NamedTuple):
 _TEXT = _Kind("text", lambda value: isinstance(value, str), str)
 _FOLDER = _Kind("the path of a folder", lambda value: isinstance(value, (str, Path)), str)
 _COUNT = _Kind("a whole number, 0 or more", lambda value: type(value) is int and value >= 0, int)
+_SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+_SWITCH = _Kind(
+    "true or false", lambda x: type(x) is bool, lambda text: _SWITCH_WORDS[text.lower()]
+)
 
 
 def _setting(default: Any, kind: _Kind) -> Any:
@@ -36,6 +40,8 @@ def _setting(default: Any, kind: _Kind) -> Any:
 class Settings:
     device: str = _setting("cpu", _TEXT)  # where host arrays run
     cpu_threads: int = _setting(0, _COUNT)  # 0 is all that the affinity mask allows
+    optimise: bool = _setting(True, _SWITCH)
+    dump_dir: Path | None = _setting(None, _FOLDER)  # for the IR after each pass
     cache_dir: Path | None = _setting(None, _FOLDER)
 
 

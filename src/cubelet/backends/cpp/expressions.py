@@ -1,4 +1,4 @@
-"""Pure operations as C++ expressions. A 16-bit float is held as its bits."""
+"""Pure operations as C++ expressions. A narrow float or a storage type is held as its bits."""
 
 from cubelet import ir
 from cubelet.ir import opcodes as op
@@ -20,6 +20,8 @@ _MATHS_NAMES = {op.POW: "pow", op.ABS: "fabs"}
 
 
 def type_name(type: ir.ScalarType) -> str:
+    if type.is_storage:
+        return UNSIGNED[type.bits].name
     return SIGNED[type.bits].name if type.is_index else type.name
 
 
@@ -34,7 +36,7 @@ def literal(constant: ir.Constant) -> str:
         return f"({text})" if text.startswith("-") else text
     if type.is_signed and type.bits == 32 and number >= 0:
         return str(number)
-    is_spelled = not type.is_float and abs(number) < 2**31
+    is_spelled = type.is_integer and not type.is_storage and abs(number) < 2**31
     return f"{type_name(type)}({number if is_spelled else hex(constant.bits)})"
 
 

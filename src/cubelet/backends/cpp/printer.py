@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,6 @@ from cubelet import ir
 from cubelet.backends.cpp.expressions import expression, literal, type_name
 from cubelet.ir import opcodes
 from cubelet.ir.types import BOOL, U8, U32, UNSIGNED
-from cubelet.passes.memory_layout import lay_out_memory
 
 _Method = TypeVar("_Method", bound=Callable[[Any, ir.Op], None])
 _TRUE = ir.Constant(BOOL, True)
@@ -41,12 +41,13 @@ class Printer:
 
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
-        self.layout = lay_out_memory(kernel)
         self.lines: list[str] = []
         self.helpers: dict[str, None] = {}  # definitions that the body has used
         self._names: dict[object, str] = {}
         self._numbers = itertools.count()
         self._indent = "  "
+        self._place: tuple[str, int] | None = None
+        self._filename = ""
         self._enclosing: list[tuple[ir.Op, ir.Region]] = []
         self._labelled: set[ir.Op] = set()
 
@@ -69,6 +70,12 @@ class Printer:
         return [self.name(operand) for operand in op.operands]
 
     def line(self, text: str) -> None:
+        """A directive before each line tells profilers which line of Python it comes from."""
+        if self._place:
+            filename, number = self._place
+            named = f" {json.dumps(filename, ensure_ascii=False)}" * (filename != self._filename)
+            self.lines.append(f"#line {number}{named}")
+            self._filename = filename
         self.lines.append(self._indent + text)
 
     def define(self, value: ir.Value, text: str) -> None:
@@ -87,7 +94,7 @@ class Printer:
         return type_name(_stored(buffer.element))
 
     def body(self, shared_memory: str) -> None:
-        for buffer, offset in self.layout.offsets.items():
+        for buffer, offset in self.kernel.shared_offsets.items():
             pointer = f"{self.stored_type(buffer)}*"
             self.line(
                 f"{pointer} const {self.name(buffer)} = ({pointer})({shared_memory} + {offset});"
@@ -106,10 +113,21 @@ class Printer:
 
     def _region(self, region: ir.Region) -> None:
         for op in region:
+            if op.location and not op.target:
+                self._place = op.location[:2]
             self._handlers.get(op.opcode, Printer.compute)(self, op)
 
     def compute(self, op: ir.Op) -> None:
         self.define(op.result, expression(op, self.operands(op)))
+
+    @prints(opcodes.INTRINSIC)
+    def _intrinsic(self, op: ir.Op) -> None:
+        pairs = zip(op.operands, op.attributes["names"], strict=True)
+        params = ", ".join(f"{type_name(value.type)} {name}" for value, name in pairs)
+        rest = f"({params}) {{\n{op.attributes['source']}\n}}"
+        name = self._names.setdefault((op.result.type, rest), self.fresh_name("intrinsic"))
+        self.helpers[f"DEVICE {type_name(op.result.type)} {name}{rest}"] = None
+        self.define(op.result, f"{name}({', '.join(self.operands(op))})")
 
     @prints(opcodes.IF, opcodes.BLOCK, opcodes.LOOP)
     def _construct(self, op: ir.Op) -> None:

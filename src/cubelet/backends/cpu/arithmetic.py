@@ -28,6 +28,7 @@ _INTRINSICS = {
     op.MIN: ("", "smin", "umin"),
     op.MAX: ("", "smax", "umax"),
     op.POPCOUNT: ("", "ctpop", "ctpop"),
+    op.REVERSE_BITS: ("", "bitreverse", "bitreverse"),
     op.ABS: ("fabs",),
     op.FMIN: ("minnum",),
     op.FMAX: ("maxnum",),
@@ -60,6 +61,10 @@ def _result(gang: Gang, operation: ir.Op, operands: list[Operand]) -> Operand:
             return gang.binary("sub", zero(to), first)
         case op.ABS if type.is_integer:
             return gang.intrinsic("abs", first, zero(Type("i1"))) if type.is_signed else first
+        case op.LEADING_ZEROS:
+            return gang.intrinsic("ctlz", first, zero(Type("i1")))
+        case op.DIV if gang.kernel.fast_math:
+            return gang.binary("fdiv arcp afn", *operands)
         case op.MACHINE_SHL | op.MACHINE_SHR:
             operands[1] = gang.binary("and", operands[1], type.bits - 1)
         case op.QUOTIENT | op.REMAINDER if to.count and not isinstance(last, ir.Constant):

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from cubelet import ir
-from cubelet.backends.cpu import arithmetic, memory, planes  # noqa: F401
+from cubelet.backends.cpu import arithmetic, atomics, memory, planes  # noqa: F401
 from cubelet.backends.cpu.assembly import UNLIKELY, Operand, Type, zero
 from cubelet.backends.cpu.gang import EMITTERS, Gang
 from cubelet.backends.cpu.phases import Phases

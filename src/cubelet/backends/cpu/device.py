@@ -4,12 +4,13 @@ import functools
 import math
 from typing import Any
 
-from cubelet import ir, passes
+from cubelet import ir
 from cubelet.backends.cpu import generator, llvm, pool
 from cubelet.errors import UnsupportedError
 from cubelet.ir import opcodes
 from cubelet.runtime import packing, records, settings
 from cubelet.runtime.device import Compiled, Converter, Device, Dim3, HostDevice, Program
+from cubelet.runtime.lowering import lower
 
 _CHUNKS_PER_THREAD = 8
 _LEAST_SHARED_WORK = 1 << 20  # operations of single units; less is over before a helper wakes
@@ -31,11 +32,9 @@ def open_device(architecture: str) -> Device:
 
 
 def compile_kernel(kernel: ir.Kernel) -> Compiled:
-    passes.lower(kernel)
+    lower(kernel)
     source = generator.generate(kernel).source
-    return Compiled(
-        ir.to_text(kernel), source, llvm.object_code(source, kernel.target.architecture)
-    )
+    return Compiled.of(kernel, source, llvm.object_code(source, kernel.target.architecture))
 
 
 class Cpu(HostDevice):
@@ -50,7 +49,7 @@ class Cpu(HostDevice):
         return _threads()
 
     def load(self, kernel: ir.Kernel) -> Program:
-        passes.lower(kernel)
+        lower(kernel)
         return _CpuProgram(kernel)
 
 

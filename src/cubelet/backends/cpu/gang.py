@@ -21,6 +21,7 @@ from cubelet.passes.lane_strides import LaneStrides
 from cubelet.passes.uniformity import unit_division
 
 CACHE_LINE_BYTES = 64
+LARGE_KERNEL = 2000  # operations; past this, a smaller output matters more to compile time
 _NARROWEST_ROW = 8
 
 
@@ -39,7 +40,9 @@ def gang_width(kernel: ir.Kernel) -> int:
     width = min(kernel.target.plane_dim, most)
     if any(op.opcode.convergence is ir.Scope.PLANE for op in ops):
         return width
-    if all(map(_is_light, ops)):  # four registers hide more latency than two
+    if len(ops) < LARGE_KERNEL and all(
+        map(_is_light, ops)
+    ):  # four registers hide more latency than two
         width = min(2 * width, most)
     rows = (math.gcd(unit_division(op)[0], width) for op in ops)
     return min((row for row in rows if row >= _NARROWEST_ROW), default=width)
@@ -56,6 +59,7 @@ class Gang(Assembler):
         super().__init__()
         self.kernel = kernel
         self.width = width
+        self.is_large = sum(1 for _ in ir.walk(kernel.body)) > LARGE_KERNEL
         self.count = -(-kernel.cube_dim // self.width)  # of gangs in a cube
         self.strides = LaneStrides(kernel, self.width)
         self.mask: Operand | None = None  # the active lanes, or None if all are

@@ -11,9 +11,8 @@ from cubelet.backends.cpu.phases import CONTEXT_BYTES, Phases
 from cubelet.backends.cpu.reports import Reports
 from cubelet.ir import opcodes
 from cubelet.ir.types import BOOL
-from cubelet.passes.memory_layout import lay_out_memory
 from cubelet.passes.unmasked_paths import add_unmasked_paths
-from cubelet.runtime import packing
+from cubelet.runtime import packing, settings
 
 ENTRY = "run_cubes"
 _MOST_STACK_BYTES = 32 * 1024
@@ -38,12 +37,12 @@ def argument_codes(kernel: ir.Kernel) -> list[str]:
 def generate(kernel: ir.Kernel) -> Module:
     """Takes a kernel that the passes have lowered, and rewrites it further."""
     width = gang_width(kernel)
-    add_unmasked_paths(kernel, width)
+    if settings.current.optimise:
+        add_unmasked_paths(kernel, width)
     gang = Gang(kernel, width)
     phases, reports = Phases(gang), Reports(gang)
     counts = _read_arguments(gang)
-    layout = lay_out_memory(kernel)
-    for buffer, offset in layout.offsets.items():
+    for buffer, offset in kernel.shared_offsets.items():
         gang.buffers[buffer] = gang.advance(Operand(POINTER, "%shared"), I8, offset)
     for buffer in kernel.buffers(ir.Space.CONSTANT):
         gang.buffers[buffer] = _table(gang, buffer)
@@ -77,7 +76,7 @@ def generate(kernel: ir.Kernel) -> Module:
     gang.proceed_if(gang.binary("icmp eq", following, Operand(I64, "%end")), next_cube)
     reports.finish()
 
-    context_bytes, shared_bytes = map(_whole_lines, (gang.context_bytes, layout.total_bytes))
+    context_bytes, shared_bytes = map(_whole_lines, (gang.context_bytes, kernel.shared_bytes))
     gang.globals[f"{CONTEXT_BYTES} = internal constant i64 {context_bytes}"] = None
     sink = f"  {SINK.name} = alloca [64 x i8], align 64"
     lines = [*gang.globals, _HEAD, sink, *gang.slots, *gang.lines, "  ret void", "}\n"]

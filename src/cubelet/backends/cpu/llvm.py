@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import threading
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -10,6 +9,7 @@ from llvmlite import binding
 
 from cubelet.errors import CompileError, UnsupportedError
 from cubelet.runtime import cache
+from cubelet.runtime.lowering import compiling
 
 # What each architecture needs of the host, the best first.
 _REQUIRED = {
@@ -17,7 +17,6 @@ _REQUIRED = {
     "avx2": ("avx2", "fma", "f16c", "bmi", "bmi2"),
     "sse2": ("sse2",),
 }
-_lock = threading.RLock()  # LLVM's target machines and its JIT are not for two threads
 _loaded: list[Any] = []  # never freed: a worker may still be in this code when Python exits
 _library_numbers = itertools.count()
 
@@ -69,7 +68,7 @@ def object_code(source: str, architecture: str, optimises: bool = True) -> bytes
 
 
 def _compile(source: str, chosen: Machine, optimises: bool) -> bytes:
-    with _lock:
+    with compiling:
         target = _target_machine(chosen)
         head = f'target triple = "{chosen.triple}"\ntarget datalayout = "{target.target_data}"\n'
         try:
@@ -96,11 +95,14 @@ def _jit() -> Any:
 
 def load(code: bytes, exports: list[str], imports: dict[str, int]) -> list[int]:
     """The addresses of `exports`."""
-    with _lock:
+    with compiling:
         builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in imports.items():
             builder.import_symbol(name, address)
         for name in exports:
             builder.export_symbol(name)
-        _loaded.append(builder.link(_jit(), f"library{next(_library_numbers)}"))
+        try:
+            _loaded.append(builder.link(_jit(), f"library{next(_library_numbers)}"))
+        except RuntimeError as error:
+            raise CompileError(f"LLVM cannot link the generated code: {error}") from None
         return [_loaded[-1][name] for name in exports]

@@ -13,6 +13,7 @@ import numpy as np
 from cubelet.backends.cpu import llvm
 from cubelet.errors import OutOfMemoryError
 from cubelet.runtime import records
+from cubelet.runtime.lowering import compiling
 from cubelet.runtime.memory import host_bytes
 
 LAUNCH_CODES = "QqqqqqQq"  # the fields of %Launch
@@ -81,12 +82,11 @@ class Pool:
         return not self._started or _python("PyThread_start_new_thread", self._work, worker) != -1
 
 
-_creation = threading.Lock()
 _the_pool = functools.cache(Pool)
 
 
 def pool() -> Pool:
-    with _creation:
+    with compiling:
         return _the_pool()
 
 

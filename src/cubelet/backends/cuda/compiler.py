@@ -3,12 +3,13 @@
 import warnings
 from typing import NamedTuple
 
-from cubelet import ir, passes
+from cubelet import ir
 from cubelet.backends.cuda.bindings import checked, nvrtc
 from cubelet.backends.cuda.hardware import HardwareDialect
 from cubelet.errors import CompileError, UnsupportedError
 from cubelet.runtime import cache
 from cubelet.runtime.device import Compiled
+from cubelet.runtime.lowering import lower
 
 
 class Module(NamedTuple):
@@ -23,15 +24,20 @@ def build(kernel: ir.Kernel) -> Module:
     dialect = HardwareDialect(kernel)
     source = dialect.source()
     _, major, minor = nvrtc().nvrtcVersion()
-    key = f"NVRTC {major}.{minor}", kernel.target.architecture, source
+    key = f"NVRTC {major}.{minor}", *_options(kernel), source
     cubin = cache.cached(key, lambda: _compile(kernel, source))
-    return Module(dialect.entry, source, cubin, dialect.layout.total_bytes)
+    return Module(dialect.entry, source, cubin, kernel.shared_bytes)
 
 
 def compile_kernel(kernel: ir.Kernel) -> Compiled:
-    passes.lower(kernel)
+    lower(kernel)
     module = build(kernel)
-    return Compiled(ir.to_text(kernel), module.source, module.cubin)
+    return Compiled.of(kernel, module.source, module.cubin)
+
+
+def _options(kernel: ir.Kernel) -> list[str]:
+    options = [f"-arch={kernel.target.architecture}", "-std=c++17", "-lineinfo"]
+    return options + ["-use_fast_math"] * kernel.fast_math
 
 
 def _compile(kernel: ir.Kernel, source: str) -> bytes:
@@ -40,7 +46,7 @@ def _compile(kernel: ir.Kernel, source: str) -> bytes:
         raise UnsupportedError(
             f"this NVRTC cannot compile for {architecture}; try that of another CUDA version"
         )
-    options = [f"-arch={architecture}".encode(), b"-std=c++17"]
+    options = [option.encode() for option in _options(kernel)]
     program = checked(api.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         (failed,) = api.nvrtcCompileProgram(program, len(options), options)

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from cubelet import ir, passes
+from cubelet import ir
 from cubelet.backends.cuda import compiler, tensor_maps
 from cubelet.backends.cuda.bindings import checked, driver
 from cubelet.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from cubelet.runtime import packing, records
 from cubelet.runtime.device import Converter, Device, Dim3, Program
+from cubelet.runtime.lowering import lower
 from cubelet.runtime.memory import Allocation, host_bytes
 
 _DLPACK_CUDA = 2
@@ -48,7 +49,7 @@ class CudaDevice(Device):
 
         version = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR")
         try:
-            self.target = ir.targets.cuda("sm_90a" if version == 90 else f"sm_{version}")
+            self.target = ir.targets.cuda(f"sm_{version}{'a' * (version >= 90)}")
         except ArgumentError as error:
             raise UnsupportedError(f"cuda:{ordinal}: {error}") from None
         self.name = f"cuda:{ordinal}"
@@ -77,7 +78,7 @@ class CudaDevice(Device):
             self.cu.cuCtxPopCurrent()
 
     def load(self, kernel: ir.Kernel) -> Program:
-        passes.lower(kernel)
+        lower(kernel)
         return _CudaProgram(self, kernel)
 
     def allocate(self, byte_count: int) -> Allocation:

@@ -6,7 +6,7 @@ from cubelet import ir
 from cubelet.backends import cpp
 from cubelet.backends.cpp import prints, type_name
 from cubelet.ir import opcodes
-from cubelet.ir.types import BF16, BOOL, F16, F32, UNSIGNED
+from cubelet.ir.types import BF16, BOOL, F16, F32, TF32, UNSIGNED, Specials
 from cubelet.runtime import records
 
 _CONSTRAINTS = {"f32": "f", "f64": "d"}
@@ -16,6 +16,44 @@ _CONVERSIONS = {
     (F32, F16): "cvt.rn.f16.f32",
     (F32, BF16): "cvt.rn.bf16.f32",
 }
+# Minifloats convert in pairs, of which the low one is used. A pair of e2m1 is one byte.
+_NARROWING = """\
+DEVICE u8 to_{type}(f32 x) {{
+  u32 y;
+  asm("{{ .reg .b{bits} p; cvt.rn.satfinite.{type}x2.f32 p, 0f00000000, %1; "
+      "cvt.u32.u{bits} %0, p; }}" : "=r"(y) : "f"(x));
+  return {result};
+}}"""
+_WIDENING = """\
+DEVICE f32 from_{type}(u32 x) {{
+  f32 y;
+  asm("{{ .reg .b{bits} p; .reg .b32 q; .reg .b16 a, b; cvt.u{bits}.u32 p, %1; "
+      "cvt.rn.f16x2.{type}x2 q, p; mov.b32 {{a, b}}, q; cvt.f32.f16 %0, a; }}" : "=f"(y) : "r"(x));
+  return y;
+}}"""
+_TO_TF32 = """\
+DEVICE u32 to_tf32(f32 x) {
+  u32 y;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(y) : "f"(x));
+  return y & 0xffffe000;
+}"""
+_SWAP_NARROW = """\
+template <class T> DEVICE T swap_in_word(T* place, T expected, T value) {
+  u32* const word = (u32*)((u8*)place - (u64)place % 4);
+  const u32 shift = (u64)place % 4 * 8;
+  for (u32 seen = *(volatile u32*)word;;) {
+    if (T(seen >> shift) != expected) return T(seen >> shift);
+    const u32 before = atomicCAS(word, seen, seen ^ u32(T(expected ^ value)) << shift);
+    if (before == seen) return expected;
+    seen = before;
+  }
+}"""
+_BIT_FUNCTIONS = {
+    opcodes.POPCOUNT: "__popc",
+    opcodes.LEADING_ZEROS: "__clz",
+    opcodes.REVERSE_BITS: "__brev",
+}
+_ATOMICS = {"exchange": "atomicExch", "cas": "atomicCAS"}
 _TENSOR_MAP = "struct alignas(64) TensorMap { u64 opaque[16]; };"
 _OPAQUE = 'DEVICE u32 opaque(u32 x) { asm("" : "+r"(x)); return x; }'
 _RESERVE = """\
@@ -41,7 +79,7 @@ class Dialect(cpp.Printer):
     def source(self) -> str:
         params = [self._parameter(param) for param in self.kernel.params]
         params += ["u64* cursors", "u64* logs", "u32 first_site"] * bool(self._sites)
-        if self.layout.total_bytes:
+        if self.kernel.shared_bytes:
             self.line("extern __shared__ __align__(1024) u8 shared[];")
         self.body("shared")
         return "\n".join(
@@ -87,17 +125,50 @@ class Dialect(cpp.Printer):
         """One instruction rounds two f32 values and packs them."""
         casts = [lane.op for lane in lanes if lane.op and lane.op.opcode is opcodes.CAST]
         is_pair = len(casts) == len(lanes) == 2 and lanes[0].type in (F16, BF16)
-        if is_pair and self.kernel.target.supports(ir.Feature.BF16_CASTS):
+        if is_pair and self.kernel.target.has_native(BF16):
             low, high = (cast.operands[0] for cast in casts)
             return self.instruction(f"cvt.rn.{lanes[0].type}x2.f32", UNSIGNED[32], high, low)
         return super().word(lanes)
 
     @prints(opcodes.CAST)
     def _cast(self, op: ir.Op) -> None:
-        if mnemonic := _CONVERSIONS.get((op.operands[0].type, op.result.type)):
-            self.define(op.result, self.instruction(mnemonic, op.result.type, *op.operands))
+        (value,), to = op.operands, op.result.type
+        narrow = to if to.is_storage else value.type
+        fields = {"type": narrow, "bits": 8 if narrow.width == 4 else 16}
+        if mnemonic := _CONVERSIONS.get((value.type, to)):
+            self.define(op.result, self.instruction(mnemonic, to, value))
+        elif to.is_storage:
+            result = "x != x ? 0 : y" if to.specials is Specials.NONE else "y"
+            helper = _TO_TF32 if to is TF32 else _NARROWING.format(**fields, result=result)
+            self.helpers[helper] = None
+            self.define(op.result, f"to_{to}({self.name(value)})")
+        elif narrow.is_storage:
+            self.helpers[_WIDENING.format(**fields)] = None
+            self.define(op.result, f"from_{narrow}({self.name(value)} % {1 << narrow.width})")
         else:
             self.compute(op)
+
+    @prints(opcodes.ATOMIC, opcodes.ATOMIC_LOAD)
+    def _atomic(self, op: ir.Op) -> None:
+        kind, order = op.attributes.get("kind", "load"), op.attributes["order"]
+        element, (offset, mask, *values) = op.buffer.element, self.operands(op)
+        needs_value = kind in ("min", "max") or (kind == "add" and element.is_float)
+        word = element if needs_value else UNSIGNED[element.bits]
+        function = _ATOMICS.get(kind, f"atomic{kind.title()}")
+        if kind == "cas" and element.bits < 32:
+            function, self.helpers[_SWAP_NARROW] = "swap_in_word", None
+        place = f"({self.name(op.buffer)} + {offset})"
+        arguments = "".join(f", bitcast<{word}>({value})" for value in values)
+        call = (
+            f"*(volatile {word}*){place}"
+            if kind == "load"
+            else f"{function}(({word}*){place}{arguments})"
+        )
+        if order in ("release", "acq_rel"):
+            self.line("__threadfence();")
+        self.define(op.result, f"bitcast<{type_name(element)}>({word}({mask} ? {call} : 0))")
+        if order in ("acquire", "acq_rel"):
+            self.line("__threadfence();")
 
     @prints(opcodes.ADD, opcodes.SUB, opcodes.MUL, opcodes.NEG, opcodes.ABS)
     def _wrapping(self, op: ir.Op) -> None:
@@ -115,11 +186,10 @@ class Dialect(cpp.Printer):
         else:
             self.compute(op)
 
-    @prints(opcodes.POPCOUNT)
-    def _popcount(self, op: ir.Op) -> None:
-        self.define(
-            op.result, f"__popc{'ll' * (op.result.type.bits == 64)}({self.operands(op)[0]})"
-        )
+    @prints(*_BIT_FUNCTIONS)
+    def _bit_function(self, op: ir.Op) -> None:
+        name = _BIT_FUNCTIONS[op.opcode] + "ll" * (op.result.type.bits == 64)
+        self.define(op.result, f"{name}({self.operands(op)[0]})")
 
     @prints(opcodes.UNIT_POS, opcodes.CUBE_POS, opcodes.CUBE_COUNT)
     def _position(self, op: ir.Op) -> None:
@@ -142,7 +212,7 @@ class Dialect(cpp.Printer):
 
     @prints(opcodes.SHARED_ADDRESS)
     def _shared_address(self, op: ir.Op) -> None:
-        start = f"u32(__cvta_generic_to_shared(shared)) + {self.layout.offsets[op.buffer]}"
+        start = f"u32(__cvta_generic_to_shared(shared)) + {self.kernel.shared_offsets[op.buffer]}"
         self.define(op.result, f"{start} + u32({self.operands(op)[0]}) * {op.buffer.element.bytes}")
 
     @prints(opcodes.REPORT)

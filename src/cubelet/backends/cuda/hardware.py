@@ -1,11 +1,13 @@
 """The operations of `cl.hardware`, as inline PTX."""
 
+import itertools
 from collections.abc import Sequence
 
 from cubelet import ir
-from cubelet.backends.cpp import prints
+from cubelet.backends.cpp import prints, type_name
 from cubelet.backends.cuda.dialect import Dialect, constraint
 from cubelet.ir import opcodes
+from cubelet.ir.types import U32
 
 # `%n` is operand n, and `{name}` an attribute.
 _INSTRUCTIONS = {
@@ -26,6 +28,8 @@ _INSTRUCTIONS = {
     opcodes.FENCE_BARRIER_INIT: "fence.mbarrier_init.release.cluster;",
     opcodes.BOX_COMMIT: "cp.async.bulk.commit_group;",
     opcodes.BOX_WAIT: "cp.async.bulk.wait_group.read {pending};",
+    opcodes.COPY_COMMIT: "cp.async.commit_group;",
+    opcodes.COPY_WAIT: "cp.async.wait_group {pending};",
     opcodes.FENCE_ASYNC: "fence.proxy.async.shared::cta;",
     opcodes.MMA_FENCE: "wgmma.fence.sync.aligned;",
     opcodes.MMA_COMMIT: "wgmma.commit_group.sync.aligned;",
@@ -99,6 +103,47 @@ class HardwareDialect(Dialect):
         self._asm(
             f"{text} [%0], {_placeholders(1, len(words))};", self._inputs(op.operands[:1]) + words
         )
+
+    def _outputs(self, values: Sequence[ir.Value]) -> list[str]:
+        self.line(f"{type_name(values[0].type)} {', '.join(map(self.name, values))};")
+        return [f'"={constraint(value.type)}"({self.name(value)})' for value in values]
+
+    @prints(opcodes.LOAD_MATRICES)
+    def _load_matrices(self, op: ir.Op) -> None:
+        count, turn = len(op.results), ".trans" * op.attributes["transposed"]
+        text = f"ldmatrix.sync.aligned.m8n8.x{count}{turn}.shared.b16 {_placeholders(0, count)}"
+        self._asm(f"{text}, [%{count}];", self._inputs(op.operands), self._outputs(op.results))
+
+    @prints(opcodes.MMA)
+    def _mma(self, op: ir.Op) -> None:
+        instruction, results, count = op.attributes["instruction"], op.results, len(op.results)
+        inputs, sums = self._inputs(op.operands[:-count]), op.operands[-count:]
+        if instruction.c.per_register == 2:
+            inputs += [f'"r"({self.word(sums[n : n + 2])})' for n in range(0, count, 2)]
+            results = [ir.Value(U32) for _ in range(count // 2)]
+        else:
+            inputs += self._inputs(sums)
+        layouts = instruction.c, instruction.a, instruction.b, instruction.c
+        sizes = [len(layout) // layout.per_register for layout in layouts]
+        groups = ", ".join(map(_placeholders, itertools.accumulate([0, *sizes]), sizes))
+        outputs = ", ".join(self._outputs(results))
+        text = f"mma.sync.aligned.{instruction.name} {groups};"
+        self.line(f'asm volatile("{text}" : {outputs} : {", ".join(inputs)});')
+        for number, result in enumerate(op.results if results is not op.results else ()):
+            self.define(result, f"{self.name(results[number // 2])} >> {number % 2 * 16}")
+
+    @prints(opcodes.COPY)
+    def _copy(self, op: ir.Op) -> None:
+        (to, source), (place, is_wanted, offset, is_inside) = op.buffers, self.operands(op)
+        size = op.attributes["count"] * to.element.bytes
+        inputs = [
+            f'"r"(u32(__cvta_generic_to_shared({self.name(to)} + {place})))',
+            f'"l"({self.name(source)} + {offset})',
+            f'"r"({is_inside} ? {size} : 0)',
+        ]
+        with self.braces(f"if ({is_wanted})"):
+            cache = "cg" if size == 16 else "ca"
+            self._asm(f"cp.async.{cache}.shared.global [%0], [%1], {size}, %2;", inputs)
 
     @prints(opcodes.GROUP_MMA)
     def _group_mma(self, op: ir.Op) -> None:

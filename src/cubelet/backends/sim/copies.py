@@ -1,15 +1,18 @@
 """The copy engine, swizzles, and matrix stores."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from cubelet import ir
 from cubelet.backends.sim.barriers import barrier_at
-from cubelet.backends.sim.state import POISON, SHARED_BASE, Launch, Strand, handles
+from cubelet.backends.sim.races import Access, Kind
+from cubelet.backends.sim.state import SHARED_BASE, Launch, Strand, handles
 from cubelet.ir import opcodes
 from cubelet.ir.semantics import Array
+from cubelet.ir.types import U16
 
 
 def swizzled(addresses: Array, swizzle_bytes: int) -> Array:
@@ -22,6 +25,14 @@ def elements_at(launch: Launch, addresses: Array, element: ir.ScalarType, op: ir
     if addresses.min() < SHARED_BASE or addresses.max() + element.bytes > launch.shared_bytes:
         raise launch.error("this reaches outside the cube's shared memory", op)
     return addresses // element.bytes
+
+
+def start_reading(strand: Strand, op: ir.Op, access: Access) -> Callable[[], None]:
+    """Notes an asynchronous read, and returns what notes its end."""
+    if not len(access.cells):
+        return lambda: None
+    started = strand.launch.checker.read(strand, op, access, Kind.IN_FLIGHT)
+    return partial(strand.launch.checker.settle, op, access, started)
 
 
 class _Box:
@@ -38,7 +49,7 @@ class _Box:
             raise launch.error(message, op)
         addresses = np.arange(address, address + self.byte_count, self.element.bytes)
         addresses = swizzled(addresses, tensor_map.swizzle_bytes).reshape(self.shape)
-        self.places = elements_at(launch, addresses, self.element, op)
+        self.addresses, self.places = addresses, elements_at(launch, addresses, self.element, op)
         tensor = launch.views[tensor_map].on_host()
         sides = zip(corner, self.shape, strict=True)
         self.inside = tensor[tuple(slice(max(at, 0), max(at + side, 0)) for at, side in sides)]
@@ -52,7 +63,12 @@ class _Box:
 def _box_load(strand: Strand, op: ir.Op, mask: Array) -> None:
     cubes, multicast = strand.cubes, op.attributes["multicast"]
 
-    def complete(box: _Box, cube: int, barrier_address: int) -> None:
+    checker = strand.launch.checker
+
+    def complete(
+        box: _Box, cube: int, barrier_address: int, access: Access, started: Array
+    ) -> None:
+        checker.settle(op, access, started, Kind.SETTLED)
         memory = cubes.shared[cube].view(box.element.numpy)
         memory[box.places] = 0
         memory[box.places_inside] = box.inside
@@ -62,9 +78,11 @@ def _box_load(strand: Strand, op: ir.Op, mask: Array) -> None:
         box = _Box(strand.launch, op, address, corner)
         receivers = [cube for cube in range(len(cubes.positions)) if multicast >> cube & 1]
         for cube in receivers or [int(strand.cube[lane])]:
-            # Hardware may write at any time from now on, so whoever still reads this gets NaN.
-            cubes.shared[cube].reshape(-1, box.element.bytes)[box.places] = POISON
-            cubes.copies_in_flight.append(partial(complete, box, cube, barrier_address))
+            access = cubes.access(cube, box.addresses, lane)
+            started = checker.write(strand, op, access, Kind.IN_FLIGHT)
+            cubes.copies_in_flight.append(
+                partial(complete, box, cube, barrier_address, access, started)
+            )
 
 
 @handles(opcodes.BOX_STORE)
@@ -73,14 +91,19 @@ def _box_store(strand: Strand, op: ir.Op, mask: Array) -> None:
         if min(corner) < 0:
             raise strand.launch.error(f"a box cannot be stored at a negative corner: {corner}", op)
         box = _Box(strand.launch, op, address, corner)
-        strand.start(lane, _Store(op, box, strand.cubes.shared[strand.cube[lane]]))
+        strand.start(lane, _Store(strand, op, box, lane))
 
 
 class _Store:
-    def __init__(self, op: ir.Op, box: _Box, shared: Array) -> None:
-        self.op, self.box, self.shared = op, box, shared
+    def __init__(self, strand: Strand, op: ir.Op, box: _Box, lane: int) -> None:
+        self.op, self.box, self.shared = op, box, strand.cubes.shared[strand.cube[lane]]
+        addresses = box.places_inside * box.element.bytes
+        self.settle = start_reading(
+            strand, op, strand.cubes.access(strand.cube[lane], addresses, lane)
+        )
 
     def __call__(self) -> None:
+        self.settle()
         self.box.inside[...] = self.shared.view(self.box.element.numpy)[self.box.places_inside]
 
 
@@ -115,3 +138,23 @@ def _store_matrices(strand: Strand, op: ir.Op, mask: Array) -> None:
             rows[position // 2 * 8 + lane // 4] + (lane % 4 * 2 + position % 2) * element.bytes
         )
         memory[elements_at(strand.launch, addresses, element, op)] = column
+        strand.launch.checker.write(
+            strand, op, strand.cubes.access(strand.cube[0], addresses, lane)
+        )
+
+
+@handles(opcodes.LOAD_MATRICES)
+def _load_matrices(strand: Strand, op: ir.Op, mask: Array) -> None:
+    rows, lane = strand.per_lane(*strand.operands(op)).astype(np.int64), strand.lanes
+    if (rows[: 8 * len(op.results)] % 16).any():
+        raise strand.launch.error("a matrix's rows must start at multiples of 16 bytes", op)
+    memory, half = strand.cubes.shared[strand.cube[0]].view(np.uint16), np.arange(2)
+    quad, in_quad = lane[:, None] // 4, lane[:, None] % 4 * 2 + half
+    row, column = (in_quad, quad) if op.attributes["transposed"] else (quad, in_quad)
+    for number, result in enumerate(op.results):
+        addresses = rows[8 * number + row] + 2 * column
+        strand.values[result] = memory[elements_at(strand.launch, addresses, U16, op)].view(
+            np.uint32
+        )[:, 0]
+        starts = rows[8 * number + lane // 4]  # of rows, since elements may be of any size
+        strand.launch.checker.read(strand, op, strand.cubes.access(strand.cube[0], starts, lane))

@@ -1,12 +1,13 @@
 """The simulator as a device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from cubelet import ir, passes
+from cubelet import ir
 from cubelet.backends.sim.launch import simulate
 from cubelet.errors import ArgumentError
 from cubelet.runtime.device import Compiled, Converter, Device, Dim3, HostDevice, Program
+from cubelet.runtime.lowering import lower
 from cubelet.runtime.memory import View
 
 
@@ -21,16 +22,16 @@ def describe_target(architecture: str) -> ir.Target:
 
 
 def open_device(architecture: str) -> Device:
-    return Simulator(ir.targets.by_architecture(architecture) if architecture else ir.targets.SIM)
+    if not architecture:
+        return Simulator(ir.targets.SIM)
+    return Simulator(replace(ir.targets.by_architecture(architecture), is_simulated=True))
 
 
 def compile_kernel(kernel: ir.Kernel) -> Compiled:
     """Plain `sim` runs the front end's IR, and a simulated target what its passes make of it."""
-    kernel.checked = True
     if kernel.target is not ir.targets.SIM:
-        passes.lower(kernel)
-    text = ir.to_text(kernel)
-    return Compiled(text, text, b"")
+        lower(kernel)
+    return Compiled.of(kernel, ir.to_text(kernel), b"")
 
 
 class Simulator(HostDevice):
@@ -42,7 +43,8 @@ class Simulator(HostDevice):
         self.description = f"simulator of {target.name}" if target.architecture else "simulator"
 
     def load(self, kernel: ir.Kernel) -> Program:
-        compile_kernel(kernel)
+        if kernel.target is not ir.targets.SIM:
+            lower(kernel)
         return _Simulation(kernel)
 
 

@@ -1,14 +1,16 @@
-"""Group MMA. Operands are found by decoding the descriptor's bits, as the hardware does."""
+"""Matrix products. A group finds its operands by decoding descriptors, as the hardware does."""
 
 from functools import lru_cache
 
 import numpy as np
 
 from cubelet import ir
-from cubelet.backends.sim.copies import elements_at, swizzled
+from cubelet.backends.sim.copies import elements_at, start_reading, swizzled
 from cubelet.backends.sim.state import Strand, handles
-from cubelet.ir import opcodes
+from cubelet.ir import opcodes, semantics
+from cubelet.ir.matrix_units import Operand
 from cubelet.ir.semantics import Array
+from cubelet.ir.types import F64, I64, UNSIGNED
 
 _QUEUE = "group MMA"
 
@@ -41,7 +43,14 @@ def _group_mma(strand: Strand, op: ir.Op, mask: Array) -> None:
     b_addresses = _addresses(b, columns, element.bytes, is_b_k_major)
     places = [elements_at(strand.launch, at, element, op) for at in (a_addresses, b_addresses)]
 
+    # The start of every 16 bytes stands for them all, which keeps the check quick.
+    starts = np.concatenate([at[at % 16 == 0] for at in (a_addresses, b_addresses)])
+    settle = start_reading(strand, op, strand.cubes.access(strand.cube[0], starts, 0))
+    strand.busy.setdefault(op.buffer, []).append(op)
+
     def multiply() -> None:
+        settle()
+        strand.busy[op.buffer].pop(0)
         memory = strand.cubes.shared[strand.cube[0]].view(element.numpy)
         left, right = (memory[where].astype(registers.dtype) for where in places)
         # Row 8 h + g, column 8 j + 2 q + e is register 4 j + 2 h + e of lane 4 g + q.
@@ -60,3 +69,35 @@ def _commit(strand: Strand, op: ir.Op, mask: Array) -> None:
 @handles(opcodes.MMA_WAIT)
 def _wait(strand: Strand, op: ir.Op, mask: Array) -> None:
     strand.finish(_QUEUE, op.attributes["pending"])
+
+
+@handles(opcodes.MMA)
+def _mma(strand: Strand, op: ir.Op, mask: Array) -> None:
+    instruction, width = op.attributes["instruction"], strand.launch.kernel.target.plane_dim
+    registers = iter(map(strand.per_lane, strand.operands(op)))
+    plane, lane = np.divmod(strand.lanes, width)
+    wide = F64 if instruction.c.element.is_float else I64
+
+    def matrix(layout: Operand, is_packed: bool) -> Array:
+        element = layout.element
+        whole = np.zeros((plane[-1] + 1, layout.rows.size, layout.columns.size), wide.numpy)
+        for number in range(len(layout)):
+            if not is_packed or element.bits > 32:
+                values = next(registers)
+            else:
+                if not (position := number % layout.per_register):
+                    word = next(registers)
+                bits = word >> position * element.width & (1 << element.width) - 1
+                values = bits.astype(UNSIGNED[element.bits].numpy).view(element.numpy)
+            whole[(plane, *layout.coordinates(lane, number))] = semantics.cast(values, wide)
+        return whole
+
+    a, b, sums = (
+        matrix(instruction.a, True),
+        matrix(instruction.b, True),
+        matrix(instruction.c, False),
+    )
+    sums += a @ (1 - b) + (1 - a) @ b if instruction.combine == "xor" else a @ b
+    for number, result in enumerate(op.results):
+        share = sums[(plane, *instruction.c.coordinates(lane, number))]
+        strand.values[result] = semantics.cast(share, result.type)

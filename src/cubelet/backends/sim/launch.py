@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 
 from cubelet import ir
-from cubelet.backends.sim import barriers, control, copies, group_mma, operations  # noqa: F401
+from cubelet.backends.sim import barriers, control, copies, debugger, group_mma, memory, operations  # noqa: F401
 from cubelet.backends.sim.state import Cubes, Launch, Steps, Strand, Wait
 from cubelet.errors import KernelError
 from cubelet.runtime.device import Dim3
 
+_RESIDENT_CUBES = 132  # as many as may wait for each other
 _BATCH_UNITS = 1 << 15
 _BATCH_BYTES = 1 << 26
 
@@ -25,8 +26,12 @@ def simulate(kernel: ir.Kernel, cube_count: Dim3, arguments: Sequence[Any]) -> K
     """Runs a launch to its end, or to a fault that hardware would not survive."""
     with np.errstate(all="ignore"):
         launch = Launch(kernel, cube_count, arguments)
-        has_own_strands = any(op.opcode.feature for op in ir.walk(kernel.body))
+        has_own_strands = bool(launch.spins) or any(
+            op.opcode.feature for op in ir.walk(kernel.body)
+        )
         batch = kernel.cluster_dim if has_own_strands else _lockstep_batch(launch)
+        if launch.spins and kernel.target.forward_progress and kernel.cluster_dim == 1:
+            batch = _RESIDENT_CUBES
         positions = range(math.prod(cube_count))
         try:
             for first in positions[::batch]:
@@ -47,8 +52,8 @@ def _lockstep_batch(launch: Launch) -> int:
 def _run_in_lockstep(cubes: Cubes) -> None:
     cube_dim = cubes.launch.kernel.cube_dim
     cube, unit = np.divmod(np.arange(len(cubes.positions) * cube_dim), cube_dim)
-    for wait in control.run(Strand(cubes, cube, unit)):
-        assert wait.is_over()
+    for _ in control.run(Strand(cubes, cube, unit, is_plane=False)):
+        raise AssertionError("nothing waits in lockstep")
 
 
 def _run_planes(cubes: Cubes) -> None:
@@ -57,7 +62,7 @@ def _run_planes(cubes: Cubes) -> None:
         np.arange(kernel.cube_dim), range(0, kernel.cube_dim, kernel.target.plane_dim)[1:]
     )
     strands = [
-        Strand(cubes, np.full(len(units), cube), units)
+        Strand(cubes, np.full(len(units), cube), units, is_plane=True)
         for cube in range(len(cubes.positions))
         for units in planes
     ]

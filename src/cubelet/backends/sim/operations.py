@@ -1,4 +1,4 @@
-"""Positions, memory, records and plane operations."""
+"""Positions, records and plane operations."""
 
 import math
 import sys
@@ -6,9 +6,10 @@ import sys
 import numpy as np
 
 from cubelet import ir
-from cubelet.backends.sim.state import SHARED_BASE, Strand, handles
+from cubelet.backends.sim.state import Strand, handles
 from cubelet.ir import opcodes
 from cubelet.ir.semantics import Array
+from cubelet.runtime import records
 
 
 @handles(opcodes.UNIT_POS, opcodes.CUBE_POS, opcodes.CUBE_COUNT)
@@ -22,55 +23,6 @@ def _position(strand: Strand, op: ir.Op, mask: Array) -> None:
         linear = strand.cubes.positions.start + strand.cube
         position = linear // math.prod(counts[:axis]) % counts[axis]
     strand.values[op.result] = position.astype(op.result.type.numpy)
-
-
-def _locate(strand: Strand, op: ir.Op, offset: Array, active: Array) -> tuple[Array, Array, int]:
-    """Flat storage, the active lanes' places in it, and the distance to a neighbour."""
-    buffer, launch = op.buffer, strand.launch
-    offset = strand.per_lane(offset)[active].astype(np.int64) + op.attributes.get("displacement", 0)
-    if buffer.contents is not None:
-        return buffer.contents, offset, 1
-    if buffer.space is ir.Space.LOCAL:
-        lane_count = len(strand.lanes)
-        return strand.local(buffer).ravel(), offset * lane_count + strand.lanes[active], lane_count
-    if buffer.space is ir.Space.GLOBAL:
-        (storage, origin), address = launch.spans[buffer], launch.views[buffer].address
-        places = offset + origin
-    else:
-        storage = strand.cubes.shared.ravel().view(buffer.element.numpy)
-        address = SHARED_BASE + launch.layout.offsets[buffer]
-        start = strand.cube[active] * launch.shared_bytes + address
-        places = start // buffer.element.bytes + offset
-    if (alignment := op.attributes.get("alignment")) is not None:
-        assert not ((address + offset * buffer.element.bytes) % alignment).any(), "misaligned"
-    return storage, places, 1
-
-
-@handles(opcodes.LOAD)
-def _load(strand: Strand, op: ir.Op, mask: Array) -> None:
-    offset, is_valid = strand.operands(op)
-    active = mask & is_valid
-    storage, places, pitch = _locate(strand, op, offset, active)
-    for position, result in enumerate(op.results):
-        values = np.zeros(len(active), storage.dtype)
-        values[active] = storage[places + position * pitch]
-        strand.values[result] = values
-
-
-@handles(opcodes.STORE)
-def _store(strand: Strand, op: ir.Op, mask: Array) -> None:
-    offset, is_valid, *lanes = strand.operands(op)
-    active = mask & is_valid
-    storage, places, pitch = _locate(strand, op, offset, active)
-    for position, values in enumerate(lanes):
-        storage[places + position * pitch] = strand.per_lane(values)[active]
-
-
-@handles(opcodes.SHARED_ADDRESS)
-def _shared_address(strand: Strand, op: ir.Op, mask: Array) -> None:
-    (offset,) = strand.operands(op)
-    start = SHARED_BASE + strand.launch.layout.offsets[op.buffer]
-    strand.values[op.result] = (start + offset * op.buffer.element.bytes).astype(np.uint32)
 
 
 @handles(opcodes.CHECK_BOUNDS)
@@ -88,11 +40,11 @@ def _check_bounds(strand: Strand, op: ir.Op, mask: Array) -> None:
 def _report(strand: Strand, op: ir.Op, mask: Array) -> None:
     site, launch = op.attributes["site"], strand.launch
     operands = [strand.per_lane(values) for values in strand.operands(op)]
-    messages = (site.render([values[lane] for values in operands]) for lane in np.flatnonzero(mask))
+    lines = (site.render([x[lane] for x in operands], op.location) for lane in np.flatnonzero(mask))
     if site.kind == "print":
-        sys.stdout.write("".join(messages))
-    elif launch.first_fault is None and mask.any():
-        launch.first_fault = launch.error(next(messages), op)
+        sys.stdout.write("".join(text for text, _ in lines))
+    elif mask.any() and not launch.first_fault:
+        launch.first_fault = records.fault(launch.kernel.name, *next(lines))
 
 
 @handles(opcodes.PLANE_BROADCAST, opcodes.PLANE_SHUFFLE)

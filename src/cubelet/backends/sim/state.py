@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from cubelet import ir
+from cubelet.backends.sim.ordering import LockstepOrdering, PlaneOrdering
+from cubelet.backends.sim.races import Access, Checker, Shadow
 from cubelet.errors import KernelError
 from cubelet.ir import semantics
 from cubelet.ir.semantics import Array
-from cubelet.passes.memory_layout import lay_out_memory
 from cubelet.runtime import records
 from cubelet.runtime.device import Dim3
 from cubelet.runtime.memory import View, host_bytes
@@ -34,24 +35,59 @@ class Launch:
     def __init__(self, kernel: ir.Kernel, cube_count: Dim3, arguments: Sequence[Any]) -> None:
         self.kernel = kernel
         self.cube_count = cube_count
-        self.layout = lay_out_memory(kernel)
-        self.shared_bytes = SHARED_BASE + self.layout.total_bytes + -self.layout.total_bytes % 16
+        self.shared_bytes = SHARED_BASE + kernel.shared_bytes + -kernel.shared_bytes % 16
+        sizes = [buffer.bytes for buffer in kernel.shared_offsets]
+        self.reuses_shared_memory = sum(sizes) > kernel.shared_bytes
+        self.spins = set(_loops_that_may_wait(kernel))
+        self.checker = Checker(self)
+        self.changes = 0  # to memory that units share, so that one that spins can wait for the next
         self.first_fault: KernelError | None = None
         self.scalars: dict[ir.Value, Array] = {}
         self.views: dict[ir.Buffer | ir.TensorMap, View] = {}
         self.spans: dict[ir.Buffer, tuple[Array, int]] = {}  # elements, and where offset 0 is
         for param, argument in zip(kernel.params, arguments, strict=True):
             if isinstance(param, ir.Param):
-                self.scalars[param] = semantics.cast(np.array([argument]), param.type)
+                number = np.array([argument], np.uint8 if param.type.is_packed else None)
+                self.scalars[param] = semantics.cast(number, param.type)
                 continue
             self.views[param] = argument
             if isinstance(param, ir.Buffer):
                 start, end = argument.span()
                 elements = host_bytes(start, end - start).view(param.element.numpy)
                 self.spans[param] = elements, (argument.address - start) // param.element.bytes
+        self.shadows = dict(self._shadows())
+
+    def _shadows(self) -> Iterator[tuple[ir.Buffer, tuple[Shadow, int, int]]]:
+        """For each buffer that could race: its memory's records, first address and cell size."""
+        written, end = self.kernel.written(), -1
+        groups: list[list[ir.Buffer]] = []
+        for buffer in sorted(self.spans, key=lambda buffer: self.views[buffer].span()):
+            start, stop = self.views[buffer].span()
+            groups += [[]] * (start >= end)
+            groups[-1].append(buffer)
+            end = max(end, stop)
+        for group in groups:
+            if not written.isdisjoint(group):
+                starts, stops = zip(*(self.views[buffer].span() for buffer in group), strict=True)
+                size = min(buffer.element.bytes for buffer in group)
+                shadow = Shadow((max(stops) - starts[0]) // size, ir.Space.GLOBAL)
+                yield from ((buffer, (shadow, starts[0], size)) for buffer in group)
+
+    def fault(self, message: str, op: ir.Op) -> None:
+        """Notes a fault that the launch survives."""
+        self.first_fault = self.first_fault or self.error(message, op)
 
     def error(self, message: str, op: ir.Op) -> KernelError:
         return records.fault(self.kernel.name, message, op.location)
+
+
+def _loops_that_may_wait(kernel: ir.Kernel) -> Iterator[ir.Op]:
+    """Those that look at what an atomic operation gives, and can so depend on another unit."""
+    used = {operand for op in ir.walk(kernel.body) for operand in op.operands}
+    for loop in (op for op in ir.walk(kernel.body) if op.opcode is ir.opcodes.LOOP):
+        atomics = (op for op in ir.walk(loop.regions[0]) if "order" in op.attributes)
+        if any(op.result in used and not op.attributes.get("is_retried") for op in atomics):
+            yield loop
 
 
 @dataclass
@@ -59,14 +95,8 @@ class Rendezvous:
     """A barrier that counts units."""
 
     arrived: int = 0
-    generation: int = 0
-
-    def arrive(self, units: int, needed: int) -> Callable[[], bool]:
-        generation = self.generation
-        self.arrived += units
-        if self.arrived >= needed:
-            self.arrived, self.generation = 0, generation + 1
-        return lambda: self.generation > generation
+    is_open: bool = False
+    clock: Any = 0  # what those who have arrived pass on
 
 
 @dataclass
@@ -83,17 +113,37 @@ class Cubes:
 
     def __post_init__(self) -> None:
         self.shared = np.full((len(self.positions), self.launch.shared_bytes), POISON, np.uint8)
+        sizes = (buffer.element.bytes for buffer in self.launch.kernel.shared_offsets)
+        self._cell_bytes = min(sizes, default=8)
+        self._shadow = Shadow(self.shared.size // self._cell_bytes, ir.Space.SHARED)
+
+    def access(self, cube: Any, addresses: Array, lanes: Any, buffer: Any = None) -> Access:
+        """To shared memory."""
+        cells = (cube * self.launch.shared_bytes + addresses.astype(np.int64)) // self._cell_bytes
+        return Access(
+            self._shadow, cells.ravel(), np.broadcast_to(lanes, cells.shape).ravel(), buffer
+        )
 
 
 class Strand:
     """Units that run in lockstep, a NumPy lane each. A value that all share has length 1."""
 
-    def __init__(self, cubes: Cubes, cube: Array, unit: Array) -> None:
+    def __init__(self, cubes: Cubes, cube: Array, unit: Array, is_plane: bool) -> None:
         self.cubes = cubes
         self.launch = cubes.launch
         self.cube = cube  # each lane's row of `cubes.shared`
         self.unit = unit
         self.lanes = np.arange(len(unit))
+        kernel = self.launch.kernel
+        self.numbers = (cubes.positions.start + cube) * kernel.cube_dim + unit  # in the launch
+        self.ordering: Any = (
+            PlaneOrdering(kernel, cubes.positions, int(self.numbers[0]))
+            if is_plane
+            else LockstepOrdering(kernel, self.numbers)
+        )
+        self.busy: dict[ir.Buffer, list[ir.Op]] = {}  # the MMAs that are writing each accumulator
+        self.copies: list[Any] = []  # each unit's own, that are yet to be waited for
+        self.copy_batches = np.zeros(len(unit), np.int64)  # how many each has committed
         self.values: dict[ir.Value, Array] = dict(self.launch.scalars)
         self.locals: dict[ir.Buffer, Array] = {}
         # Asynchronous work that has been started, in batches. The last is still open.

@@ -106,14 +106,7 @@ class _Torch(_NumPy):
     name, default_dtype = "cuBLAS", "bf16"
 
     def __init__(self, device: cl.Device) -> None:
-        try:
-            import torch
-        except ImportError:
-            raise cl.UnsupportedError(
-                "the peer on a GPU is PyTorch, which is not installed"
-            ) from None
-        if not torch.cuda.is_available():
-            raise cl.UnsupportedError("the peer on a GPU is PyTorch, but this build has no CUDA")
+        torch = timing.cuda_torch()
         self.torch, self.matmul, self.device = torch, torch.matmul, device.name
 
     def random(self, shape: tuple[int, int], dtype: cl.DType) -> Any:

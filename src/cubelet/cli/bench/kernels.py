@@ -67,14 +67,45 @@ def mandelbrot(reals: cl.Tensor, imaginaries: cl.Tensor, out: cl.Tensor) -> None
     out[i, j] = _escape_time(reals[j], imaginaries[i])
 
 
+@cl.kernel
+def saxpy(a: float, x: cl.Tensor, y: cl.Tensor, out: cl.Tensor, width: cl.Const[int]) -> None:
+    i = cl.ABSOLUTE_POS
+    if width > 1:
+        x, y, out = x.lines(width), y.lines(width), out.lines(width)
+    out[i] = a * x[i] + y[i]
+
+
+@cl.kernel
+def gelu_of_lines(x: cl.Tensor, out: cl.Tensor) -> None:
+    out.lines(4)[cl.ABSOLUTE_POS] = gelu(x.lines(4)[cl.ABSOLUTE_POS])
+
+
 def kernels(device: DeviceOption = None, threads: ThreadsOption = 1) -> None:
-    """Time small user-style kernels beside NumPy, and beside Numba if it is installed."""
+    """Time small user-style kernels beside Triton on a GPU, or beside NumPy and Numba."""
     with chosen_device(device) as chosen, limited_threads(threads):
         table = timing.table(f"kernels on {chosen.description}", "Work", "Peer")
-        for case in (*_gelu(), *_softmax(), *_mandelbrot()):
+        suites = [_gelu, _softmax, _mandelbrot] if chosen.uses_host_memory else [_streaming]
+        for case in (case for suite in suites for case in suite()):
             result = timing.compare(chosen, case.peer, case.ours)
             table.add_row(case.work, case.peer_name, *result.cells())
     console.print(table)
+
+
+def _streaming() -> Iterator[_Case]:
+    torch, peers, count = timing.cuda_torch(), timing.triton_peers(), 256 << 20
+    x, y, out, theirs = torch.randn((4, count), device=cl.device().name)
+    grid = (count // peers.BLOCK,)
+    peer_saxpy = partial(peers.saxpy[grid], 2.0, x, y, theirs, count, peers.BLOCK)
+    peer_gelu = partial(peers.gelu[grid], x, theirs, count, peers.BLOCK)
+    for work, peer, ours in (
+        ("saxpy, lines", peer_saxpy, partial(saxpy.over(count // 4), 2.0, x, y, out, 4)),
+        ("saxpy, scalars", peer_saxpy, partial(saxpy.over(count), 2.0, x, y, out, 1)),
+        ("GELU, lines", peer_gelu, partial(gelu_of_lines.over(count // 4), x, out)),
+        ("GELU, scalars", peer_gelu, partial(apply_gelu.over(count), x, out)),
+    ):
+        out.zero_(), peer(), ours()
+        timing.require_close(work, out[::4099].cpu().numpy(), theirs[::4099].cpu().numpy(), 1e-5)
+        yield _Case(f"{work}, 256M f32", "Triton", peer, ours)
 
 
 def _gelu() -> Iterator[_Case]:

@@ -92,3 +92,23 @@ def require_close(what: str, actual: Any, expected: Any, tolerance: float) -> No
 
 def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.2f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
+
+
+def cuda_torch() -> Any:
+    try:
+        import torch
+    except ImportError:
+        raise cl.UnsupportedError(
+            "the peer on a GPU needs PyTorch, which is not installed"
+        ) from None
+    if not torch.cuda.is_available():
+        raise cl.UnsupportedError("the peer on a GPU needs PyTorch, but this build has no CUDA")
+    return torch
+
+
+def triton_peers() -> Any:
+    try:
+        from cubelet.cli.bench import triton_peers
+    except ImportError:
+        raise cl.UnsupportedError("the peer on a GPU is Triton, which is not installed") from None
+    return triton_peers

@@ -4,6 +4,7 @@ Ask `cl.target().supports(...)` before use: a target without one raises `Unsuppo
 """
 
 from cubelet.ir import Feature
+from cubelet.ir.matrix_units import MatrixInstruction
 from cubelet.lang.hardware.barriers import (
     NamedBarrier,
     TransactionBarrier,
@@ -13,10 +14,13 @@ from cubelet.lang.hardware.barriers import (
 )
 from cubelet.lang.hardware.copies import (
     TensorMap,
+    commit_copies,
     commit_stores,
+    copy_async,
     fence_async,
     store_matrices,
     swizzle,
+    wait_copies,
     wait_stores,
 )
 from cubelet.lang.hardware.group_mma import (
@@ -29,19 +33,26 @@ from cubelet.lang.hardware.group_mma import (
     mma_wait,
     set_registers,
 )
+from cubelet.lang.hardware.mma import find_instruction, load_matrices, mma
 
 __all__ = [
     "GROUP_DIM",
     "Accumulator",
     "Feature",
     "MatrixDescriptor",
+    "MatrixInstruction",
     "NamedBarrier",
     "TensorMap",
     "TransactionBarrier",
+    "commit_copies",
     "commit_stores",
+    "copy_async",
     "fence_async",
     "fence_barrier_init",
+    "find_instruction",
     "group_mma",
+    "load_matrices",
+    "mma",
     "mma_commit",
     "mma_fence",
     "mma_wait",
@@ -50,5 +61,6 @@ __all__ = [
     "swizzle",
     "sync_cluster",
     "transaction_barriers",
+    "wait_copies",
     "wait_stores",
 ]

@@ -1,4 +1,4 @@
-"""Moving tiles: boxes between global and shared memory, and 8x8 matrices out of registers."""
+"""Moving tiles: between global and shared memory, and out of registers as 8x8 matrices."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -115,6 +115,38 @@ def wait_stores(pending: int = 0) -> None:
 def fence_async() -> None:
     """Makes this unit's writes to shared memory visible to the copy engine and to group MMA."""
     tracing.emit(op.FENCE_ASYNC)
+
+
+def copy_async(destination: Tensor, to: Any, source: Tensor, index: Any) -> None:
+    """Starts `destination[to] = source.get(index)`, from global memory to shared.
+
+    It is asynchronous for an aligned element or line of 4, 8 or 16 bytes, on a target with
+    `ASYNC_COPIES`. Any other copy is made at once.
+    """
+    spaces = destination.buffer.space, source.buffer.space
+    if spaces != (ir.Space.SHARED, ir.Space.GLOBAL):
+        raise CompileError("copy_async copies from global memory to shared memory")
+    if (destination.dtype, destination.line_width) != (source.dtype, source.line_width):
+        raise CompileError(f"{destination!r} cannot take a copy from {source!r}")
+    targets = destination._element(to, is_checked=True)._runs()
+    origins = source._element(index, is_checked=False)._runs()
+    if len(targets) > 1 or len(origins) > 1:
+        destination[to] = source.get(index)
+        return
+    buffers = [destination.buffer, source.buffer]
+    tracing.emit(
+        op.COPY, *targets[0][:2], *origins[0][:2], buffers=buffers, count=targets[0].length
+    )
+
+
+def commit_copies() -> None:
+    """Closes this unit's batch of `copy_async` calls."""
+    tracing.emit(op.COPY_COMMIT)
+
+
+def wait_copies(pending: int = 0) -> None:
+    """Waits for all but this unit's newest `pending` batches. Others then need a barrier."""
+    tracing.emit(op.COPY_WAIT, pending=compile_time_int(pending, "pending"))
 
 
 def swizzle(row: Any, column: Any, dtype: DType, swizzle_bytes: int = 128) -> Any:

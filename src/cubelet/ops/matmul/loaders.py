@@ -54,7 +54,7 @@ class ElementLoader:
 class PanelLoader:
     """One plane packs `rows` of an operand by some depth of K, so that a tile reads them in order.
 
-    A panel is indexed (K, row). It holds zeros past the end of K, and anything past the last row.
+    A panel is indexed (K, row). Past the end of K it holds zeros; past the last row, any number.
     """
 
     operand: Any
@@ -75,10 +75,10 @@ class PanelLoader:
     def pack(self, panel: cl.Tensor, batch: tuple[Any, ...], first_row: Any, first_k: Any) -> None:
         matrix = self.operand[(*batch, slice(first_row, None), slice(first_k, None))]
         if self.is_k_major:
-            for row in range(min(self.rows, len(matrix))):
+            for row in range(self.rows):
                 for first in range(0, len(panel), cl.CUBE_DIM):
                     if (k := first + cl.UNIT_POS) < len(panel):
-                        panel[k, row] = matrix[row].get(k)
+                        panel[k, row] = matrix.get((row, k))
         else:
             for k in range(len(panel)):
                 for first in cl.unroll(range(0, self.rows, cl.CUBE_DIM)):

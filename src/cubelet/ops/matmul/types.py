@@ -26,6 +26,9 @@ def result_and_accumulator(a: cl.DType, b: cl.DType, acc_dtype: Any) -> tuple[cl
         raise cl.ArgumentError(
             f"argument `b` is {b.name}; expected {a.name}, like `a`. Only i8 and u8 mix"
         )
+    if a not in _TYPES:
+        known = ", ".join(dtype.name for dtype in _TYPES)
+        raise cl.ArgumentError(f"argument `a` is {a.name}; expected one of {known}")
     result, accumulators = _TYPES[a]
     accumulator = accumulators[0] if acc_dtype is None else operands.dtype("acc_dtype", acc_dtype)
     if accumulator not in accumulators:

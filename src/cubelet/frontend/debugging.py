@@ -1,0 +1,41 @@
+"""`breakpoint()`, which hands the variables in scope to the simulator."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cubelet import ir
+from cubelet.errors import UnsupportedError
+from cubelet.frontend import objects
+from cubelet.frontend.state import Scope, Unreadable
+from cubelet.lang import tracing
+from cubelet.lang.tensors import Tensor
+from cubelet.lang.values import Line, Value
+
+
+def emit_breakpoint(scope: Scope) -> None:
+    """The operation's `variables` rebuilds them by name, given each operand's value."""
+    target = tracing.in_kernel().target
+    if not target.is_simulated:
+        raise UnsupportedError(f"{target.name} cannot stop; run with CUBELET_DEVICE=sim to debug")
+    operands: list[ir.Value] = []
+    buffers: dict[ir.Buffer, None] = {}
+
+    def template(value: Any, enclosing: tuple[int, ...]) -> Callable[[list[Any]], Any]:
+        if isinstance(value, Value):
+            operands.append(value.ir)
+            position = len(operands) - 1
+            return lambda values: values[position]
+        if isinstance(value, Tensor):
+            buffers[value.buffer] = None
+        contents = objects.parts(value := list(value) if isinstance(value, Line) else value)
+        if contents is None or callable(value) or id(value) in enclosing:
+            return lambda values: value
+        parts = {key: template(part, (*enclosing, id(value))) for key, part in contents.items()}
+        return lambda values: objects.rebuilt(value, {k: part(values) for k, part in parts.items()})
+
+    named: dict[str, Any] = {}
+    outer: Scope | None = scope
+    while outer is not None:
+        named, outer = outer.variables | named, outer.parent
+    variables = template({k: v for k, v in named.items() if not isinstance(v, Unreadable)}, ())
+    tracing.emit(ir.opcodes.BREAKPOINT, *operands, buffers=buffers, variables=variables)

@@ -1,0 +1,131 @@
+"""Instructions with which a plane multiplies small matrices, and where its lanes keep them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cubelet.ir import types
+from cubelet.ir.types import B1, BF16, E4M3, E5M2, F16, F32, F64, I4, I8, I32, TF32, U4, U8
+
+
+class Axis(NamedTuple):
+    """The positions along one axis that a lane holds: its `start`, plus each of the `steps`."""
+
+    size: int
+    start: Callable[[Any], Any]
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A lane holds every pairing of its rows and its columns. Two lanes may hold one element."""
+
+    element: types.ScalarType
+    rows: Axis
+    columns: Axis
+    cells: tuple[tuple[int, int], ...]  # steps of the two axes, in the order of the registers
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def coordinates(self, lane: Any, number: int) -> tuple[Any, Any]:
+        """The row and column of that lane's element `number`."""
+        row, column = self.cells[number]
+        return self.rows.start(lane) + row, self.columns.start(lane) + column
+
+    @property
+    def per_register(self) -> int:
+        return max(32 // self.element.width, 1)
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """`c + a @ b`. On single bits, `combine` is the "and" or "xor" that stands for a product."""
+
+    name: str
+    a: Operand
+    b: Operand
+    c: Operand
+    combine: str = ""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """M, N and K."""
+        return self.c.rows.size, self.c.columns.size, self.a.columns.size
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def origin(lane: Any) -> int:
+    return 0
+
+
+def _quad(lane: Any) -> Any:
+    return lane // 4
+
+
+# Keyed by how many neighbours a lane holds, so that equal axes compare equal.
+_IN_QUAD = {run: (lambda lane, run=run: lane % 4 * run) for run in (1, 2, 4, 8, 32)}
+_PTX_NAMES = {I8: "s8", I4: "s4", I32: "s32"}
+
+
+def _mma_sync(m: int, k: int, a: Any, b: Any, c: Any, combine: str = "") -> MatrixInstruction:
+    run = max(32 // a.width, 1)
+    rows, blocks = Axis(m, _quad, tuple(range(0, m, 8))), range(0, k, 4 * run)
+    depth = Axis(k, _IN_QUAD[run], tuple(block + n for block in blocks for n in range(run)))
+    columns = Axis(8, _IN_QUAD[2], (0, 1))
+    a_cells = tuple((row, first + n) for first in blocks for row in rows.steps for n in range(run))
+    spelling = ".".join(_PTX_NAMES.get(type, type.name) for type in (c, a, b, c))
+    return MatrixInstruction(
+        f"m{m}n8k{k}.row.col.{spelling}" + f".{combine}.popc" * bool(combine),
+        Operand(a, rows, depth, a_cells),
+        Operand(b, depth, Axis(8, _quad, (0,)), tuple((step, 0) for step in depth.steps)),
+        Operand(c, rows, columns, tuple(itertools.product(rows.steps, columns.steps))),
+        combine,
+    )
+
+
+def _quad_pairs() -> MatrixInstruction:
+    """Volta's instruction is four 8x8x4 products, which here make the quarters of one result."""
+
+    def half(lane: Any, bit: int) -> Any:
+        return lane // bit % 2 * 8 + lane // 16 * 4
+
+    depth = Axis(4, origin, (0, 1, 2, 3))
+    a_rows = Axis(16, lambda lane: half(lane, 4) + lane % 4, (0,))
+    b_columns = Axis(16, lambda lane: half(lane, 8) + lane % 4, (0,))
+    rows = Axis(16, lambda lane: half(lane, 4) + lane % 2, (0, 2))
+    columns = Axis(16, lambda lane: lane // 8 % 2 * 8 + (lane & 2), (0, 1, 4, 5))
+    return MatrixInstruction(
+        "m8n8k4.row.col.f32.f16.f16.f32",
+        Operand(F16, a_rows, depth, tuple((0, k) for k in depth.steps)),
+        Operand(F16, depth, b_columns, tuple((k, 0) for k in depth.steps)),
+        Operand(F32, rows, columns, tuple((n & 2, n & 5) for n in range(8))),
+    )
+
+
+# (first version, M, K, operand types that may mix, type of the sums, combination), the best first
+_MMA_SYNC: list[tuple[Any, ...]] = [
+    (80, 16, 16, [F16], F32), (80, 16, 16, [F16], F16), (80, 16, 16, [BF16], F32),
+    (75, 16, 8, [F16], F32), (75, 16, 8, [F16], F16), (80, 16, 8, [TF32], F32),
+    (90, 16, 8, [F64], F64), (80, 8, 4, [F64], F64), (89, 16, 32, [E4M3, E5M2], F32),
+    (80, 16, 32, [I8, U8], I32), (75, 8, 16, [I8, U8], I32),
+    (80, 16, 64, [I4, U4], I32), (75, 8, 32, [I4, U4], I32),
+    (80, 16, 256, [B1], I32, "and"), (80, 16, 256, [B1], I32, "xor"),
+    (75, 8, 128, [B1], I32, "xor"),
+]  # fmt: skip
+
+
+def cuda(version: int) -> tuple[MatrixInstruction, ...]:
+    if version < 75:
+        return (_quad_pairs(),)
+    return tuple(
+        _mma_sync(m, k, a, b, *rest)
+        for since, m, k, operands, *rest in _MMA_SYNC
+        if version >= since
+        for a, b in itertools.product(operands, repeat=2)
+    )

@@ -1,0 +1,87 @@
+"""Matrix products by one plane, on registers whose layout a kernel can ask for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cubelet import ir
+from cubelet.errors import CompileError, UnsupportedError
+from cubelet.ir import opcodes as op
+from cubelet.ir.matrix_units import MatrixInstruction, Operand
+from cubelet.ir.types import U32
+from cubelet.lang import arithmetic, tracing
+from cubelet.lang.functions import compile_time_int
+from cubelet.lang.tensors import Tensor
+from cubelet.lang.topology import CUBE_DIM, PLANE_DIM
+from cubelet.lang.values import DType, Value, unwrap
+
+
+def find_instruction(
+    target: ir.Target,
+    a: DType,
+    b: DType,
+    sums: DType,
+    shape: tuple[int, int, int] | None = None,
+    combine: str = "",
+) -> MatrixInstruction | None:
+    """The target's best instruction for those types, and for that (M, N, K) if it is given."""
+    for instruction in target.matrix_instructions:
+        types = instruction.a.element, instruction.b.element, instruction.c.element
+        is_fit = shape in (None, instruction.shape) and combine == instruction.combine
+        if is_fit and types == (a.element, b.element, sums.element):
+            return instruction
+    return None
+
+
+def mma(instruction: MatrixInstruction, a: Any, b: Any, sums: Any) -> list[Any]:
+    """This lane's share of `sums + a @ b`, from its shares of the three.
+
+    `instruction.a.coordinates(lane, n)` says which element number n of a share is. `a` and `b` may
+    also be u32 words, each with several elements, as `load_matrices` gives them.
+    """
+    target = tracing.in_kernel().target
+    if instruction not in target.matrix_instructions:
+        raise UnsupportedError(f"{target.name} has no matrix instruction {instruction}")
+    require_whole_planes("a matrix instruction")
+    operands = [*_registers("a", a, instruction.a), *_registers("b", b, instruction.b)]
+    if len(sums) != len(instruction.c):
+        raise CompileError(f"{instruction} takes {len(instruction.c)} sums, not {len(sums)}")
+    element = instruction.c.element
+    operands += [arithmetic.cast(unwrap(value), element) for value in sums]
+    product = tracing.emit(
+        op.MMA, *operands, results=[element] * len(sums), instruction=instruction
+    )
+    return list(map(Value.of, product.results))
+
+
+def _registers(name: str, share: Sequence[Any], layout: Operand) -> list[ir.Value]:
+    scalars, count, element = list(map(unwrap, share)), layout.per_register, layout.element
+    are_words = all(isinstance(x, ir.Value) and x.type is U32 for x in scalars)
+    if are_words and element.bits <= 32 and len(scalars) * count == len(layout):
+        return list(map(arithmetic.typed, scalars))
+    if len(scalars) != len(layout):
+        raise CompileError(f"`{name}` is {len(layout)} elements for each lane, not {len(scalars)}")
+    if element.bits > 32:
+        return [arithmetic.cast(scalar, element) for scalar in scalars]
+    groups = (scalars[first : first + count] for first in range(0, len(scalars), count))
+    return [arithmetic.pack(group, U32, element) for group in groups]
+
+
+def load_matrices(row: Tensor, count: int = 4, *, transposed: bool = False) -> list[Any]:
+    """A plane loads one, two or four matrices, of eight rows of 16 bytes, from shared memory.
+
+    Lane `8 i + r` names where row `r` of matrix `i` starts. Lane `l` gets a u32 word from each
+    matrix: number `l % 4` of row `l // 4`. `transposed` takes the matrices as 8x8 of 16 bits.
+    """
+    if compile_time_int(count, "the count of matrices") not in (1, 2, 4):
+        raise CompileError(f"load_matrices loads 1, 2 or 4 matrices, not {count}")
+    require_whole_planes("load_matrices")
+    results = [U32] * count
+    load = tracing.emit(op.LOAD_MATRICES, row.address.ir, results=results, transposed=transposed)
+    return list(map(Value.of, load.results))
+
+
+def require_whole_planes(what: str) -> None:
+    tracing.require_cubes(what)
+    if CUBE_DIM % PLANE_DIM:
+        sizes = f"a cube dim that {int(PLANE_DIM)} divides, not {int(CUBE_DIM)}"
+        raise CompileError(f"{what} needs whole planes, so {sizes}")

@@ -1,0 +1,42 @@
+"""Runs the passes as the settings say, and writes out what each has made if they ask for that."""
+
+import hashlib
+import itertools
+import os
+import re
+import threading
+
+from cubelet import ir, passes
+from cubelet.errors import ArgumentError
+from cubelet.runtime import settings
+
+# Compilers are not for two threads, and a fork must not catch one at work.
+compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=compiling.acquire,
+        after_in_parent=compiling.release,
+        after_in_child=compiling.release,
+    )
+
+
+def lower(kernel: ir.Kernel) -> None:
+    chosen = settings.current
+    if chosen.dump_dir is None:
+        passes.lower(kernel, chosen.optimise)
+        return
+    digest = hashlib.sha256(ir.to_text(kernel).encode()).hexdigest()[:8]
+    folder = chosen.dump_dir / re.sub(r"\W", "_", f"{kernel.name} {kernel.target.name} {digest}")
+    numbers = itertools.count()
+
+    def dump(name: str) -> None:
+        stem = f"{next(numbers):02}_{name}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / f"{stem}.ir").write_text(ir.to_text(kernel), "utf-8")
+            (folder / f"{stem}.dot").write_text(ir.to_graphviz(kernel), "utf-8")
+        except OSError as error:
+            raise ArgumentError(f"cannot write to the `dump_dir` setting: {error}") from None
+
+    dump("frontend")
+    passes.lower(kernel, chosen.optimise, dump)

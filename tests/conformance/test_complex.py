@@ -1,0 +1,91 @@
+"""Complex numbers, against NumPy."""
+
+import numpy as np
+import pytest
+
+import cubelet as cl
+
+from .support import elementwise, for_each, refused, store
+
+TYPES = [np.complex64, np.complex128]
+
+
+def random(count, dtype, seed=0):
+    return (np.random.default_rng(seed).standard_normal((count, 2)) * 2 @ [1, 1j]).astype(dtype)
+
+
+def everything(z, w, m):
+    arithmetic = z + w, z - 2, z * w, z / w, -z, 1j * z.real, z**2, z**w, z.conjugate(), abs(z)
+    functions = m.exp, m.log, m.sqrt, m.sin, m.cos, m.sinh, m.cosh, m.tanh, m.angle
+    return *arithmetic, z == w, z != w, *[function(z) for function in functions]
+
+
+@for_each("dtype", TYPES)
+def test_operations(dtype):
+    z, w = random(200, dtype), random(200, dtype, 1)
+    w[0] = z[0]
+    expected = np.array(everything(z.astype(complex), w.astype(complex), np))
+    out = np.zeros(expected.shape, dtype)
+    elementwise.over(200)(lambda z, w: everything(z, w, cl), [z, w], out)
+    assert (abs(out - expected) <= 32 * np.finfo(dtype).eps * abs(expected)).all()
+
+
+def test_division_does_not_overflow_on_the_way():
+    z, out = np.complex64([1e30 + 1e30j, 1]), np.zeros((1, 2), np.complex64)
+    elementwise.over(2)(lambda z, w: z / w, [z, z * np.float32([2, 0])], out)
+    assert out[0, 0] == 0.5 and np.isinf(out[0, 1].real)
+
+
+@for_each("dtype", TYPES)
+def test_they_go_wherever_other_numbers_do(dtype):
+    table = np.array([1j, -1], dtype)
+
+    @cl.kernel
+    def mix(x, out, scale):
+        shared, total = cl.shared(cl.CUBE_DIM, x.dtype), 0
+        for pair in x[cl.UNIT_POS].lines(2):
+            total += pair.sum() if cl.UNIT_POS % 2 else pair[1]
+        shared[cl.UNIT_POS] = total * scale * table[cl.UNIT_POS % 2]
+        cl.sync_cube()
+        cl.atomic_add(out, 0, shared[3 - cl.UNIT_POS])
+        out[1] = cl.plane_sum(complex(cl.UNIT_POS, 1))
+
+    x = np.rint(random(24, dtype)).reshape(4, 6)
+    for scale in 2 - 1j, 3j:
+        out = np.zeros(2, dtype)
+        mix[1, 4](x, out, scale)
+        assert out.tolist() == [(x[::2, 1::2].sum() * 1j - x[1::2].sum()) * scale, 6 + 4j]
+
+
+def test_promotion():
+    @cl.kernel
+    def types(z, wide: cl.f64):
+        assert (z[0] * 2.0).dtype is (z[0] + cl.UNIT_POS).dtype is (cl.f16(z[0].real) * 1j).dtype
+        assert (z[0] * wide).dtype is cl.c128 and abs(z[0]).dtype is cl.f32
+        store(z, cl.c64(1, wide))
+
+    z = np.zeros(1, np.complex64)
+    types[1, 1](z, 2)
+    assert z[0] == 1 + 2j
+
+
+def test_printing(capsys):
+    cl.kernel(lambda z: print(z[0]))[1, 1](np.complex64([1.5 - 0.1j]))
+    assert capsys.readouterr().out == "(1.5-0.1j)\n"
+
+
+def test_the_imaginary_part_is_never_dropped():
+    @cl.kernel
+    def narrow(z, out):
+        out[0] = z[0]  # here
+
+    with refused("cannot hold a complex"):
+        narrow[1, 1](np.ones(1, np.complex64), np.ones(1))
+
+
+@for_each("function", [lambda z: z < 1, lambda z: z // 2, cl.floor, lambda z: max(z, 0), int])
+def test_what_needs_an_order_is_refused(function):
+    with pytest.raises(cl.CompileError):
+        elementwise.over(1)(
+            cl.func(lambda z: function(z)), [np.complex64([1])], np.complex64([[1]])
+        )
