@@ -44,6 +44,8 @@ def test_every_pattern_narrows_to_the_same_bits(dtype, source):
     with np.errstate(all="ignore"):
         wide = values.astype(np.float32)
         expected = wide.clip(float(info.min), float(info.max)).astype(dtype).view(np.uint8)
+    if dtype is ml_dtypes.float8_e8m0fnu:  # older versions of ml_dtypes round these up
+        expected[wide < 1.5 * 2.0**-127] = 0
     expected[np.isnan(wide)] = {cl.e4m3: 0x7F, cl.e5m2: 0x7F, cl.ue8m0: 0xFF}.get(
         MINIFLOATS[dtype], 0
     )

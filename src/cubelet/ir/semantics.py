@@ -60,7 +60,11 @@ def _to_tf32(values: Array) -> Array:
 
 def _to_minifloat(values: Array, to: ScalarType) -> Array:
     """It saturates. NaN becomes the greatest positive pattern, or 0 where there is no NaN."""
-    bits = values.clip(to.least, to.largest).astype(to.numpy).view(np.uint8)
+    values = values.clip(to.least, to.largest)
+    if to.precision == 1:  # versions of ml_dtypes differ here. Ties go up.
+        fraction, exponent = np.frexp(values)
+        values = np.ldexp(np.where(fraction < 0.75, 0.5, 1), exponent) + 0 * values
+    bits = values.astype(to.numpy).view(np.uint8)
     for_nan = 0 if to.specials is Specials.NONE else 0xFF if to.least > 0 else 0x7F
     return np.where(np.isnan(values), np.uint8(for_nan), bits).view(to.numpy)
 

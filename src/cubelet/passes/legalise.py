@@ -38,6 +38,8 @@ _MATHS_POLYFILLS = {
     )
     for opcode in map(vars(opcodes).__getitem__, provided.split())
 }
+# Libraries overflow near the greatest float, and miss exact powers of two.
+_DISTRUSTED = ((opcodes.HYPOT, F64), (opcodes.LOG2, F64))
 _NARROW_POLYFILLS = {
     opcodes.POPCOUNT: integers.narrow_popcount,
     opcodes.LEADING_ZEROS: integers.narrow_leading_zeros,
@@ -72,7 +74,8 @@ class _Legaliser:
             return self.builder.compute(opcode, *widened)
         if opcode in _INTEGER_POLYFILLS:
             return self.inline(_INTEGER_POLYFILLS[opcode])
-        if opcode in _MATHS_POLYFILLS and not self.supports(Feature.MATHS_LIBRARY):
+        is_provided = self.supports(Feature.MATHS_LIBRARY) and (opcode, type) not in _DISTRUSTED
+        if opcode in _MATHS_POLYFILLS and not is_provided:
             return self.inline(_MATHS_POLYFILLS[opcode])
         if opcode in _NARROW_POLYFILLS and type.bits < 32:
             return self.inline(_NARROW_POLYFILLS[opcode])
@@ -87,9 +90,10 @@ class _Legaliser:
         if _is_narrow_float(source):
             if to is not F32:
                 return self.builder.cast(value, F32)
+            # With the exponents of an f32, it is only a shift.
             return (
                 None
-                if has_native(source) and source is not TF32
+                if has_native(source) and source.exponent_bits < 8
                 else self.inline(narrow_floats.widen)
             )
         if source.is_storage:

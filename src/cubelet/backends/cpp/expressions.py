@@ -1,5 +1,6 @@
 """Pure operations as C++ expressions. A narrow float or a storage type is held as its bits."""
 
+from cubelet.ir.types import ORDINARY_TYPES
 from cubelet import ir
 from cubelet.ir import opcodes as op
 from cubelet.ir.types import BOOL, F32, F64, SIGNED, UNSIGNED
@@ -54,6 +55,7 @@ def expression(operation: ir.Op, operands: list[str]) -> str:
         case op.SELECT:
             return "{} ? {} : {}".format(*operands)
         case op.CAST | op.TRUNCATE:
+            assert all(x in ORDINARY_TYPES or x.is_index for x in (type, result)), "held as bits"
             return f"{type_name(result)}({first})"
         case op.BITCAST:
             return f"bitcast<{type_name(result)}>({first})"
