@@ -92,6 +92,19 @@ def test_the_pool_survives_fork():
 
 
 @needs_linux
+def test_a_fork_waits_for_a_compilation():
+    assert run_script("""
+        import threading, time, numpy as np
+        from cubelet import ops
+        threading.Thread(target=ops.matmul, args=[np.ones((9, 9), np.uint16)] * 2).start()
+        time.sleep(0.1)
+        if not (child := os.fork()):
+            os._exit(not sums_are_exact())
+        print(os.waitpid(child, 0)[1])
+    """) == ["0"]
+
+
+@needs_linux
 def test_the_pool_respects_the_affinity_mask():
     assert run_script("""
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])

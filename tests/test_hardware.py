@@ -70,7 +70,8 @@ def test_a_wrong_descriptor_gives_a_wrong_result(mistake):
 
 @for_each("skip", ["copy", "MMA"])
 def test_a_missing_wait_shows(simulated, skip):
-    assert not product_is_right(skip=skip)
+    with pytest.raises(cl.KernelError, match="before the wait for"):
+        product_is_right(skip=skip)
 
 
 @cl.kernel

@@ -53,7 +53,7 @@ def test_a_kernel_with_no_source_says_what_to_do():
 
 def test_an_unknown_device_in_the_environment_is_named():
     result = python("-c", PROGRAM, env=os.environ | {"CUBELET_DEVICE": "gpu"})
-    assert "unknown device or target 'gpu'" in result.stderr
+    assert "CUBELET_DEVICE: device is 'gpu'; expected one of" in result.stderr
 
 
 def test_demo():

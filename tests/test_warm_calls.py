@@ -109,3 +109,26 @@ def test_no_argument_is_kept_alive(place):
     references = [weakref.ref(a), weakref.ref(ops.matmul(a, a))]
     del a
     assert [reference() for reference in references] == [None, None]
+
+
+def test_random_calls_agree_with_numpy(device):
+    """A shortcut restates the rules of binding, so this keeps the two from drifting apart."""
+
+    @cl.kernel
+    def scale(x, out, factor):
+        out.flat[cl.ABSOLUTE_POS] = x.flat[cl.ABSOLUTE_POS] * factor
+
+    rng = np.random.default_rng(0)
+
+    def array(shape, dtype):
+        steps = rng.choice([1, 1, 1, -1, 2], len(shape))
+        values = rng.integers(9, size=abs(steps) * shape).astype(
+            dtype, order=rng.choice(["C", "C", "F"])
+        )
+        return values[tuple(slice(None, None, step) for step in steps)]
+
+    for _ in range(200):
+        shape, dtype = rng.integers(0, 4, rng.integers(1, 3)), rng.choice(["f4", "i2"])
+        x, out, factor = array(shape, dtype), array(shape, dtype), [3, 2.0][rng.integers(2)]
+        scale.over(x.size)(x, out, factor)
+        assert (out == x * factor).all()

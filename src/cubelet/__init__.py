@@ -1,58 +1,23 @@
 """Cubelet: GPU kernels in Python, compiled just in time."""
 
-from cubelet.errors import (
-    ArgumentError,
-    CompileError,
-    Error,
-    KernelError,
-    OutOfMemoryError,
-    UnsupportedError,
-)
-from cubelet.ir import Target
-from cubelet.jit.array import Array
-from cubelet.jit.creation import asarray, empty, pack, unpack, view, zeros
-from cubelet.jit.devices import device, devices, synchronize, target
-from cubelet.jit.kernel import Kernel, kernel
-from cubelet.jit.replay import replayed
-from cubelet.lang import hardware
-from cubelet.lang.atomics import (
-    atomic_add, atomic_and, atomic_cas, atomic_exchange, atomic_load, atomic_max, atomic_min,
-    atomic_or, atomic_store, atomic_sub, atomic_xor,
-)  # fmt: skip
-from cubelet.lang.bits import leading_zeros, mul_hi, philox, popcount, reverse_bits, trailing_zeros
-from cubelet.lang.dtypes import (
-    b1, b1x8, bf16, bool_, c64, c128, dtype, e2m1, e2m1x2, e2m3, e3m2, e4m3, e5m2, f16, f32, f64,
-    i4, i4x2, i8, i16, i32, i64, index, tf32, u4, u4x2, u8, u16, u32, u64, ue8m0,
-)  # fmt: skip
-from cubelet.lang.fragments import Fragment
-from cubelet.lang.functions import Const, func
-from cubelet.lang.intrinsics import intrinsic
-from cubelet.lang.maths import (
-    angle, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, bitcast, cbrt, ceil, clip,
-    conj, copysign, cos, cosh, degrees, dot, erf, erfc, exp, exp2, expm1, floor, fma, fmax, fmin,
-    fmod, hypot, isfinite, isinf, isnan, log, log1p, log2, log10, logaddexp, maximum, minimum, norm,
-    power, radians, reciprocal, rint, rsqrt, select, sign, signbit, sin, sinh, sqrt, square, tan,
-    tanh, trunc,
-)  # fmt: skip
-from cubelet.lang.memory import local, shared, sync_cube, sync_plane, sync_storage, uniform
-from cubelet.lang.planes import (
-    plane_all, plane_any, plane_ballot, plane_broadcast, plane_elect, plane_exclusive_prod,
-    plane_exclusive_sum, plane_inclusive_prod, plane_inclusive_sum, plane_max, plane_min,
-    plane_prod, plane_shuffle, plane_shuffle_down, plane_shuffle_up, plane_shuffle_xor, plane_sum,
-)  # fmt: skip
-from cubelet.lang.sequences import unroll
-from cubelet.lang.tensors import Tensor
-from cubelet.lang.topology import (
-    ABSOLUTE_POS, ABSOLUTE_POS_X, ABSOLUTE_POS_Y, ABSOLUTE_POS_Z, CLUSTER_DIM,
-    CUBE_COUNT, CUBE_COUNT_X, CUBE_COUNT_Y, CUBE_COUNT_Z,
-    CUBE_DIM, CUBE_DIM_X, CUBE_DIM_Y, CUBE_DIM_Z,
-    CUBE_POS, CUBE_POS_CLUSTER, CUBE_POS_X, CUBE_POS_Y, CUBE_POS_Z,
-    PLANE_DIM, PLANE_POS, UNIT_POS, UNIT_POS_PLANE, UNIT_POS_X, UNIT_POS_Y, UNIT_POS_Z,
-)  # fmt: skip
-from cubelet.lang.values import DType, Line, line
-from cubelet.runtime.device import Device
-from cubelet.runtime.settings import configure
-from cubelet.runtime.settings import get as settings
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cubelet.api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        """The language is loaded on first use, so a program that only may need it pays nothing."""
+        if name not in __all__:
+            raise AttributeError(f"module 'cubelet' has no attribute {name!r}")
+        api = importlib.import_module("cubelet.api")
+        globals().update({public: getattr(api, public) for public in __all__})
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __version__ = "0.1.0"
 
@@ -62,22 +27,23 @@ __all__ = [
     "CUBE_DIM_Y", "CUBE_DIM_Z", "CUBE_POS", "CUBE_POS_CLUSTER", "CUBE_POS_X", "CUBE_POS_Y",
     "CUBE_POS_Z", "PLANE_DIM", "PLANE_POS", "UNIT_POS", "UNIT_POS_PLANE", "UNIT_POS_X",
     "UNIT_POS_Y", "UNIT_POS_Z", "ArgumentError", "Array", "CompileError", "Const", "DType",
-    "Device", "Error", "Fragment", "Kernel", "KernelError", "Line", "OutOfMemoryError", "Target",
-    "Tensor", "UnsupportedError", "angle", "arccos", "arccosh", "arcsin", "arcsinh", "arctan",
-    "arctan2", "arctanh", "asarray", "atomic_add", "atomic_and", "atomic_cas", "atomic_exchange",
-    "atomic_load", "atomic_max", "atomic_min", "atomic_or", "atomic_store", "atomic_sub",
-    "atomic_xor", "b1", "b1x8", "bf16", "bitcast", "bool_", "c64", "c128", "cbrt", "ceil", "clip",
-    "configure", "conj", "copysign", "cos", "cosh", "degrees", "device", "devices", "dot", "dtype",
-    "e2m1", "e2m1x2", "e2m3", "e3m2", "e4m3", "e5m2", "empty", "erf", "erfc", "exp", "exp2",
-    "expm1", "f16", "f32", "f64", "floor", "fma", "fmax", "fmin", "fmod", "func", "hardware",
-    "hypot", "i4", "i4x2", "i8", "i16", "i32", "i64", "index", "intrinsic", "isfinite", "isinf",
-    "isnan", "kernel", "leading_zeros", "line", "local", "log", "log1p", "log2", "log10",
-    "logaddexp", "maximum", "minimum", "mul_hi", "norm", "pack", "philox", "plane_all", "plane_any",
-    "plane_ballot", "plane_broadcast", "plane_elect", "plane_exclusive_prod", "plane_exclusive_sum",
-    "plane_inclusive_prod", "plane_inclusive_sum", "plane_max", "plane_min", "plane_prod",
-    "plane_shuffle", "plane_shuffle_down", "plane_shuffle_up", "plane_shuffle_xor", "plane_sum",
-    "popcount", "power", "radians", "reciprocal", "replayed", "reverse_bits", "rint", "rsqrt",
-    "select", "settings", "shared", "sign", "signbit", "sin", "sinh", "sqrt", "square", "sync_cube",
+    "Device", "Error", "Fragment", "Kernel", "KernelError", "Line", "OutOfMemoryError", "Stream",
+    "Target", "Tensor", "UnsupportedError", "angle", "arccos", "arccosh", "arcsin", "arcsinh",
+    "arctan", "arctan2", "arctanh", "asarray", "atomic_add", "atomic_and", "atomic_cas",
+    "atomic_exchange", "atomic_load", "atomic_max", "atomic_min", "atomic_or", "atomic_store",
+    "atomic_sub", "atomic_xor", "autotune", "b1", "b1x8", "benchmark", "bf16", "bitcast", "bool_",
+    "bucket", "c64", "c128", "cbrt", "ceil", "clip", "configure", "conj", "copysign", "cos", "cosh",
+    "degrees", "device", "devices", "dot", "dtype", "e2m1", "e2m1x2", "e2m3", "e3m2", "e4m3",
+    "e5m2", "empty", "empty_together", "erf", "erfc", "exp", "exp2", "expm1", "f16", "f32", "f64",
+    "floor", "fma", "fmax", "fmin", "fmod", "func", "hardware", "hypot", "i4", "i4x2", "i8", "i16",
+    "i32", "i64", "index", "intrinsic", "isfinite", "isinf", "isnan", "kernel", "leading_zeros",
+    "line", "local", "log", "log1p", "log2", "log10", "logaddexp", "maximum", "minimum", "mul_hi",
+    "norm", "pack", "philox", "pinned", "plane_all", "plane_any", "plane_ballot", "plane_broadcast",
+    "plane_elect", "plane_exclusive_prod", "plane_exclusive_sum", "plane_inclusive_prod",
+    "plane_inclusive_sum", "plane_max", "plane_min", "plane_prod", "plane_shuffle",
+    "plane_shuffle_down", "plane_shuffle_up", "plane_shuffle_xor", "plane_sum", "popcount", "power",
+    "profile", "radians", "reciprocal", "replayed", "reverse_bits", "rint", "rsqrt", "select",
+    "settings", "shared", "sign", "signbit", "sin", "sinh", "sqrt", "square", "sync_cube",
     "sync_plane", "sync_storage", "synchronize", "tan", "tanh", "target", "tf32", "trailing_zeros",
     "trunc", "u4", "u4x2", "u8", "u16", "u32", "u64", "ue8m0", "uniform", "unpack", "unroll",
     "view", "zeros",

@@ -5,7 +5,7 @@ import sys
 import typer
 
 import cubelet as cl
-from cubelet.cli import bench, demo, info
+from cubelet.cli import bench, cache, demo, info
 
 app = typer.Typer(
     help="GPU kernels in Python.",
@@ -16,6 +16,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(info.info)
 app.add_typer(bench.app, name="bench")
+app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:

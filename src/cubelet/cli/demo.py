@@ -8,7 +8,7 @@ import numpy as np
 import cubelet as cl
 from cubelet import ops
 from cubelet.cli.bench import timing
-from cubelet.cli.options import DeviceOption, chosen_device, console, is_simulator
+from cubelet.cli.options import DeviceOption, chosen_device, console
 
 
 def gelu(x: Any, tanh: Any = cl.tanh) -> Any:
@@ -25,7 +25,7 @@ def demo(device: DeviceOption = None) -> None:
     """Run a small kernel and a fused matmul, check both against NumPy, and time them."""
     with chosen_device(device) as chosen:
         console.print(f"Running on {chosen} ({chosen.description})")
-        is_small, random = is_simulator(chosen), np.random.default_rng(0)
+        is_small, random = chosen.target.is_simulated, np.random.default_rng(0)
         _kernel(random, 1 << (16 if is_small else 24))
         has_matrix_units = chosen.target.supports(cl.hardware.Feature.GROUP_MMA)
         side = 256 if is_small else 4096 if has_matrix_units else 1024
@@ -39,7 +39,7 @@ def _kernel(random: np.random.Generator, count: int) -> None:
     x, out = cl.asarray(values), cl.empty(count, cl.f32)
     apply_gelu.over(count)(x, out)
     timing.require_close("GELU", out.numpy(), gelu(values.astype(np.float64), np.tanh), 1e-5)
-    (seconds,) = timing.median_seconds(x.device, lambda: apply_gelu.over(count)(x, out))
+    seconds = cl.benchmark(lambda: apply_gelu.over(count)(x, out)).seconds
     speed = f"{timing.duration(seconds)}, {8 * count / seconds / 1e9:,.2f} GB/s"
     console.print(f"GELU of {count:,} f32 values: matches NumPy; {speed}")
 
@@ -52,8 +52,6 @@ def _matmul(random: np.random.Generator, side: int, dtype: Any) -> None:
     left, right, shift = (values.astype(np.float64) for values in on_host)
     expected = gelu(left @ right + shift, np.tanh)
     timing.require_close("matmul", out.numpy(), expected, max(float(np.finfo(dtype).eps), 1e-4))
-    (seconds,) = timing.median_seconds(
-        a.device, lambda: ops.matmul(a, b, bias=bias, epilogue=gelu, out=out)
-    )
+    seconds = cl.benchmark(lambda: ops.matmul(a, b, bias=bias, epilogue=gelu, out=out)).seconds
     speed = f"{timing.duration(seconds)}, {2 * side**3 / seconds / 1e9:,.1f} GFLOP/s"
     console.print(f"gelu(a @ b + bias), {side}³ in {a.dtype.name}: matches NumPy; {speed}")

@@ -7,8 +7,7 @@ from rich.table import Table
 
 import cubelet as cl
 from cubelet.cli.options import console
-from cubelet.jit import devices
-from cubelet.runtime import cache
+from cubelet.runtime import cache, settings
 
 
 def info() -> None:
@@ -25,10 +24,11 @@ def info() -> None:
             device.name, device.description, target.name, str(target.plane_dim), shared, features
         )
     console.print(table)
-    for kind in devices.BACKENDS:
+    for kind in settings.BACKENDS:
         try:
             cl.device(kind)
         except cl.UnsupportedError as error:
             console.print(f"No {kind}: {error}")
     console.print(f"Host arrays run on: {cl.device()}")
+    console.print(f"Settings: {cl.settings()}", soft_wrap=True)
     console.print(f"Kernel cache: {cache.directory()}", soft_wrap=True)

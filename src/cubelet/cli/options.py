@@ -23,12 +23,8 @@ console = Console(markup=False, highlight=False)
 
 
 def chosen_device(name: str | None) -> cl.Device:
-    name = name or os.environ.get("CUBELET_DEVICE")
-    return cl.device(name) if name else cl.devices()[0]
-
-
-def is_simulator(device: cl.Device) -> bool:
-    return device.name.partition(":")[0] == "sim"
+    is_set = os.environ.get("CUBELET_DEVICE") or cl.settings().device != "cpu"
+    return cl.device(name) if name or is_set else cl.devices()[0]
 
 
 @contextmanager

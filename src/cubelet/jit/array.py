@@ -11,10 +11,10 @@ import numpy as np
 
 from cubelet.errors import ArgumentError
 from cubelet.ir.semantics import Array as HostArray
-from cubelet.jit import devices, dlpack, owners, recording
+from cubelet.jit import devices, dlpack, owners, recording, streams
 from cubelet.lang import dtypes
-from cubelet.lang.values import DType
-from cubelet.runtime.device import Device
+from cubelet.lang.values import DType, describe
+from cubelet.runtime.device import Device, Event
 from cubelet.runtime.memory import View
 
 _BASIC_INDICES = (int, np.integer, slice, NoneType, EllipsisType)
@@ -130,7 +130,7 @@ class Array:
             return self._view.on_host().copy()
         start, end = self._view.span()
         span = np.empty(end - start, np.uint8)
-        stream = self._owner.stream() if self._owner.stream else 0
+        stream = self._owner.current_stream()
         self._owner.before_use(stream)
         device.copy(span.ctypes.data, start, end - start, stream)
         device.raise_faults()
@@ -142,6 +142,17 @@ class Array:
         return (
             self if chosen is self._owner.device else upload(self.numpy(), chosen).view(self.dtype)
         )
+
+    def copy_from(self, source: Any) -> Event:
+        """Starts a copy on the current stream. Both arrays are row-major, of one shape and type.
+
+        The host goes on if its side is `cl.pinned`. Leave that side alone until the event is done.
+        """
+        return _start_copy(self, source)
+
+    def copy_to(self, destination: Any) -> Event:
+        """`copy_from`, the other way."""
+        return _start_copy(destination, self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> HostArray:
         if copy is False:
@@ -175,8 +186,30 @@ def upload(values: HostArray, device: Device) -> Array:
     assert memory is not None
     source = memory.describe()
     view, owner = owners.allocate(device, source.shape, source.element)
-    device.copy(view.address, source.address, values.nbytes)
+    owner.before_use(stream := owner.current_stream())
+    device.copy(view.address, source.address, values.nbytes, stream)
     return Array(view, owner)
+
+
+def _start_copy(destination: Any, source: Any) -> Event:
+    recording.forbid_replay()
+    to, origin = borrow(destination), borrow(source)
+    if to is None or origin is None or (to.shape, to.dtype) != (origin.shape, origin.dtype):
+        raise ArgumentError(
+            f"{describe(source)} and {describe(destination)} differ in shape or type"
+        )
+    if not all(x._view.outline().flags.c_contiguous for x in (to, origin)) or not to.is_writable:
+        raise ArgumentError("a copy takes row-major arrays, and a destination that is writable")
+    homes = [x._owner for x in (to, origin) if x._owner.device and not x.device.uses_host_memory]
+    if len({owner.device for owner in homes}) > 1:
+        raise ArgumentError("a copy stays on one device or goes to the host; see Array.to")
+    device = (homes[0].device if homes else None) or devices.device("cpu")
+    stream = next((x.stream() for x in homes if x.stream), streams.current(device))
+    for owner in homes:
+        owner.before_use(stream)
+    to._owner.after_write()
+    device.start_copy(to.address, origin.address, to.size * to.dtype.itemsize, stream)
+    return device.record(stream)
 
 
 def borrow(value: object) -> Array | None:

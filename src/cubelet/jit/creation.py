@@ -1,8 +1,10 @@
 """Functions that make arrays."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -14,10 +16,16 @@ from cubelet.jit import devices, owners, recording
 from cubelet.jit.array import Array, borrow, upload
 from cubelet.jit.kernel import kernel
 from cubelet.lang import dtypes
+from cubelet.lang.functions import Const
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.topology import ABSOLUTE_POS
 from cubelet.lang.values import describe
 from cubelet.runtime.device import Device
+from cubelet.runtime.memory import ALLOCATION_ALIGNMENT
+
+POISON = 0xFF
+# While candidates are on trial, so that a result cannot be right by inheriting old memory.
+poisons_allocations = ContextVar("poisons_allocations", default=False)
 
 
 def view(array: Any) -> Array:
@@ -46,13 +54,7 @@ def empty(
     shape: Any, dtype: Any = dtypes.f32, device: str | Device | None = None, *, like: Any = None
 ) -> Any:
     """An Array with unset contents; or, with `like`, an array of that one's library and device."""
-    try:
-        extents = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
-    except TypeError:
-        extents = (-1,)
-    if min(extents, default=0) < 0:
-        raise ArgumentError(f"`shape` must be integers that are not negative, not {shape!r}")
-    element = dtypes.dtype(dtype).element
+    extents, element = _extents(shape), dtypes.dtype(dtype).element
     if like is not None and device is not None:
         raise ArgumentError("give `device` or `like`, not both")
     owner = None if like is None else view(like)._owner
@@ -67,9 +69,22 @@ def empty(
         if like is None and device is None:
             recording.forbid_replay()  # the current device may be another next time
     made = make()
+    if poisons_allocations.get():
+        elements = view(made).reshape(-1).view(dtypes.u8)
+        _fill.over(elements.size)(elements, POISON)
     if recorder := recording.active.get():
         recorder.allocated(made, view(made)._view, view(made)._owner, make)
     return made
+
+
+def _extents(shape: Any) -> tuple[int, ...]:
+    try:
+        extents = tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
+    except TypeError:
+        extents = (-1,)
+    if min(extents, default=0) < 0:
+        raise ArgumentError(f"`shape` must be integers that are not negative, not {shape!r}")
+    return extents
 
 
 def _viewed(make: Callable[[], Any], element: ScalarType) -> Array:
@@ -89,13 +104,34 @@ def zeros(
     elements = view(array).reshape(-1)
     if elements.dtype.min > 0:
         raise ArgumentError(f"{elements.dtype.name} has no zero")
-    _clear.over(elements.size)(elements)
+    _fill.over(elements.size)(elements, 0)
     return array
 
 
 @kernel
-def _clear(elements: Tensor) -> None:
-    elements[ABSOLUTE_POS] = 0
+def _fill(elements: Tensor, value: Const[int]) -> None:
+    elements[ABSOLUTE_POS] = value
+
+
+def empty_together(
+    *parts: tuple[Any, Any], device: str | Device | None = None, like: Any = None
+) -> list[Array]:
+    """An Array for each (shape, dtype), all in one allocation."""
+    sized = [(_extents(shape), dtypes.dtype(dtype)) for shape, dtype in parts]
+    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in sized]
+    starts = [0, *itertools.accumulate(size + -size % ALLOCATION_ALIGNMENT for size in sizes)]
+    memory = view(empty(starts[-1], dtypes.u8, device, like=like))
+    return [
+        memory[start : start + size].view(dtype).reshape(shape)
+        for (shape, dtype), start, size in zip(sized, starts, sizes, strict=False)
+    ]
+
+
+def pinned(shape: Any, dtype: Any = dtypes.f32, device: str | Device | None = None) -> Any:
+    """A NumPy array, with unset contents, that the device can copy while the host goes on."""
+    extents, element = _extents(shape), dtypes.dtype(dtype).element
+    memory = devices.device(device).pinned_bytes(math.prod(extents) * element.bytes)
+    return memory.view(element.numpy).reshape(extents)
 
 
 def pack(values: Any, dtype: Any, device: str | Device | None = None) -> Array:

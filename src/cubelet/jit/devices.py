@@ -1,7 +1,6 @@
 """Finds devices and targets by name. A back end is imported when it is first named."""
 
 import importlib
-import threading
 from contextlib import suppress
 from types import ModuleType
 
@@ -10,11 +9,10 @@ from cubelet.errors import ArgumentError, UnsupportedError
 from cubelet.lang import tracing
 from cubelet.runtime import settings
 from cubelet.runtime.device import Device, entered
-
-BACKENDS = ("cuda", "cpu", "sim")  # the fastest first
+from cubelet.runtime.lowering import compiling
+from cubelet.runtime.settings import BACKENDS
 
 _opened: dict[str, Device] = {}
-_lock = threading.Lock()
 
 
 def backend(name: str) -> tuple[ModuleType, str]:
@@ -40,7 +38,7 @@ def device(name: str | Device | None = None) -> Device:
     if isinstance(name, Device):
         return name
     if name not in _opened:
-        with _lock:
+        with compiling:
             module, rest = backend(name)
             opened = module.open_device(rest)
             _opened[name] = _opened.setdefault(opened.name, opened)
@@ -65,3 +63,4 @@ def synchronize() -> None:
     """Waits for every device in use, and raises the first fault that its kernels recorded."""
     for opened in dict.fromkeys(list(_opened.values())):
         opened.synchronize()
+        opened.pool.tidy()

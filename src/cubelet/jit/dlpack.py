@@ -4,7 +4,7 @@ import ctypes
 from typing import Any
 
 from cubelet.ir import types
-from cubelet.jit.owners import Owner
+from cubelet.jit.owners import DeviceMemory, Owner
 from cubelet.runtime.device import Device
 from cubelet.runtime.memory import View
 
@@ -49,6 +49,8 @@ def export(
     if owner.device and stream != _NO_ORDERING:
         consumer = 0 if stream is None or stream == _LEGACY_STREAM else stream
         owner.before_use(consumer)
+        if isinstance(owner, DeviceMemory):
+            owner.allocation.is_exported = True
         if owner.stream and owner.stream() != consumer:
             owner.device.order(owner.stream(), consumer)
     outline = view.outline(keep_alive=owner)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import logging
 import sys
+import time
 from collections.abc import Callable, Hashable
 from inspect import Parameter, Signature
 from types import MethodType
@@ -30,6 +32,7 @@ _MOST_SHORTCUTS = 16
 _MOST_BINDINGS = 8  # variants that differ only in the globals that they read
 _of_cubes = functools.lru_cache(maxsize=1024, typed=True)(Geometry.of_cubes)
 _of_units = functools.lru_cache(maxsize=1024, typed=True)(Geometry.of_units)
+_log = logging.getLogger("cubelet.compile")
 _recorder = recording.active.get
 
 
@@ -155,10 +158,15 @@ class Kernel:
             for variant in self._variants.get(key, []) + self._variants.get(aligned_key, []):
                 if variant[1].guards.hold():
                     return variant
+            start = time.perf_counter()
             kernel, made = specialise(
                 self._function, binding, geometry, device.target, self._options
             )
             variant = device.load(kernel), made
+            variant[0].name = kernel.name
+            _log.info(
+                "compiled %s for %s in %.3f s", kernel.name, device, time.perf_counter() - start
+            )
             rivals = self._variants.setdefault(
                 aligned_key if made.depends_on_alignment else key, []
             )

@@ -3,12 +3,13 @@
 import math
 from typing import Any
 
-from cubelet.jit import devices, recording
+from cubelet.jit import devices, recording, streams
 from cubelet.jit.binding import Binding
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.owners import DeviceMemory
 from cubelet.jit.specialisation import Specialisation
 from cubelet.jit.staging import Staging
+from cubelet.runtime import profiling
 from cubelet.runtime.device import Device, Program
 from cubelet.runtime.memory import View
 
@@ -45,7 +46,7 @@ def launch(
         return
 
     owners = [bound.array._owner for bound in binding.arrays]
-    stream = next((owner.stream() for owner in owners if owner.stream), 0)
+    stream = next((owner.stream() for owner in owners if owner.stream), streams.current(device))
     for owner in owners:
         owner.before_use(stream)
     on_host = [bound for bound in binding.arrays if bound.array._owner.device is None]
@@ -59,12 +60,15 @@ def launch(
     step = _step(device, program, specialisation, binding, geometry, values)
     for bound in written:
         bound.array._owner.after_write()  # now, since a launch that faults has written too
-    program.launch(step.cube_count, step.values, stream)
+    if span := profiling.innermost.get():
+        span.launch(device, program, step.cube_count, step.values, stream)
+    else:
+        program.launch(step.cube_count, step.values, stream)
 
     for _, array, _ in written:
         if staging and array._owner.device is None:
             staging.copy_back(array._view)
-    if on_host or not owners:
+    if (on_host or not owners) and not device.is_capturing(stream):
         device.synchronize(stream)
 
 

@@ -14,11 +14,12 @@ import numpy as np
 
 from cubelet import ir
 from cubelet.errors import ArgumentError, OutOfMemoryError
-from cubelet.jit import devices
+from cubelet.jit import devices, streams
 from cubelet.lang import dtypes
 from cubelet.lang.tensors import row_major_strides
 from cubelet.runtime.device import Device
-from cubelet.runtime.memory import Allocation, View
+from cubelet.runtime.memory import View
+from cubelet.runtime.pools import Allocation
 
 # NumPy's ABI puts an array's address first among its fields, and `.ctypes.data` takes 1 µs.
 word_at = ctypes.c_size_t.from_address
@@ -40,6 +41,9 @@ class Owner:
         """The same for all views that were derived from one array."""
         return id(self)
 
+    def current_stream(self) -> int:
+        return self.stream() if self.stream else streams.current(self.device or devices.device())
+
     def before_use(self, stream: int) -> None:
         pass
 
@@ -54,9 +58,7 @@ class DeviceMemory(Owner):
         self.device, self.allocation = device, allocation
 
     def before_use(self, stream: int) -> None:
-        if stream != self.allocation.stream:
-            self.device.order(self.allocation.stream, stream)
-            self.allocation.stream = stream
+        self.allocation.before_use(stream)
 
 
 class ForeignMemory(Owner, ABC):
@@ -72,6 +74,10 @@ class ForeignMemory(Owner, ABC):
 
     @abstractmethod
     def describe(self) -> View: ...
+
+    @abstractmethod
+    def wrap(self, memory: Any, view: View) -> Any:
+        """An array like this one, for a view into `memory`, which is an array of bytes."""
 
     @abstractmethod
     def has_type(self, element: ir.ScalarType) -> bool:
@@ -105,6 +111,9 @@ class _NumpyMemory(ForeignMemory):
         strides = tuple(stride // element.bytes for stride in array.strides)
         return View(array.ctypes.data, element, array.shape, strides)
 
+    def wrap(self, memory: Any, view: View) -> Any:
+        return view.outline(keep_alive=memory).view(self.array.dtype)
+
     def has_type(self, element: ir.ScalarType) -> bool:
         return element in ir.types.NUMPY_TYPES
 
@@ -136,6 +145,10 @@ class _TorchMemory(ForeignMemory):
             raise ArgumentError(f"this {type(tensor).__name__} has no memory of its own")
         return View(tensor.data_ptr(), element, tuple(tensor.shape), tensor.stride())
 
+    def wrap(self, memory: Any, view: View) -> Any:
+        offset = (view.address - memory.data_ptr()) // view.element.bytes
+        return memory.view(self.array.dtype).as_strided(view.shape, view.strides, offset)
+
     def _dtype(self, element: ir.ScalarType) -> Any:
         name = "float4_e2m1fn_x2" if element is ir.types.E2M1X2 else element.numpy_name.rstrip("_")
         return getattr(self.torch, "uint8" if element.width < 8 else name, self.torch.uint8)
@@ -165,6 +178,6 @@ def foreign_memory(value: object) -> ForeignMemory | None:
 
 
 def allocate(device: Device, shape: tuple[int, ...], element: ir.ScalarType) -> tuple[View, Owner]:
-    allocation = device.allocate(math.prod(shape) * element.bytes)
+    allocation = device.pool.allocate(math.prod(shape) * element.bytes)
     view = View(allocation.address, element, shape, row_major_strides(shape))
     return view, DeviceMemory(device, allocation)

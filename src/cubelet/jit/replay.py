@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
 from cubelet.frontend import Dependencies
-from cubelet.jit import devices, recording
+from cubelet.jit import devices, recording, streams
 from cubelet.jit.array import Array, borrow
 from cubelet.jit.fingerprints import READERS
 from cubelet.jit.recording import Recorder, Source
-from cubelet.runtime import settings
+from cubelet.runtime import profiling, settings
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -33,8 +33,10 @@ class Replay:
         on_host = any(source.owner.device is None for source in sources) or not sources
         self.follows_current_device = on_host
         self.settings = settings.current
-        streams = (source.owner.stream for source in sources)
-        self.stream: Callable[[], int] = next(filter(None, streams), int)
+        theirs = filter(None, (source.owner.stream for source in sources))
+        self.stream: Callable[[], int] = next(
+            theirs, functools.partial(streams.current, self.device)
+        )
         self.arrays = [s.input + 1 for s in sources if isinstance(inputs[s.input + 1], Array)]
         self.after_writes = [
             (s.input + 1, tell)
@@ -69,7 +71,7 @@ class Replay:
         return is_here and settings.current is self.settings
 
     def run(self, inputs: list[Any]) -> Any:
-        device, stream = self.device, self.stream()
+        device, stream, span = self.device, self.stream(), profiling.innermost.get()
         device.raise_faults()
         for allocate in self.allocations:
             made = allocate()
@@ -83,7 +85,10 @@ class Replay:
             for position, input, offset, convert in patches:
                 value = inputs[input] + offset if offset else inputs[input]
                 values[position] = convert(value) if convert else value
-            program.launch(cube_count, values, stream)
+            if span is None:
+                program.launch(cube_count, values, stream)
+            else:
+                span.launch(device, program, cube_count, values, stream)
         if self.follows_current_device:
             device.synchronize(stream)
         return None if self.result is None else inputs[self.result]

@@ -17,14 +17,14 @@ import numpy as np
 from cubelet.frontend import Guards, objects
 from cubelet.ir.nodes import INDEX32_LIMIT
 from cubelet.ir.types import I64
-from cubelet.jit import specs
+from cubelet.jit import specs, streams
 from cubelet.jit.array import Array, borrow
 from cubelet.jit.binding import CUBE_COUNT, WIDEST_ACCESS_BYTES, Binding
 from cubelet.jit.constants import constant_key
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.owners import DATA_OFFSET, DeviceMemory, Owner, is_plain_tensor, word_at
 from cubelet.jit.specialisation import Specialisation, index_type
-from cubelet.runtime import settings
+from cubelet.runtime import profiling, settings
 from cubelet.runtime.device import Device, Program, entered
 
 Shortcut: TypeAlias = Callable[[Geometry, Sequence[Any]], bool]
@@ -68,7 +68,7 @@ class _Writer:
         self.small: list[str] = []  # all hold where 32-bit indices will do
         self.arrays = iter(binding.arrays)
         self.alignments = iter(binding.alignments)
-        self.stream = "0"
+        self.stream = ""
 
     def known(self, value: Any) -> str:
         name = f"known{len(self.namespace)}"
@@ -109,14 +109,20 @@ class _Writer:
         if not device.uses_host_memory:
             self.actions.insert(0, f"{self.known(device.raise_faults)}()")
         values = ", ".join(self.passed(*pair) for pair in enumerate(self.made.passed))
+        program, own = (
+            self.known(self.program),
+            f"{self.known(streams.current)}({self.known(device)})",
+        )
         lines = [
             "def shortcut(geometry, arguments):",
             " try:",
             *(f"  {check}" for check in self.checks),
             " except (ValueError, RuntimeError): return False",  # another rank, or no data
-            f" stream = {self.stream}",
+            f" stream = {self.stream or (0 if device.uses_host_memory else own)}",
             *(f" {action}" for action in self.actions),
-            f" {self.known(self.program)}.launch(cube_count, [{values}], stream)",
+            f" if span := {self.known(profiling.innermost.get)}():",
+            f"  span.launch({self.known(device)}, {program}, cube_count, [{values}], stream)",
+            f" else: {self.known(self.program.launch)}(cube_count, [{values}], stream)",
             " return True",
         ]
         exec(_compiled("\n".join(lines)), self.namespace)
@@ -166,6 +172,8 @@ class _Writer:
             self.require(f"{' and '.join(same)} or {self.known(guards.hold)}()")
 
     def argument(self, name: str, spec: specs.Spec, value: Any) -> None:
+        if isinstance(spec, specs.TensorSpec) and self.row_major(name, spec, value):
+            return
         self.require(f"type({name}) is {self.known(type(value))}")
         match spec:
             case specs.ConstSpec() if value is None or type(value) in (bool, int, str):
@@ -214,6 +222,22 @@ class _Writer:
             limits = I64 if is_float or kind is int else kind
             self.require(f"{limits.lowest} <= {name} <= {limits.highest}")
         self.values.append(f"float({name})" if is_float and type(value) is not float else name)
+
+    def row_major(self, name: str, spec: specs.TensorSpec, value: Any) -> bool:
+        """The commonest kind of argument, which a device may have a quicker way to check."""
+        is_plain = type(value) is np.ndarray and value.flags.c_contiguous and value.ndim
+        is_plain = is_plain and index_type(self.binding, self.geometry).bits == 32
+        if not is_plain or self.made.depends_on_alignment or spec.unit_axis != spec.rank - 1:
+            return False
+        read = self.device.array_reader(value, len(self.values) in self.made.written)
+        if read is None:
+            return False
+        next(self.arrays), next(self.alignments)
+        self.require(address := self.let(f"{self.known(read)}({name})"))
+        extents = self.let(f"{name}.shape", spec.rank) if spec.rank > 1 else [f"len({name})"]
+        strides = [" * ".join(extents[axis:]) for axis in range(1, spec.rank)]
+        self.values += [address, *extents, *strides]
+        return True
 
     def tensor(self, name: str, spec: specs.TensorSpec, value: Any) -> None:
         size, unit = spec.element.bytes, 1  # `unit` is the stride between neighbours
@@ -301,7 +325,7 @@ class _Writer:
         return str(view)
 
     def follow_stream(self, owner: Owner) -> None:
-        if owner.stream and self.stream == "0":
+        if owner.stream and not self.stream:
             self.stream = f"{self.known(owner.stream)}()"
 
 

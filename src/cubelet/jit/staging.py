@@ -1,12 +1,12 @@
 """Lends host arrays to a device with memory of its own, for the length of one launch."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from cubelet.runtime.device import Device
-from cubelet.runtime.memory import ALLOCATION_ALIGNMENT, Allocation, View
+from cubelet.runtime.memory import ALLOCATION_ALIGNMENT, View, merged_spans
+from cubelet.runtime.pools import Allocation
 
 
 class _Span(NamedTuple):
@@ -26,10 +26,11 @@ class Staging:
     def __init__(self, device: Device, views: list[View], stream: int) -> None:
         self._device, self._stream = device, stream
         self._spans = [
-            _Span(start, end, device.allocate(end - start + ALLOCATION_ALIGNMENT))
-            for start, end in _merged(sorted(view.span() for view in views))
+            _Span(start, end, device.pool.allocate(end - start + ALLOCATION_ALIGNMENT))
+            for start, end in merged_spans(views)
         ]
         for span in self._spans:
+            span.allocation.before_use(stream)
             device.copy(span.start + span.shift, span.start, span.end - span.start, stream)
 
     def on_device(self, view: View) -> View:
@@ -45,13 +46,3 @@ class Staging:
         span = np.empty(end - start, np.uint8)
         self._device.copy(span.ctypes.data, source, end - start, self._stream)
         view.on_host()[...] = view.moved(span.ctypes.data - start).on_host()
-
-
-def _merged(spans: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
-    start, end = spans[0]
-    for next_start, next_end in spans:
-        if next_start > end:
-            yield start, end
-            start = next_start
-        end = max(end, next_end)
-    yield start, end

@@ -7,7 +7,7 @@ from typing import Any
 from cubelet import ir
 from cubelet.ir import Feature, opcodes
 from cubelet.ir.cloning import Cloner
-from cubelet.ir.types import BF16, F16, F32, F64, TF32
+from cubelet.ir.types import BF16, F16, F32, F64
 from cubelet.lang.values import DType, Value
 from cubelet.passes.rewriting import inline, rewrite
 from cubelet.polyfills import (

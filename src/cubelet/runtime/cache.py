@@ -1,16 +1,36 @@
 """The disk cache. An entry is one file: a checksum, then the bytes. It is published by rename."""
 
 import hashlib
+import logging
 import os
+import re
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from cubelet.runtime import settings
 
+KERNELS, TUNING = "kernels", "tuning"  # folders
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_PARTIAL = ".partial"
+_NAME = re.compile(
+    rf"[0-9a-f]{{64}}(\.json)?|tmp\w+\{_PARTIAL}"
+)  # other files are not ours to remove
+_ABANDONED_SECONDS = 600
+
+_log = logging.getLogger("cubelet.cache")
+_unwritable: set[Path] = set()
+_room: dict[tuple[Path, int], int] = {}  # bytes that this process may add before it looks again
+
+
+class Entry(NamedTuple):
+    last_used: float
+    size: int
+    path: Path
 
 
 def directory() -> Path:
@@ -23,17 +43,18 @@ def directory() -> Path:
 
 def cached(key: tuple[str, ...], build: Callable[[], bytes]) -> bytes:
     """What `build` gave for `key`, in this process or any other. A damaged entry is rebuilt."""
-    path = directory() / "kernels" / hashlib.sha256(repr(key).encode()).hexdigest()
+    path = directory() / KERNELS / hashlib.sha256(repr(key).encode()).hexdigest()
     with suppress(OSError):
         entry = path.read_bytes()
         if entry[:_CHECKSUM_BYTES] == _checksum(path, entry[_CHECKSUM_BYTES:]):
+            with suppress(OSError):
+                os.utime(path)
+            _log.debug("found %s", path)
             return entry[_CHECKSUM_BYTES:]
+        _log.info("rebuilding %s, which is damaged", path)
     content = build()
-    try:
-        _publish(path, _checksum(path, content) + content)
-    except OSError as error:
-        message = f"cannot write the kernel cache in {path.parent} ({error.strerror})"
-        warnings.warn(f"{message}; set CUBELET_CACHE_DIR to a writable folder", stacklevel=1)
+    publish(path, _checksum(path, content) + content)
+    _keep_within_limit(_CHECKSUM_BYTES + len(content))
     return content
 
 
@@ -41,12 +62,47 @@ def _checksum(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
-def _publish(path: Path, entry: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
+def publish(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new. If the disk refuses, it warns once and goes on."""
     try:
-        with open(descriptor, "wb") as file:
-            file.write(entry)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=_PARTIAL)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(content)
+            os.replace(temporary, path)
+        finally:
+            Path(temporary).unlink(missing_ok=True)
+    except OSError as error:
+        if directory() not in _unwritable:
+            _unwritable.add(directory())
+            message = f"cannot write the cache in {directory()} ({error.strerror})"
+            warnings.warn(f"{message}; set CUBELET_CACHE_DIR to a writable folder", stacklevel=1)
+
+
+def entries(folder: str) -> list[Entry]:
+    """The least recently used first. Other processes may be adding and removing them."""
+    found = []
+    for path in (directory() / folder).glob("*"):
+        if _NAME.fullmatch(path.name):
+            with suppress(OSError):
+                status = path.stat()
+                found.append(Entry(status.st_mtime, status.st_size, path))
+    return sorted(found)
+
+
+def _keep_within_limit(added_bytes: int) -> None:
+    limit = settings.current.cache_limit
+    key = directory(), limit
+    _room[key] = _room.get(key, 0) - added_bytes
+    if _room[key] >= 0:
+        return
+    found = entries(KERNELS)
+    total = sum(entry.size for entry in found)
+    for last_used, size, path in found:
+        is_abandoned = last_used < time.time() - _ABANDONED_SECONDS
+        if is_abandoned if path.suffix == _PARTIAL else total > limit:
+            with suppress(OSError):
+                path.unlink()
+                total -= size
+    _room[key] = (limit - total) // 8  # other processes are writing too

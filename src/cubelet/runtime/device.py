@@ -8,11 +8,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeAlias
+
+import numpy as np
 
 from cubelet import ir
 from cubelet.ir import Kernel, to_graphviz, to_text
-from cubelet.runtime.memory import Allocation, allocate_on_host
+from cubelet.ir.semantics import Array
+from cubelet.runtime.memory import ALLOCATION_ALIGNMENT
+from cubelet.runtime.pools import MemoryUsage, Pool
 
 Dim3: TypeAlias = tuple[int, int, int]
 Converter: TypeAlias = Callable[[Any], Any]
@@ -38,6 +43,8 @@ class Compiled:
 class Program(ABC):
     """A kernel that is ready to run on one device."""
 
+    name = ""
+
     @abstractmethod
     def converter(self, position: int, argument: Any) -> Converter | None:
         """What prepares a number, or the address of a view like `argument`, for that parameter."""
@@ -47,8 +54,26 @@ class Program(ABC):
         """Takes a prepared value for each parameter."""
 
 
+class Event(ABC):
+    """A point in a stream's work."""
+
+    @abstractmethod
+    def is_done(self) -> bool: ...
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits until the stream has got here."""
+
+    @abstractmethod
+    def seconds_since(self, earlier: Any) -> float:
+        """On the device's clock. It waits for both events."""
+
+
 class Device(ABC):
-    """Somewhere to run kernels. `with device:` makes it the place where host arrays run."""
+    """Somewhere to run kernels. `with device:` makes it the place where host arrays run.
+
+    The abstract methods are all that a driver supplies. A stream is a number, and 0 is the default.
+    """
 
     name: str
     description: str
@@ -62,15 +87,18 @@ class Device(ABC):
         """Compiles the front end's IR, which it may rewrite."""
 
     @abstractmethod
-    def allocate(self, byte_count: int) -> Allocation: ...
+    def allocate(self, byte_count: int) -> int | None:
+        """An aligned address, or None if memory has run out."""
 
     @abstractmethod
-    def copy(self, destination: int, source: int, byte_count: int, stream: int = 0) -> None:
-        """Copies bytes between addresses of the device or the host, and waits for them."""
+    def free(self, address: int) -> None: ...
 
     @abstractmethod
-    def order(self, earlier: int, later: int) -> None:
-        """Makes one stream wait for the work that is on another."""
+    def start_copy(self, destination: int, source: int, byte_count: int, stream: int) -> None:
+        """Between addresses of the device or the host."""
+
+    @abstractmethod
+    def record(self, stream: int) -> Event: ...
 
     @abstractmethod
     def wait(self, stream: int | None = None) -> None:
@@ -80,9 +108,48 @@ class Device(ABC):
     def raise_faults(self) -> None:
         """Prints what finished kernels have printed, and raises the first fault among them."""
 
-    @abstractmethod
-    def start_timer(self, stream: int = 0) -> Callable[[], Callable[[], float]]:
-        """Returns what stops the timer, which returns what waits for the seconds between."""
+    # A driver with one queue keeps the next four as they are.
+
+    def new_stream(self) -> int:
+        return 0
+
+    def wait_for(self, event: Event, stream: int) -> None:
+        """Makes the stream's later work wait."""
+        event.synchronize()
+
+    def is_capturing(self, stream: int | None = None) -> bool:
+        """Whether work on that stream, or on a current one, goes into a graph and does not run."""
+        return False
+
+    def pinned_bytes(self, byte_count: int) -> Array:
+        """Host memory that the device can copy while the host goes on."""
+        return np.empty(byte_count, np.uint8)
+
+    def array_reader(self, sample: Array, must_be_writable: bool) -> Callable[[Any], int] | None:
+        """What quickly gives the address of a NumPy array like `sample`, and 0 for anything else.
+
+        Such an array is row-major and not empty, and 32-bit indices are enough for it.
+        """
+        return None
+
+    @cached_property
+    def pool(self) -> Pool:
+        return Pool(self)
+
+    def memory_usage(self) -> MemoryUsage:
+        return self.pool.usage()
+
+    def release_memory(self) -> None:
+        """Gives the driver back every page that no array is using."""
+        self.pool.release()
+
+    def copy(self, destination: int, source: int, byte_count: int, stream: int = 0) -> None:
+        self.start_copy(destination, source, byte_count, stream)
+        self.wait(stream)
+
+    def order(self, earlier: int, later: int) -> None:
+        """Makes one stream wait for the work that is on another."""
+        self.wait_for(self.record(earlier), later)
 
     def synchronize(self, stream: int | None = None) -> None:
         self.wait(stream)
@@ -102,31 +169,46 @@ class Device(ABC):
         return self.name
 
 
+class HostEvent(Event):
+    def __init__(self) -> None:
+        self.time = time.perf_counter()
+
+    def is_done(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        pass
+
+    def seconds_since(self, earlier: HostEvent) -> float:
+        return self.time - earlier.time
+
+
 class HostDevice(Device):
     """A device that works in the host's memory. A launch finishes, and raises its own fault."""
 
     uses_host_memory = True
+    _pages: ClassVar[dict[int, Array]] = {}
 
-    def allocate(self, byte_count: int) -> Allocation:
-        return allocate_on_host(byte_count)
+    def allocate(self, byte_count: int) -> int | None:
+        try:
+            page = np.empty(byte_count + ALLOCATION_ALIGNMENT, np.uint8)
+        except MemoryError:
+            return None
+        address: int = page.ctypes.data + -page.ctypes.data % ALLOCATION_ALIGNMENT
+        self._pages[address] = page
+        return address
 
-    def copy(self, destination: int, source: int, byte_count: int, stream: int = 0) -> None:
+    def free(self, address: int) -> None:
+        del self._pages[address]
+
+    def start_copy(self, destination: int, source: int, byte_count: int, stream: int) -> None:
         ctypes.memmove(destination, source, byte_count)
 
-    def order(self, earlier: int, later: int) -> None:
-        pass
+    def record(self, stream: int) -> Event:
+        return HostEvent()
 
     def wait(self, stream: int | None = None) -> None:
         pass
 
     def raise_faults(self) -> None:
         pass
-
-    def start_timer(self, stream: int = 0) -> Callable[[], Callable[[], float]]:
-        start = time.perf_counter()
-
-        def stop() -> Callable[[], float]:
-            seconds = time.perf_counter() - start
-            return lambda: seconds
-
-        return stop

@@ -2,22 +2,14 @@
 
 import hashlib
 import itertools
-import os
 import re
-import threading
 
 from cubelet import ir, passes
 from cubelet.errors import ArgumentError
 from cubelet.runtime import settings
+from cubelet.runtime.locks import fork_safe_lock
 
-# Compilers are not for two threads, and a fork must not catch one at work.
-compiling = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=compiling.acquire,
-        after_in_parent=compiling.release,
-        after_in_child=compiling.release,
-    )
+compiling = fork_safe_lock()  # compilers are not for two threads
 
 
 def lower(kernel: ir.Kernel) -> None:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 
-from cubelet.errors import OutOfMemoryError
 from cubelet.ir import ScalarType
 from cubelet.ir.semantics import Array
+from cubelet.ir.types import U8
 
 ALLOCATION_ALIGNMENT = 256
 
@@ -74,23 +73,16 @@ class View(NamedTuple):
 
 
 def host_bytes(address: int, count: int) -> Array:
-    pointer = ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8))
-    return np.ctypeslib.as_array(pointer, (count,)) if count else np.empty(0, np.uint8)
+    return View(address, U8, (count,), (1,)).outline()
 
 
-@dataclass(eq=False)
-class Allocation:
-    """Memory that a device handed out. It is freed with this object."""
-
-    address: int
-    stream: int = 0  # the last one to use it
-    storage: object = None
-
-
-def allocate_on_host(byte_count: int) -> Allocation:
-    try:
-        storage = np.empty(byte_count + ALLOCATION_ALIGNMENT, np.uint8)
-    except (MemoryError, ValueError):
-        raise OutOfMemoryError(f"the host cannot allocate {byte_count:,} bytes") from None
-    address = storage.ctypes.data
-    return Allocation(address + -address % ALLOCATION_ALIGNMENT, storage=storage)
+def merged_spans(views: Iterable[View]) -> Iterator[tuple[int, int]]:
+    """The stretches of memory that the views cover, with those that touch joined."""
+    spans = sorted(view.span() for view in views)
+    start, end = spans[0]
+    for next_start, next_end in spans:
+        if next_start > end:
+            yield start, end
+            start = next_start
+        end = max(end, next_end)
+    yield start, end

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 import os
 import tomllib
 import warnings
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 
 from cubelet.errors import ArgumentError
 
+BACKENDS = ("cuda", "cpu", "sim")  # the fastest first
 FILE_NAME = "cubelet.toml"
 
 
@@ -23,7 +25,12 @@ class _Kind(NamedTuple):
     from_text: Callable[[str], Any]
 
 
-_TEXT = _Kind("text", lambda value: isinstance(value, str), str)
+_DEVICE = _Kind(
+    f"one of {', '.join(BACKENDS)}, alone or as in 'cuda:1' or 'sim:sm_90a'",
+    lambda value: isinstance(value, str) and value.partition(":")[0] in BACKENDS,
+    str,
+)
+_SECONDS = _Kind("seconds, 0 or more", lambda x: type(x) in (int, float) and x >= 0, float)
 _FOLDER = _Kind("the path of a folder", lambda value: isinstance(value, (str, Path)), str)
 _COUNT = _Kind("a whole number, 0 or more", lambda value: type(value) is int and value >= 0, int)
 _SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
@@ -38,11 +45,16 @@ def _setting(default: Any, kind: _Kind) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    device: str = _setting("cpu", _TEXT)  # where host arrays run
+    device: str = _setting("cpu", _DEVICE)  # where host arrays run
     cpu_threads: int = _setting(0, _COUNT)  # 0 is all that the affinity mask allows
     optimise: bool = _setting(True, _SWITCH)
     dump_dir: Path | None = _setting(None, _FOLDER)  # for the IR after each pass
     cache_dir: Path | None = _setting(None, _FOLDER)
+    cache_limit: int = _setting(1 << 30, _COUNT)  # bytes of compiled kernels
+    memory_limit: int = _setting(0, _COUNT)  # bytes that each device's pool may reserve; 0 is any
+    memory_idle_seconds: float = _setting(10.0, _SECONDS)  # until an unused page is released
+    autotune: bool = _setting(True, _SWITCH)
+    autotune_seconds: float = _setting(10.0, _SECONDS)  # for each key
 
 
 _KINDS: dict[str, _Kind] = {f.name: f.metadata["kind"] for f in dataclasses.fields(Settings)}
@@ -111,5 +123,8 @@ def _from_environment() -> dict[str, Any]:
                 value = _KINDS[known[variable]].from_text(text)
             found |= _checked({known[variable]: value}, variable, Path())
         elif variable.startswith("CUBELET_") and not variable.startswith("CUBELET_TEST_") and text:
-            warnings.warn(f"{variable} is not a setting; expected {', '.join(known)}", stacklevel=1)
+            message = f"{variable} is not a setting; expected {', '.join(known)}"
+            if difflib.get_close_matches(variable.removeprefix("CUBELET_").lower(), _KINDS):
+                raise ArgumentError(message)
+            warnings.warn(message, stacklevel=1)  # it may be some other program's
     return found

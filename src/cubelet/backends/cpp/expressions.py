@@ -1,9 +1,8 @@
 """Pure operations as C++ expressions. A narrow float or a storage type is held as its bits."""
 
-from cubelet.ir.types import ORDINARY_TYPES
 from cubelet import ir
 from cubelet.ir import opcodes as op
-from cubelet.ir.types import BOOL, F32, F64, SIGNED, UNSIGNED
+from cubelet.ir.types import BOOL, F32, F64, ORDINARY_TYPES, SIGNED, UNSIGNED
 
 TYPEDEFS = """\
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;

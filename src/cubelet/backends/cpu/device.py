@@ -52,6 +52,9 @@ class Cpu(HostDevice):
         lower(kernel)
         return _CpuProgram(kernel)
 
+    def array_reader(self, sample: Any, must_be_writable: bool) -> Any:
+        return pool.pool().array_reader(sample, must_be_writable)
+
 
 _open = functools.cache(Cpu)
 
@@ -65,8 +68,10 @@ class _CpuProgram(Program):
         module, self._pool = generator.generate(kernel), pool.pool()
         code = llvm.object_code(module.source, kernel.target.architecture)
         (entry,) = llvm.load(code, [generator.ENTRY], self._pool.kernel_imports)
-        self._head = entry, module.shared_bytes, module.shared_bytes + module.context_bytes
-        self._pack = packing.layout([*pool.LAUNCH_CODES, *generator.argument_codes(kernel)])[0].pack
+        scratch_bytes = module.shared_bytes + module.context_bytes
+        fixed = entry, module.shared_bytes, scratch_bytes, self._pool.address, pool.LOG_BYTES
+        layout, _ = packing.layout([*pool.LAUNCH_CODES, *generator.argument_codes(kernel)])
+        self._pack, self._launch = functools.partial(layout.pack, *fixed), self._pool.launch
         self._params, self._origins = kernel.params, records.origins(kernel)
         self._most_cubes_alone = _most_cubes_alone(kernel)
 
@@ -76,13 +81,13 @@ class _CpuProgram(Program):
         return packing.converter(param)
 
     def launch(self, cube_count: Dim3, values: list[Any], stream: int) -> None:
-        cubes = chunk = math.prod(cube_count)
+        x, y, z = cube_count
+        cubes = chunk = x * y * z
         helpers = 0
         if cubes > self._most_cubes_alone:
             helpers = self._pool.helpers(min(_threads(), cubes) - 1)
             chunk = max(cubes // ((helpers + 1) * _CHUNKS_PER_THREAD), 1)
-        sharing = cubes, chunk, helpers, self._pool.address, pool.LOG_BYTES
-        if logs := self._pool.launch(self._pack(*self._head, *sharing, *cube_count, *values)):
+        if logs := self._launch(self._pack(cubes, chunk, helpers, x, y, z, *values)):
             pool.report(logs, self._origins)
 
 

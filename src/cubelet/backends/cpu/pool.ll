@@ -6,11 +6,11 @@
   ptr,  ; 0 the kernel
   i64,  ; 1 bytes of shared memory
   i64,  ; 2 bytes of scratch memory: shared memory, then the gangs' contexts
-  i64,  ; 3 cubes
-  i64,  ; 4 cubes in a chunk
-  i64,  ; 5 helpers wanted
-  ptr,  ; 6 the pool
-  i64   ; 7 bytes of the logs, their cursors included
+  ptr,  ; 3 the pool
+  i64,  ; 4 bytes of the logs, their cursors included
+  i64,  ; 5 cubes
+  i64,  ; 6 cubes in a chunk
+  i64   ; 7 helpers wanted
 }
 %Job = type {
   ptr,  ; 0 the launch
@@ -41,8 +41,8 @@ define internal void @take_chunks(ptr %job) {
   %kernel = extractvalue %Launch %fields, 0
   %shared_bytes = extractvalue %Launch %fields, 1
   %scratch_bytes = extractvalue %Launch %fields, 2
-  %cubes = extractvalue %Launch %fields, 3
-  %chunk = extractvalue %Launch %fields, 4
+  %cubes = extractvalue %Launch %fields, 5
+  %chunk = extractvalue %Launch %fields, 6
   %arguments = getelementptr %Launch, ptr %launch, i64 1
   %next = getelementptr %Job, ptr %job, i64 0, i32 1
   %needs_scratch = icmp ne i64 %scratch_bytes, 0
@@ -169,8 +169,8 @@ define ptr @launch(ptr %launch) {
   %fresh = insertvalue %Job zeroinitializer, ptr %launch, 0
   store %Job %fresh, ptr %job
   %fields = load %Launch, ptr %launch
-  %helpers = extractvalue %Launch %fields, 5
-  %pool = extractvalue %Launch %fields, 6
+  %helpers = extractvalue %Launch %fields, 7
+  %pool = extractvalue %Launch %fields, 3
   %wants_help = icmp ne i64 %helpers, 0
   br i1 %wants_help, label %claim, label %alone
 claim:
@@ -201,7 +201,7 @@ define void @append_record(ptr %job, ptr %record, i64 %log, i64 %start, i64 %cap
   br i1 %is_first, label %allocate, label %check
 allocate:
   %launch = load ptr, ptr %job
-  %bytes_field = getelementptr %Launch, ptr %launch, i64 0, i32 7
+  %bytes_field = getelementptr %Launch, ptr %launch, i64 0, i32 4
   %bytes = load i64, ptr %bytes_field
   %allocated = call ptr @PyMem_RawCalloc(i64 %bytes, i64 1)
   %failed = icmp eq ptr %allocated, null

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,12 +16,14 @@ from cubelet import ir
 from cubelet.backends.cuda import compiler, tensor_maps
 from cubelet.backends.cuda.bindings import checked, driver
 from cubelet.errors import ArgumentError, OutOfMemoryError, UnsupportedError
+from cubelet.ir.semantics import Array
 from cubelet.runtime import packing, records
-from cubelet.runtime.device import Converter, Device, Dim3, Program
+from cubelet.runtime.device import Converter, Device, Dim3, Event, Program
 from cubelet.runtime.lowering import lower
-from cubelet.runtime.memory import Allocation, host_bytes
+from cubelet.runtime.memory import host_bytes
 
-_DLPACK_CUDA = 2
+_DLPACK_CUDA, _NON_BLOCKING, _RELAXED_CAPTURE = 2, 1, 2
+_CONFIG_CODES = "IIIIIIIQQQ"  # CUlaunchConfig: grid, block, shared bytes, stream, no attributes
 _FIRST_PRINT = records.LOGS["print"].start
 _CURSOR_BYTES = 8 * len(records.LOGS)
 
@@ -65,42 +68,71 @@ class CudaDevice(Device):
         self._first_words = self._logs.data
         self._origins: list[records.Origin] = []
         self._logs_lock = threading.Lock()
-        self.cursors = self.allocate(_CURSOR_BYTES)
+        self.cursors_address = int(self.call(cu.cuMemAlloc, _CURSOR_BYTES))
         self._reset_cursors()
         records.report_at_exit(self)
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Calls the driver in this device's context, and leaves the thread's own as it was."""
-        checked(self.cu.cuCtxPushCurrent(self._context))
+        """Calls the driver in this device's context, and leaves the thread's own as it was.
+
+        The relaxed mode lets it allocate and load while some stream is being captured.
+        """
+        cu = self.cu
+        checked(cu.cuCtxPushCurrent(self._context))
+        _, mode = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode(_RELAXED_CAPTURE))
         try:
             return checked(function(*args))
         finally:
-            self.cu.cuCtxPopCurrent()
+            cu.cuThreadExchangeStreamCaptureMode(mode)
+            cu.cuCtxPopCurrent()
 
     def load(self, kernel: ir.Kernel) -> Program:
         lower(kernel)
         return _CudaProgram(self, kernel)
 
-    def allocate(self, byte_count: int) -> Allocation:
+    def allocate(self, byte_count: int) -> int | None:
         try:
-            address = int(self.call(self.cu.cuMemAlloc, min(max(byte_count, 1), 2**63)))
+            return int(self.call(self.cu.cuMemAlloc, byte_count))
         except OutOfMemoryError:
-            raise OutOfMemoryError(f"{self.name} cannot allocate {byte_count:,} bytes") from None
-        allocation = Allocation(address)
-        weakref.finalize(allocation, self._free, address).atexit = False
-        return allocation
+            return None
 
-    def _free(self, address: int) -> None:
-        self.wait()
+    def free(self, address: int) -> None:
         self.call(self.cu.cuMemFree, address)
 
-    def copy(self, destination: int, source: int, byte_count: int, stream: int = 0) -> None:
+    def pinned_bytes(self, byte_count: int) -> Array:
+        def free() -> None:
+            self.wait()
+            self.call(self.cu.cuMemFreeHost, address)
+
+        flags = self.cu.CU_MEMHOSTALLOC_PORTABLE
+        address = int(self.call(self.cu.cuMemHostAlloc, max(byte_count, 1), flags))
+        memory = host_bytes(address, byte_count)
+        weakref.finalize(memory, free).atexit = False
+        return memory
+
+    def start_copy(self, destination: int, source: int, byte_count: int, stream: int) -> None:
         if byte_count:
             self.call(self.cu.cuMemcpyAsync, destination, source, byte_count, stream)
-        self.wait(stream)
 
-    def order(self, earlier: int, later: int) -> None:
-        self.call(self.cu.cuStreamWaitEvent, later, _Event(self, earlier).handle, 0)
+    def new_stream(self) -> int:
+        return int(self.call(self.cu.cuStreamCreate, _NON_BLOCKING))
+
+    def record(self, stream: int) -> Event:
+        return _Event(self, stream)
+
+    def wait_for(self, event: Event, stream: int) -> None:
+        if isinstance(event, _Event):
+            self.call(self.cu.cuStreamWaitEvent, stream, event.handle, 0)
+        else:
+            event.synchronize()
+
+    def is_capturing(self, stream: int | None = None) -> bool:
+        if stream is None:
+            torch = sys.modules.get("torch")
+            return bool(
+                torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+            )
+        return bool(stream and self.call(self.cu.cuStreamIsCapturing, stream))
 
     def wait(self, stream: int | None = None) -> None:
         if stream is None:
@@ -109,12 +141,12 @@ class CudaDevice(Device):
             self.call(self.cu.cuStreamSynchronize, stream)
 
     def raise_faults(self) -> None:
-        if not (self._first_words[0] or self._first_words[_FIRST_PRINT]):
+        if not (self._first_words[0] or self._first_words[_FIRST_PRINT]) or self.is_capturing():
             return
         with self._logs_lock:
             self.wait()
             cursors = np.empty(len(records.LOGS), np.uint64)
-            self.copy(cursors.ctypes.data, self.cursors.address, _CURSOR_BYTES)
+            self.copy(cursors.ctypes.data, self.cursors_address, _CURSOR_BYTES)
             self._reset_cursors()
             fault = records.drain(self._logs, cursors.tolist(), self._origins)
         if fault:
@@ -128,46 +160,42 @@ class CudaDevice(Device):
         return first
 
     def _reset_cursors(self) -> None:
-        self.call(self.cu.cuMemsetD8, self.cursors.address, 0, _CURSOR_BYTES)
+        self.call(self.cu.cuMemsetD8, self.cursors_address, 0, _CURSOR_BYTES)
         self.wait(0)
-
-    def start_timer(self, stream: int = 0) -> Callable[[], Callable[[], float]]:
-        start = _Event(self, stream)
-        return lambda: functools.partial(_Event(self, stream).seconds_since, start)
 
 
 _open = functools.cache(CudaDevice)
 
 
-class _Event:
+class _Event(Event):
     def __init__(self, device: CudaDevice, stream: int) -> None:
-        self._device, cu = device, device.cu
-        self.handle = device.call(cu.cuEventCreate, 0)
-        device.call(cu.cuEventRecord, self.handle, stream)
+        self._call, self._cu = device.call, device.cu
+        self.handle = device.call(device.cu.cuEventCreate, 0)
+        device.call(device.cu.cuEventRecord, self.handle, stream)
 
-    def seconds_since(self, start: _Event) -> float:
-        self._device.call(self._device.cu.cuEventSynchronize, self.handle)
-        return (
-            float(self._device.call(self._device.cu.cuEventElapsedTime, start.handle, self.handle))
-            / 1000
-        )
+    def is_done(self) -> bool:
+        return not self._cu.cuEventQuery(self.handle)[0]
+
+    def synchronize(self) -> None:
+        self._call(self._cu.cuEventSynchronize, self.handle)
+
+    def seconds_since(self, earlier: _Event) -> float:
+        earlier.synchronize()
+        self.synchronize()
+        return float(self._call(self._cu.cuEventElapsedTime, earlier.handle, self.handle)) / 1000
 
     def __del__(self) -> None:
-        self._device.cu.cuEventDestroy(self.handle)
+        self._cu.cuEventDestroy(self.handle)
 
 
 class _CudaProgram(Program):
     def __init__(self, device: CudaDevice, kernel: ir.Kernel) -> None:
         module, cu = compiler.build(kernel), device.cu
-        self._device, self._cube_dim, self._shared_bytes = (
-            device,
-            kernel.cube_dim,
-            module.shared_bytes,
-        )
+        self._device = device
         loaded = device.call(cu.cuModuleLoadData, module.cubin)
-        self._function = device.call(cu.cuModuleGetFunction, loaded, module.entry.encode())
+        function = device.call(cu.cuModuleGetFunction, loaded, module.entry.encode())
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        device.call(cu.cuFuncSetAttribute, self._function, limit, module.shared_bytes)
+        device.call(cu.cuFuncSetAttribute, function, limit, module.shared_bytes)
 
         self._params = kernel.params
         codes = [
@@ -176,17 +204,19 @@ class _CudaProgram(Program):
         ]
         for_records = []
         if records.reports(kernel):
-            for_records = [device.cursors.address, device.logs_address, device.register(kernel)]
-        whole, offsets = packing.layout([*codes, *"QQI"[: len(for_records)]])
-        self._arguments = ctypes.create_string_buffer(whole.size)
-        whole.pack_into(
-            self._arguments, 0, *[b"" if "s" in code else 0 for code in codes], *for_records
-        )
-        self._pack_into = packing.layout(codes)[0].pack_into
-        pointers = [ctypes.addressof(self._arguments) + offset for offset in offsets]
+            for_records = [device.cursors_address, device.logs_address, device.register(kernel)]
+        # One buffer holds the launch's configuration, then the arguments.
+        whole, offsets = packing.layout([*_CONFIG_CODES, *codes, *"QQI"[: len(for_records)]])
+        self._buffer = ctypes.create_string_buffer(whole.size)
+        blank = [b"" if "s" in code else 0 for code in (*_CONFIG_CODES, *codes)]
+        whole.pack_into(self._buffer, 0, *blank, *for_records)
+        self._pack_into = packing.layout([*_CONFIG_CODES, *codes])[0].pack_into
+        self._cube_dim, self._shared_bytes = kernel.cube_dim, module.shared_bytes
+        start = ctypes.addressof(self._buffer)
+        pointers = [start + offset for offset in offsets[len(_CONFIG_CODES) :]]
         self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
-        self._address, self._launch = ctypes.addressof(self._pointers), cu.cuLaunchKernel
-        self._lock = threading.Lock()
+        call = self._buffer, ctypes.c_void_p(int(function)), self._pointers, None
+        self._launch, self._lock = functools.partial(_launch_function(), *call), threading.Lock()
 
     def converter(self, position: int, argument: Any) -> Converter | None:
         param = self._params[position]
@@ -197,20 +227,29 @@ class _CudaProgram(Program):
 
     def launch(self, cube_count: Dim3, values: list[Any], stream: int) -> None:
         x, y, z = cube_count
-        call = (
-            self._function,
-            x,
-            y,
-            z,
-            self._cube_dim,
-            1,
-            1,
-            self._shared_bytes,
-            stream,
-            self._address,
-            0,
-        )
         with self._lock:
-            self._pack_into(self._arguments, 0, *values)
-            if self._launch(*call)[0]:  # most often, this thread is in another context, or none
-                self._device.call(self._launch, *call)
+            self._pack_into(
+                self._buffer,
+                0,
+                x,
+                y,
+                z,
+                self._cube_dim,
+                1,
+                1,
+                self._shared_bytes,
+                stream,
+                0,
+                0,
+                *values,
+            )
+            if self._launch():  # most often, this thread is in another context, or none
+                self._device.call(lambda: (self._device.cu.CUresult(self._launch()),))
+
+
+@functools.cache
+def _launch_function() -> Any:
+    """Called directly, since the bindings take over a microsecond to convert its arguments."""
+    status, address, *_ = driver().cuGetProcAddress(b"cuLaunchKernelEx", 12000, 0)
+    checked((status,))
+    return ctypes.CFUNCTYPE(ctypes.c_int)(int(address))

@@ -16,7 +16,6 @@ from cubelet.cli.options import (
     ThreadsOption,
     chosen_device,
     console,
-    is_simulator,
     limited_threads,
 )
 
@@ -64,8 +63,8 @@ def gemm(
         for (m, n, k), layouts in problems:
             for order in layout or layouts:
                 result = _measure(chosen, library, (m, n, k), element, order)
-                rate = f"{2 * m * n * k / result.our_seconds / 1e12:.3g}"
-                table.add_row(f"{m}x{n}x{k}", order, rate, *result.cells())
+                rate = f"{2 * m * n * k / result.seconds / 1e12:.3g}"
+                table.add_row(f"{m}x{n}x{k}", order, rate, *timing.cells(result))
     console.print(table)
 
 
@@ -77,7 +76,7 @@ def _parse(text: str) -> _Shape:
 
 
 def _standard_problems(device: cl.Device) -> list[tuple[_Shape, list[Layout]]]:
-    if is_simulator(device):
+    if device.target.is_simulated:
         return [((256, 256, 256), [Layout.NT])]
     if device.uses_host_memory:
         return [((side,) * 3, [Layout.NN]) for side in (1024, 2048)]
@@ -123,7 +122,7 @@ class _Torch(_NumPy):
 
 def _measure(
     device: cl.Device, library: _NumPy, shape: _Shape, dtype: cl.DType, layout: Layout
-) -> timing.Comparison:
+) -> Any:
     m, n, k = shape
     a, b = (
         library.random(size, dtype) if order == "n" else library.random(size[::-1], dtype).T
@@ -136,6 +135,8 @@ def _measure(
     timing.require_close(
         "matmul", library.on_host(actual), library.on_host(expected), _TOLERANCES[dtype]
     )
-    return timing.compare(
-        device, lambda: library.matmul(a, b, out=out), lambda: ops.matmul(a, b, out=out)
-    )
+
+    def run(matmul: Callable[..., Any]) -> None:
+        matmul(a, b, out=out)
+
+    return cl.benchmark(lambda: run(ops.matmul), lambda: run(library.matmul), device=device)

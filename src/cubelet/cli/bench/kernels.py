@@ -86,8 +86,8 @@ def kernels(device: DeviceOption = None, threads: ThreadsOption = 1) -> None:
         table = timing.table(f"kernels on {chosen.description}", "Work", "Peer")
         suites = [_gelu, _softmax, _mandelbrot] if chosen.uses_host_memory else [_streaming]
         for case in (case for suite in suites for case in suite()):
-            result = timing.compare(chosen, case.peer, case.ours)
-            table.add_row(case.work, case.peer_name, *result.cells())
+            result = cl.benchmark(case.ours, case.peer, device=chosen)
+            table.add_row(case.work, case.peer_name, *timing.cells(result))
     console.print(table)
 
 

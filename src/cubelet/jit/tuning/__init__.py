@@ -1,0 +1,1 @@
+"""Timing host functions against each other: `cl.benchmark` and `cl.autotune`."""

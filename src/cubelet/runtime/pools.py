@@ -1,0 +1,204 @@
+"""A device's memory pool. Small allocations are slices of pages, and large ones have a page each.
+
+Memory is handed out again as soon as it is returned. Its next use waits, on the device, for the
+streams that used it last.
+"""
+
+from __future__ import annotations
+
+import bisect
+import gc
+import logging
+import math
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from cubelet.errors import OutOfMemoryError
+from cubelet.runtime import settings
+from cubelet.runtime.locks import fork_safe_lock
+from cubelet.runtime.memory import ALLOCATION_ALIGNMENT
+
+if TYPE_CHECKING:
+    from cubelet.runtime.device import Device
+
+SLICED_PAGE_BYTES = 4 << 20
+LARGEST_SLICE_BYTES = 1 << 20
+_SIZES_PER_DOUBLING = 8  # of exclusive pages, so one wastes an eighth at most
+
+_log = logging.getLogger("cubelet.memory")
+_lock = fork_safe_lock()
+
+
+class MemoryUsage(NamedTuple):
+    """In bytes, but for the counts."""
+
+    in_use: int
+    reserved: int  # from the driver
+    peak_in_use: int
+    allocations: int
+    pages: int
+
+
+@dataclass(eq=False)
+class _Page:
+    address: int
+    size: int
+    is_sliced: bool
+    gaps: list[tuple[int, int]]  # (start, end), in order
+    streams: set[int] = field(default_factory=set)  # that may still be using a gap
+    idle_since: float | None = None
+
+    def take(self, size: int) -> int | None:
+        fitting = (
+            (end - start, n) for n, (start, end) in enumerate(self.gaps) if end - start >= size
+        )
+        _, best = min(fitting, default=(0, None))
+        if best is None:
+            return None
+        start, end = self.gaps[best]
+        self.gaps[best : best + 1] = [(start + size, end)] * (start + size < end)
+        self.idle_since = None
+        return start
+
+    def give(self, start: int, end: int) -> None:
+        first = last = bisect.bisect(self.gaps, (start, end))
+        if first and self.gaps[first - 1][1] == start:
+            first -= 1
+            start = self.gaps[first][0]
+        if last < len(self.gaps) and self.gaps[last][0] == end:
+            end = self.gaps[last][1]
+            last += 1
+        self.gaps[first:last] = [(start, end)]
+        if end - start == self.size:
+            self.idle_since = time.monotonic()
+
+
+class Allocation:
+    """Memory from a pool. It goes back when this object does."""
+
+    __slots__ = ("__weakref__", "_page", "_pool", "_size", "address", "is_exported", "streams")
+
+    def __init__(self, pool: Pool, page: _Page, offset: int, size: int) -> None:
+        self._pool, self._page, self._size = pool, page, size
+        self.address = page.address + offset
+        self.streams = set(page.streams)  # those that may still be at work on it
+        self.is_exported = False  # so used on streams that we never hear of
+
+    def before_use(self, stream: int) -> None:
+        if stream in self.streams and len(self.streams) == 1:
+            return
+        device = self._pool.device
+        if device.is_capturing(stream):  # a graph may run at any later time
+            self._pool.captured.add(self)
+            return
+        for earlier in self.streams - {stream}:
+            device.order(earlier, stream)
+        self.streams = {stream}
+
+    def __del__(self) -> None:
+        # This may run in the middle of anything, so it only leaves a note.
+        self._pool.returned.append(
+            (self._page, self.address, self._size, self.streams, self.is_exported)
+        )
+
+
+class Pool:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.returned: deque[tuple[_Page, int, int, set[int], bool]] = deque()
+        self.captured: set[Allocation] = set()
+        self._pages: list[_Page] = []
+        self._in_use = self._peak = self._count = 0
+        self._next_sweep = 0.0
+
+    def allocate(self, byte_count: int) -> Allocation:
+        size = max(byte_count + -byte_count % ALLOCATION_ALIGNMENT, ALLOCATION_ALIGNMENT)
+        with _lock:
+            self.tidy()
+            page, offset, size = self._reuse(size) or self._grow(size, byte_count)
+            self._in_use, self._count = self._in_use + size, self._count + 1
+            self._peak = max(self._peak, self._in_use)
+            return Allocation(self, page, offset, size)
+
+    def usage(self) -> MemoryUsage:
+        with _lock:
+            self.tidy()
+            return MemoryUsage(
+                self._in_use, self._reserved, self._peak, self._count, len(self._pages)
+            )
+
+    def tidy(self) -> None:
+        """Takes back what was returned, and now and then releases the pages that have been idle."""
+        with _lock:
+            while self.returned:
+                page, address, size, streams, is_exported = self.returned.popleft()
+                if is_exported:
+                    self.device.wait()
+                page.give(address - page.address, address - page.address + size)
+                page.streams = streams | (page.streams if page.is_sliced else set())
+                self._in_use, self._count = self._in_use - size, self._count - 1
+            now, idle_seconds = time.monotonic(), settings.current.memory_idle_seconds
+            if not now < self._next_sweep <= now + idle_seconds:
+                self._next_sweep = now + idle_seconds / 2
+                self._release(idle_before=now - idle_seconds)
+
+    def release(self) -> None:
+        with _lock:
+            self.tidy()
+            self._release(idle_before=math.inf)
+
+    @property
+    def _reserved(self) -> int:
+        return sum(page.size for page in self._pages)
+
+    def _release(self, idle_before: float) -> None:
+        idle = [p for p in self._pages if p.idle_since is not None and p.idle_since <= idle_before]
+        if idle and not self.device.is_capturing():
+            self.device.wait()
+            for page in idle:
+                self._pages.remove(page)
+                self.device.free(page.address)
+            _log.debug("%s released %d idle pages", self.device, len(idle))
+
+    def _reuse(self, size: int) -> tuple[_Page, int, int] | None:
+        for page in self._pages:
+            is_fit = (
+                size <= LARGEST_SLICE_BYTES if page.is_sliced else size <= page.size <= 1.25 * size
+            )
+            taken = size if page.is_sliced else page.size
+            if is_fit and page.gaps and (offset := page.take(taken)) is not None:
+                return page, offset, taken
+        return None
+
+    def _grow(self, size: int, byte_count: int) -> tuple[_Page, int, int]:
+        is_sliced, step = (
+            size <= LARGEST_SLICE_BYTES,
+            (1 << size.bit_length() - 1) // _SIZES_PER_DOUBLING,
+        )
+        page = self._new_page(SLICED_PAGE_BYTES if is_sliced else size + -size % step, is_sliced)
+        if page is None:
+            gc.collect()  # arrays in cycles
+            self.release()
+            if found := self._reuse(size):
+                return found
+            page = self._new_page(size, is_sliced=False)
+        if page is None:
+            limit = settings.current.memory_limit
+            capped = f", and the `memory_limit` setting is {limit:,}" if limit else ""
+            raise OutOfMemoryError(
+                f"{self.device} cannot allocate {byte_count:,} bytes: Cubelet is using "
+                f"{self._in_use:,} of the {self._reserved:,} that it has reserved{capped}"
+            )
+        taken = size if page.is_sliced else page.size
+        return page, page.take(taken) or 0, taken
+
+    def _new_page(self, size: int, is_sliced: bool) -> _Page | None:
+        if size + self._reserved > (settings.current.memory_limit or 2**62):
+            return None
+        if (address := self.device.allocate(size)) is None:
+            return None
+        self._pages.append(_Page(address, size, is_sliced, [(0, size)]))
+        _log.debug("%s reserved %d bytes", self.device, size)
+        return self._pages[-1]
