@@ -38,7 +38,7 @@ def simulated_targets_also_compile():
             return program
         if kernel.target.backend == "cuda" and sys.platform != "darwin":
             with contextlib.suppress(cl.UnsupportedError):  # each NVRTC lacks some generations
-                assert compiler.build(kernel).cubin
+                assert compiler.build(kernel).binary
         if kernel.target.backend == "cpu":
             copy = dataclasses.replace(kernel, body=Cloner().region(kernel.body))
             assert llvm.object_code(generator.generate(copy).source, kernel.target.architecture)

@@ -201,7 +201,7 @@ def test_the_hopper_matmul_uses_its_hardware_and_spills_nothing(sass, monkeypatc
     a = np.ones((512, 64), bfloat16)
     with cl.device("sim:sm_90a"):
         ops.matmul(a, a.T, bias=a[:, 0], epilogue=lambda x: x * cl.erf(x))
-    listing = sass(modules[0].cubin)
+    listing = sass(modules[0].binary)
     for instruction in "HGMMA.64x256x16", "UTMALDG", "UTMASTG", "STSM":
         assert instruction in listing
     assert " STL" not in listing

@@ -117,3 +117,14 @@ def test_plane_broadcast_gives_every_lane_one_lanes_value(dtype):
     out = poisoned((2, *x.shape), dtype)
     broadcast[1, x.size](x, plane_dim - 1, out)
     assert_same(out, [np.broadcast_to(x[:, [lane]], x.shape) for lane in (0, -1)])
+
+
+@for_each("count", [1, 255, 1024, 1025, 1800, 4096])
+def test_independent_units_each_run_once_however_they_are_grouped(count):
+    @cl.kernel
+    def accumulate(x, out):
+        out[cl.ABSOLUTE_POS] += x[cl.ABSOLUTE_POS] + cl.CUBE_POS * cl.CUBE_DIM + cl.UNIT_POS
+
+    out = np.zeros(5000, np.int32)
+    accumulate.over(count)(np.ones(count, np.int32), out)
+    assert_same(out, np.where(np.arange(5000) < count, np.arange(5000) + 1, 0))

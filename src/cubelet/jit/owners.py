@@ -168,6 +168,15 @@ def is_plain_tensor(kind: type) -> bool:
     return torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
 
 
+def torch_guard(sample: Any, has_unit_stride: bool) -> Callable[[Any], bool]:
+    """One call that compares a tensor's class, type, device, rank and pending operations."""
+    guards, free = sys.modules["torch"]._C._dynamo.guards, [None] * sample.ndim
+    strides = [1] if has_unit_stride else free
+    guard = guards.TensorGuards(sample, dynamic_dims_sizes=[free], dynamic_dims_strides=[strides])
+    check: Callable[[Any], bool] = guard.check
+    return check
+
+
 def foreign_memory(value: object) -> ForeignMemory | None:
     """The owner of another library's array, or None if `value` is no array that we know."""
     if isinstance(value, np.ndarray):

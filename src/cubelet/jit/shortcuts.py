@@ -22,7 +22,14 @@ from cubelet.jit.array import Array, borrow
 from cubelet.jit.binding import CUBE_COUNT, WIDEST_ACCESS_BYTES, Binding
 from cubelet.jit.constants import constant_key
 from cubelet.jit.geometry import Geometry
-from cubelet.jit.owners import DATA_OFFSET, DeviceMemory, Owner, is_plain_tensor, word_at
+from cubelet.jit.owners import (
+    DATA_OFFSET,
+    DeviceMemory,
+    Owner,
+    is_plain_tensor,
+    torch_guard,
+    word_at,
+)
 from cubelet.jit.specialisation import Specialisation, index_type
 from cubelet.runtime import profiling, settings
 from cubelet.runtime.device import Device, Program, entered
@@ -174,7 +181,8 @@ class _Writer:
     def argument(self, name: str, spec: specs.Spec, value: Any) -> None:
         if isinstance(spec, specs.TensorSpec) and self.row_major(name, spec, value):
             return
-        self.require(f"type({name}) is {self.known(type(value))}")
+        if not (isinstance(spec, specs.TensorSpec) and is_plain_tensor(type(value))):
+            self.require(f"type({name}) is {self.known(type(value))}")
         match spec:
             case specs.ConstSpec() if value is None or type(value) in (bool, int, str):
                 self.require(f"{name} == {self.known(value)}")
@@ -250,6 +258,7 @@ class _Writer:
         elif is_plain_tensor(type(value)) and not needs_view:
             address, shape, strides = self.torch(name, value)
         else:
+            self.require(f"type({name}) is {self.known(type(value))}")
             view = self.borrowed(
                 name if type(value) is Array else self.let(f"{self.known(borrow)}({name})")
             )
@@ -296,15 +305,13 @@ class _Writer:
 
     def torch(self, name: str, sample: Any) -> tuple[str, str, str]:
         owner, is_written = self.next_owner()
-        address = self.let(f"{name}.data_ptr()")
-        place = f"{name}.get_device() == {sample.get_device()} and {name}.is_cuda"
-        self.require(
-            f"{address} and {name}.dtype is {self.known(sample.dtype)} and not {name}.is_neg()",
-            place if sample.is_cuda else f"{name}.is_cpu",
-            *[f"not {name}.is_conj()"] * sample.is_complex(),
-        )
+        is_plain_vector = sample.stride() == (1,)
+        self.require(f"{self.known(torch_guard(sample, is_plain_vector))}({name})")
+        self.require(address := self.let(f"{name}.data_ptr()"))
         self.follow_stream(owner)
         self.actions += [f"{self.known(owner.mark_written)}(({name},))"] * is_written
+        if is_plain_vector:
+            return address, f"{name}.numel(),", "1,"
         return address, f"{name}.shape", f"{name}.stride()"
 
     def borrowed(self, array: str) -> str:

@@ -59,6 +59,7 @@ def specialise(
     index, units = index_type(binding, geometry), math.prod(geometry.cube_dim)
     kernel = ir.Kernel(binding.kernel_name, target, index, units, geometry.cluster_dim, *options)
     kernel.checked |= target.is_simulated
+    kernel.is_independent = bool(geometry.extents) and not geometry.needs_folding(target)
     parameters = Parameters(kernel, binding.float_type, iter(binding.alignments))
     arguments = {name: spec.declare(name, parameters) for name, spec in binding.specs.items()}
     counts = arguments.pop(CUBE_COUNT, None)

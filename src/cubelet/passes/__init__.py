@@ -10,6 +10,7 @@ from cubelet.passes.dead_code import remove_dead_code
 from cubelet.passes.displacements import split_displacements
 from cubelet.passes.emulate import emulate_atomics, emulate_copies
 from cubelet.passes.hoisting import hoist_invariants, hoist_redundancies
+from cubelet.passes.interleave import interleave_cubes
 from cubelet.passes.legalise import legalise
 from cubelet.passes.memory_layout import lay_out_memory
 from cubelet.passes.ranges import decide_comparisons
@@ -35,10 +36,11 @@ _LOWERING = (
     hoist_invariants,
     simplify,
     remove_dead_code,
+    interleave_cubes,
 )
 _OPTIMISATIONS = (
     *(simplify, remove_dead_code, decide_comparisons, split_displacements),
-    *(hoist_redundancies, hoist_invariants),
+    *(hoist_redundancies, hoist_invariants, interleave_cubes),
 )
 
 

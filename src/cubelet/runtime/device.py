@@ -7,15 +7,17 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
 from cubelet import ir
+from cubelet.errors import UnsupportedError
 from cubelet.ir import Kernel, to_graphviz, to_text
 from cubelet.ir.semantics import Array
+from cubelet.runtime.executable import Executable
 from cubelet.runtime.memory import ALLOCATION_ALIGNMENT
 from cubelet.runtime.pools import MemoryUsage, Pool
 
@@ -35,9 +37,12 @@ class Compiled:
     binary: bytes
     graphviz: str  # the control flow of `ir`
 
+    executable: Executable = field(repr=False)
+
     @classmethod
-    def of(cls, kernel: Kernel, source: str, binary: bytes) -> Compiled:
-        return cls(to_text(kernel), source, binary, to_graphviz(kernel))
+    def of(cls, kernel: Kernel, executable: Executable) -> Compiled:
+        source, binary = executable.source, executable.binary
+        return cls(to_text(kernel), source, binary, to_graphviz(kernel), executable)
 
 
 class Program(ABC):
@@ -85,6 +90,10 @@ class Device(ABC):
     @abstractmethod
     def load(self, kernel: ir.Kernel) -> Program:
         """Compiles the front end's IR, which it may rewrite."""
+
+    def open(self, executable: Executable) -> Program:
+        """Takes what this back end compiled, perhaps in another process."""
+        raise UnsupportedError(f"{self} cannot run a kernel that is already compiled")
 
     @abstractmethod
     def allocate(self, byte_count: int) -> int | None:

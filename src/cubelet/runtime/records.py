@@ -17,6 +17,7 @@ from cubelet.ir import opcodes
 from cubelet.ir.semantics import Array
 from cubelet.ir.types import UNSIGNED
 from cubelet.runtime.device import Device
+from cubelet.runtime.executable import Origin
 
 
 class Log(NamedTuple):
@@ -27,15 +28,6 @@ class Log(NamedTuple):
 
 LOGS = {"fault": Log(0, 0, 1 << 12), "print": Log(1, 1 << 12, 1 << 17)}
 TOTAL_WORDS = sum(log.capacity for log in LOGS.values())
-
-
-class Origin(NamedTuple):
-    """What a site's number stands for."""
-
-    kernel: str
-    site: ir.Site
-    location: Location | None
-    types: tuple[ir.ScalarType, ...]
 
 
 def reports(kernel: ir.Kernel) -> list[ir.Op]:

@@ -1,7 +1,6 @@
 """The CPU as a device."""
 
 import functools
-import math
 from typing import Any
 
 from cubelet import ir
@@ -10,6 +9,7 @@ from cubelet.errors import UnsupportedError
 from cubelet.ir import opcodes
 from cubelet.runtime import packing, records, settings
 from cubelet.runtime.device import Compiled, Converter, Device, Dim3, HostDevice, Program
+from cubelet.runtime.executable import Executable
 from cubelet.runtime.lowering import lower
 
 _CHUNKS_PER_THREAD = 8
@@ -32,9 +32,20 @@ def open_device(architecture: str) -> Device:
 
 
 def compile_kernel(kernel: ir.Kernel) -> Compiled:
+    return Compiled.of(kernel, _build(kernel))
+
+
+def _build(kernel: ir.Kernel) -> Executable:
     lower(kernel)
-    source = generator.generate(kernel).source
-    return Compiled.of(kernel, source, llvm.object_code(source, kernel.target.architecture))
+    module = generator.generate(kernel)
+    return Executable.of(
+        kernel,
+        records.origins(kernel),
+        module.source,
+        llvm.object_code(module.source, kernel.target.architecture),
+        scratch_bytes=[module.shared_bytes, module.shared_bytes + module.context_bytes],
+        most_cubes_alone=_most_cubes_alone(kernel),
+    )
 
 
 class Cpu(HostDevice):
@@ -49,8 +60,10 @@ class Cpu(HostDevice):
         return _threads()
 
     def load(self, kernel: ir.Kernel) -> Program:
-        lower(kernel)
-        return _CpuProgram(kernel)
+        return self.open(_build(kernel))
+
+    def open(self, executable: Executable) -> Program:
+        return _CpuProgram(executable)
 
     def array_reader(self, sample: Any, must_be_writable: bool) -> Any:
         return pool.pool().array_reader(sample, must_be_writable)
@@ -64,16 +77,14 @@ def _threads() -> int:
 
 
 class _CpuProgram(Program):
-    def __init__(self, kernel: ir.Kernel) -> None:
-        module, self._pool = generator.generate(kernel), pool.pool()
-        code = llvm.object_code(module.source, kernel.target.architecture)
-        (entry,) = llvm.load(code, [generator.ENTRY], self._pool.kernel_imports)
-        scratch_bytes = module.shared_bytes + module.context_bytes
-        fixed = entry, module.shared_bytes, scratch_bytes, self._pool.address, pool.LOG_BYTES
-        layout, _ = packing.layout([*pool.LAUNCH_CODES, *generator.argument_codes(kernel)])
+    def __init__(self, kernel: Executable) -> None:
+        self._pool = pool.pool()
+        (entry,) = llvm.load(kernel.binary, [generator.ENTRY], self._pool.kernel_imports)
+        fixed = entry, *kernel.facts["scratch_bytes"], self._pool.address, pool.LOG_BYTES
+        layout, _ = packing.layout([*pool.LAUNCH_CODES, *generator.argument_codes(kernel.params)])
         self._pack, self._launch = functools.partial(layout.pack, *fixed), self._pool.launch
-        self._params, self._origins = kernel.params, records.origins(kernel)
-        self._most_cubes_alone = _most_cubes_alone(kernel)
+        self._params, self._origins = kernel.params, kernel.origins
+        self._most_cubes_alone = kernel.facts["most_cubes_alone"]
 
     def converter(self, position: int, argument: Any) -> Converter | None:
         param = self._params[position]
@@ -91,11 +102,11 @@ class _CpuProgram(Program):
             pool.report(logs, self._origins)
 
 
-def _most_cubes_alone(kernel: ir.Kernel) -> float:
+def _most_cubes_alone(kernel: ir.Kernel) -> int:
     """A kernel that prints keeps to one thread, so that its lines keep their order."""
     ops = list(ir.walk(kernel.body))
     if any(op.opcode is opcodes.REPORT and op.attributes["site"].kind == "print" for op in ops):
-        return math.inf
+        return kernel.target.max_cube_count[0]
     if any(op.opcode is opcodes.LOOP for op in ops):
         return 1
     return max(_LEAST_SHARED_WORK // (kernel.cube_dim * len(ops) + 1), 1)

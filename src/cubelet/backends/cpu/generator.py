@@ -1,6 +1,6 @@
 """A kernel as an LLVM function that runs a range of its cubes."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cubelet import ir
 from cubelet.backends.cpu.assembly import I8, I64, POINTER, Operand, Type
@@ -29,9 +29,9 @@ class Module(NamedTuple):
     context_bytes: int  # for all gangs
 
 
-def argument_codes(kernel: ir.Kernel) -> list[str]:
+def argument_codes(params: list[Any]) -> list[str]:
     """The cube counts, then the parameters."""
-    return [*"qqq", *map(packing.code, kernel.params)]  # type: ignore[arg-type]
+    return [*"qqq", *map(packing.code, params)]
 
 
 def generate(kernel: ir.Kernel) -> Module:
@@ -90,7 +90,7 @@ def _whole_lines(byte_count: int) -> int:
 
 
 def _read_arguments(gang: Gang) -> list[Operand]:
-    _, offsets = packing.layout(argument_codes(gang.kernel))
+    _, offsets = packing.layout(argument_codes(gang.kernel.params))
     places = [gang.advance(Operand(POINTER, "%arguments"), I8, offset) for offset in offsets]
     for param, place in zip(gang.kernel.params, places[3:], strict=True):
         if isinstance(param, ir.Buffer):

@@ -15,6 +15,7 @@ from cubelet.backends.cpu import llvm
 from cubelet.errors import OutOfMemoryError
 from cubelet.ir.nodes import INDEX32_LIMIT
 from cubelet.runtime import records
+from cubelet.runtime.executable import Origin
 from cubelet.runtime.lowering import compiling
 from cubelet.runtime.memory import host_bytes
 
@@ -128,7 +129,7 @@ def pool() -> Pool:
         return _the_pool()
 
 
-def report(logs: int, origins: Sequence[records.Origin]) -> None:
+def report(logs: int, origins: Sequence[Origin]) -> None:
     """Deals with what a launch returned, if that was not null."""
     if logs == _OUT_OF_MEMORY:
         raise OutOfMemoryError("the host has no memory left for this kernel's own use")

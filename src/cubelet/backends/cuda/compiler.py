@@ -1,38 +1,30 @@
 """From the front end's IR to a cubin."""
 
 import warnings
-from typing import NamedTuple
 
 from cubelet import ir
 from cubelet.backends.cuda.bindings import checked, nvrtc
 from cubelet.backends.cuda.hardware import HardwareDialect
 from cubelet.errors import CompileError, UnsupportedError
-from cubelet.runtime import cache
+from cubelet.runtime import cache, records
 from cubelet.runtime.device import Compiled
+from cubelet.runtime.executable import Executable
 from cubelet.runtime.lowering import lower
 
 
-class Module(NamedTuple):
-    entry: str
-    source: str
-    cubin: bytes
-    shared_bytes: int
-
-
-def build(kernel: ir.Kernel) -> Module:
+def build(kernel: ir.Kernel) -> Executable:
     """Takes a kernel that the passes have lowered."""
     dialect = HardwareDialect(kernel)
     source = dialect.source()
     _, major, minor = nvrtc().nvrtcVersion()
     key = f"NVRTC {major}.{minor}", *_options(kernel), source
     cubin = cache.cached(key, lambda: _compile(kernel, source))
-    return Module(dialect.entry, source, cubin, kernel.shared_bytes)
+    return Executable.of(kernel, records.origins(kernel), source, cubin, entry=dialect.entry)
 
 
 def compile_kernel(kernel: ir.Kernel) -> Compiled:
     lower(kernel)
-    module = build(kernel)
-    return Compiled.of(kernel, module.source, module.cubin)
+    return Compiled.of(kernel, build(kernel))
 
 
 def _options(kernel: ir.Kernel) -> list[str]:

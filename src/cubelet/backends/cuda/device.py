@@ -19,6 +19,7 @@ from cubelet.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from cubelet.ir.semantics import Array
 from cubelet.runtime import packing, records
 from cubelet.runtime.device import Converter, Device, Dim3, Event, Program
+from cubelet.runtime.executable import Executable, Origin
 from cubelet.runtime.lowering import lower
 from cubelet.runtime.memory import host_bytes
 
@@ -66,7 +67,7 @@ class CudaDevice(Device):
         self._logs = host_bytes(self.logs_address, log_bytes).view(np.uint64)
         self._logs[:] = 0
         self._first_words = self._logs.data
-        self._origins: list[records.Origin] = []
+        self._origins: list[Origin] = []
         self._logs_lock = threading.Lock()
         self.cursors_address = int(self.call(cu.cuMemAlloc, _CURSOR_BYTES))
         self._reset_cursors()
@@ -88,7 +89,10 @@ class CudaDevice(Device):
 
     def load(self, kernel: ir.Kernel) -> Program:
         lower(kernel)
-        return _CudaProgram(self, kernel)
+        return self.open(compiler.build(kernel))
+
+    def open(self, executable: Executable) -> Program:
+        return _CudaProgram(self, executable)
 
     def allocate(self, byte_count: int) -> int | None:
         try:
@@ -152,11 +156,11 @@ class CudaDevice(Device):
         if fault:
             raise fault
 
-    def register(self, kernel: ir.Kernel) -> int:
+    def register(self, kernel: Executable) -> int:
         """Numbers a kernel's sites, and returns the first number."""
         with self._logs_lock:
             first = len(self._origins) + 1
-            self._origins += records.origins(kernel)
+            self._origins += kernel.origins
         return first
 
     def _reset_cursors(self) -> None:
@@ -189,13 +193,12 @@ class _Event(Event):
 
 
 class _CudaProgram(Program):
-    def __init__(self, device: CudaDevice, kernel: ir.Kernel) -> None:
-        module, cu = compiler.build(kernel), device.cu
-        self._device = device
-        loaded = device.call(cu.cuModuleLoadData, module.cubin)
-        function = device.call(cu.cuModuleGetFunction, loaded, module.entry.encode())
+    def __init__(self, device: CudaDevice, kernel: Executable) -> None:
+        self._device, cu = device, device.cu
+        loaded = device.call(cu.cuModuleLoadData, kernel.binary)
+        function = device.call(cu.cuModuleGetFunction, loaded, kernel.facts["entry"].encode())
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        device.call(cu.cuFuncSetAttribute, function, limit, module.shared_bytes)
+        device.call(cu.cuFuncSetAttribute, function, limit, kernel.shared_bytes)
 
         self._params = kernel.params
         codes = [
@@ -203,15 +206,16 @@ class _CudaProgram(Program):
             for param in kernel.params
         ]
         for_records = []
-        if records.reports(kernel):
+        if kernel.origins:
             for_records = [device.cursors_address, device.logs_address, device.register(kernel)]
         # One buffer holds the launch's configuration, then the arguments.
         whole, offsets = packing.layout([*_CONFIG_CODES, *codes, *"QQI"[: len(for_records)]])
         self._buffer = ctypes.create_string_buffer(whole.size)
         blank = [b"" if "s" in code else 0 for code in (*_CONFIG_CODES, *codes)]
         whole.pack_into(self._buffer, 0, *blank, *for_records)
-        self._pack_into = packing.layout([*_CONFIG_CODES, *codes])[0].pack_into
-        self._cube_dim, self._shared_bytes = kernel.cube_dim, module.shared_bytes
+        given, _ = packing.layout([*_CONFIG_CODES, *codes])
+        self._pack = functools.partial(given.pack_into, self._buffer, 0)
+        self._sizes = kernel.cubes_at_once, kernel.cube_dim, kernel.shared_bytes
         start = ctypes.addressof(self._buffer)
         pointers = [start + offset for offset in offsets[len(_CONFIG_CODES) :]]
         self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
@@ -226,23 +230,9 @@ class _CudaProgram(Program):
         return functools.partial(tensor_maps.encode, self._device.call, *layout)
 
     def launch(self, cube_count: Dim3, values: list[Any], stream: int) -> None:
-        x, y, z = cube_count
+        (x, y, z), (at_once, units, shared) = cube_count, self._sizes
         with self._lock:
-            self._pack_into(
-                self._buffer,
-                0,
-                x,
-                y,
-                z,
-                self._cube_dim,
-                1,
-                1,
-                self._shared_bytes,
-                stream,
-                0,
-                0,
-                *values,
-            )
+            self._pack(-(-x // at_once), y, z, units, 1, 1, shared, stream, 0, 0, *values)
             if self._launch():  # most often, this thread is in another context, or none
                 self._device.call(lambda: (self._device.cu.CUresult(self._launch()),))
 

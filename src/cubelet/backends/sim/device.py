@@ -7,6 +7,7 @@ from cubelet import ir
 from cubelet.backends.sim.launch import simulate
 from cubelet.errors import ArgumentError
 from cubelet.runtime.device import Compiled, Converter, Device, Dim3, HostDevice, Program
+from cubelet.runtime.executable import Executable
 from cubelet.runtime.lowering import lower
 from cubelet.runtime.memory import View
 
@@ -31,7 +32,7 @@ def compile_kernel(kernel: ir.Kernel) -> Compiled:
     """Plain `sim` runs the front end's IR, and a simulated target what its passes make of it."""
     if kernel.target is not ir.targets.SIM:
         lower(kernel)
-    return Compiled.of(kernel, ir.to_text(kernel), b"")
+    return Compiled.of(kernel, Executable.of(kernel, [], ir.to_text(kernel), b""))
 
 
 class Simulator(HostDevice):
@@ -58,5 +59,6 @@ class _Simulation(Program):
         return None
 
     def launch(self, cube_count: Dim3, values: list[Any], stream: int) -> None:
-        if fault := simulate(self.kernel, cube_count, values):
+        x, y, z = cube_count
+        if fault := simulate(self.kernel, (-(-x // self.kernel.cubes_at_once), y, z), values):
             raise fault
