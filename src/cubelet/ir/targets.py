@@ -3,8 +3,8 @@
 import enum
 import functools
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from cubelet.errors import ArgumentError
 from cubelet.ir import matrix_units, types
@@ -25,6 +25,25 @@ class Feature(enum.Enum):
     NARROW_ATOMICS = "atomic updates of 8 and 16 bits"
     NAN_EXTREMES = "f32 min and max that propagate NaN"
     MATHS_LIBRARY = "a maths library"
+    IEEE_FLOATS = "exact division, square roots and subnormal numbers"
+    ORDERED_ATOMICS = "atomics that acquire or release"
+    WIDE_ATOMICS = "atomics of 64 bits"
+    SHARED_FLOAT_SUMS = "atomic sums of floats in shared memory"
+
+
+# What processors have when they are programmed directly, and not through a shading language.
+_OF_MACHINES = frozenset(
+    {Feature.IEEE_FLOATS, Feature.ORDERED_ATOMICS, Feature.WIDE_ATOMICS, Feature.SHARED_FLOAT_SUMS}
+)
+
+
+class OpaqueProduct(NamedTuple):
+    """A product of fragments whose layout only the driver knows."""
+
+    shape: tuple[int, int, int]
+    a: ScalarType
+    b: ScalarType
+    c: ScalarType
 
 
 @dataclass(frozen=True)
@@ -46,7 +65,9 @@ class Target:
     matrix_instructions: tuple[MatrixInstruction, ...] = field(
         default=(), repr=False, compare=False
     )
+    opaque_products: tuple[OpaqueProduct, ...] = ()  # the best first
     is_simulated: bool = False
+    max_argument_bytes: int = 0  # where a launch can carry only so many; the rest go through memory
     # Where a plane runs on the lanes of vector registers: the size of one, and how many there are.
     vector_bytes: int = 0
     vector_registers: int = 0
@@ -65,7 +86,8 @@ class Target:
         """
         wanted = operand.element, accumulator.element
         fitting = (x for x in self.matrix_instructions if (x.a.element, x.c.element) == wanted)
-        return list(dict.fromkeys(instruction.shape for instruction in fitting))
+        opaque = (x for x in self.opaque_products if (x.a, x.c) == wanted)
+        return list(dict.fromkeys(product.shape for product in (*fitting, *opaque)))
 
     def has_native(self, dtype: Any) -> bool:
         """Whether the hardware converts to and from a type. Any other is emulated."""
@@ -122,7 +144,9 @@ def cuda(architecture: str) -> Target:
         max_cluster_dim=8 if Feature.CLUSTERS in features else 1,
         max_shared_bytes=_CUDA_SHARED_KIB[version] * 1024,
         forward_progress=True,
-        features=frozenset(features | _CUDA_FEATURES_ONLY_ON.get(architecture, set())),
+        features=frozenset(
+            features | _OF_MACHINES | _CUDA_FEATURES_ONLY_ON.get(architecture, set())
+        ),
         native_types=frozenset({*types.ORDINARY_TYPES, *native}),
         matrix_instructions=matrix_units.cuda(version),
     )
@@ -141,11 +165,34 @@ def cpu(architecture: str) -> Target:
         architecture,
         plane_dim=vector_bytes // 2,  # two registers of f32, so that each hides the other's latency
         max_shared_bytes=4 << 20,
-        features=frozenset({Feature.NARROW_ATOMICS}),
+        features=_OF_MACHINES | {Feature.NARROW_ATOMICS},
         native_types=frozenset({*types.ORDINARY_TYPES, *[types.F16] * (architecture != "sse2")}),
         vector_bytes=vector_bytes,
         vector_registers=vector_registers,
     )
+
+
+# What every device of each kind can run. A driver widens these by what its own device reports.
+VULKAN = Target(
+    "vulkan",
+    plane_dim=1,
+    max_cube_count=(2**31 - 1, 65535, 65535),
+    max_shared_bytes=32 * 1024,
+    max_local_bytes=16 * 1024,
+    features=frozenset({Feature.ORDERED_ATOMICS}),
+    atomic_sums=frozenset(),
+    max_argument_bytes=128,
+)
+WEBGPU = replace(
+    VULKAN,
+    backend="webgpu",
+    max_cube_dim=256,
+    max_shared_bytes=16 * 1024,
+    max_local_bytes=8 * 1024,
+    features=frozenset(),
+    native_types=frozenset(type for type in types.ORDINARY_TYPES if type.bits < 64),
+    max_argument_bytes=0,
+)
 
 
 def by_architecture(architecture: str) -> Target:

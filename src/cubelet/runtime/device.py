@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -43,6 +43,12 @@ class Compiled:
     def of(cls, kernel: Kernel, executable: Executable) -> Compiled:
         source, binary = executable.source, executable.binary
         return cls(to_text(kernel), source, binary, to_graphviz(kernel), executable)
+
+
+class CountInMemory(NamedTuple):
+    """Stands for a cube count that the device reads when the kernel starts: three u32 values."""
+
+    address: int
 
 
 class Program(ABC):
@@ -86,6 +92,7 @@ class Device(ABC):
     multiprocessors: int  # how many cubes can run side by side, at the least
     uses_host_memory: bool
     dlpack_device = (1, 0)  # the host
+    most_indirect_cubes = 0  # if not 0, its programs also take a `CountInMemory`
 
     @abstractmethod
     def load(self, kernel: ir.Kernel) -> Program:

@@ -22,6 +22,7 @@ class Origin:
 @dataclass(frozen=True)
 class Executable:
     name: str
+    target: ir.Target
     params: list[ir.Param | ir.Buffer | ir.TensorMap]  # the launch's, then any of the driver's own
     cube_dim: int
     cubes_at_once: int  # along x, so that fewer are launched
@@ -36,4 +37,6 @@ class Executable:
         cls, kernel: ir.Kernel, origins: list[Origin], source: str, binary: bytes, **facts: Any
     ) -> Executable:
         sizes = kernel.cube_dim, kernel.cubes_at_once, kernel.shared_bytes
-        return cls(kernel.name, kernel.params, *sizes, origins, source, binary, facts)
+        return cls(
+            kernel.name, kernel.target, kernel.params, *sizes, origins, source, binary, facts
+        )

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from cubelet.errors import ArgumentError
 
-BACKENDS = ("cuda", "cpu", "sim")  # the fastest first
+BACKENDS = ("cuda", "cpu", "vulkan", "webgpu", "sim")  # in order of preference
 FILE_NAME = "cubelet.toml"
 
 
