@@ -86,8 +86,8 @@ class Target:
         """
         wanted = operand.element, accumulator.element
         fitting = (x for x in self.matrix_instructions if (x.a.element, x.c.element) == wanted)
-        opaque = (x for x in self.opaque_products if (x.a, x.c) == wanted)
-        return list(dict.fromkeys(product.shape for product in (*fitting, *opaque)))
+        opaque = [x.shape for x in self.opaque_products if (x.a, x.c) == wanted]
+        return list(dict.fromkeys([instruction.shape for instruction in fitting] + opaque))
 
     def has_native(self, dtype: Any) -> bool:
         """Whether the hardware converts to and from a type. Any other is emulated."""

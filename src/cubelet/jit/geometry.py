@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cubelet import ir
 from cubelet.errors import ArgumentError, UnsupportedError
-from cubelet.runtime.device import Dim3
+from cubelet.runtime.device import CountInMemory, Dim3
 
 _INDEPENDENT_CUBE_DIMS = {1: (256, 1, 1), 2: (32, 8, 1), 3: (32, 4, 2)}
 
@@ -18,6 +18,7 @@ class Geometry(NamedTuple):
     cube_dim: Dim3
     cluster_dim: int = 1
     extents: tuple[int, ...] | None = None  # under `over`
+    count_in_memory: CountInMemory | None = None  # then `cube_count` is its upper limit
 
     @classmethod
     def of_cubes(cls, cube_count: Any, cube_dim: Any, cluster_dim: Any = 1) -> Geometry:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import logging
+import math
 import sys
 import time
 from collections.abc import Callable, Hashable
 from inspect import Parameter, Signature
-from types import MethodType
 from typing import Any, NoReturn, overload
 
 from cubelet.errors import ArgumentError, CompileError
+from cubelet.ir.types import U32
 from cubelet.jit import devices, launching, owners, recording
 from cubelet.jit.array import Array, borrow
 from cubelet.jit.binding import Binding
@@ -19,10 +20,11 @@ from cubelet.jit.geometry import Geometry
 from cubelet.jit.shortcuts import Shortcut, make_shortcut
 from cubelet.jit.specialisation import Options, Specialisation, index_type, specialise
 from cubelet.lang import tracing
+from cubelet.lang.dtypes import f32
 from cubelet.lang.functions import DeviceFunction, by_name
 from cubelet.lang.topology import ABSOLUTE_POS
 from cubelet.runtime import settings
-from cubelet.runtime.device import Compiled, Device, Program
+from cubelet.runtime.device import Compiled, CountInMemory, Device, Program
 from cubelet.runtime.lowering import compiling
 
 _Variant = tuple[Program, Specialisation]
@@ -60,16 +62,16 @@ class Kernel:
         if type(sizes[0]) is not int and (counts := borrow(sizes[0])) is not None:
             return functools.partial(self._launch_counted, counts, sizes[1:])
         try:
-            return MethodType(self._launch, _of_cubes(*sizes))
+            return functools.partial(self._launch, _of_cubes(*sizes))
         except TypeError:  # a list, which cannot be a key
-            return MethodType(self._launch, Geometry.of_cubes(*sizes))
+            return functools.partial(self._launch, Geometry.of_cubes(*sizes))
 
     def over(self, units: Any) -> Callable[..., None]:
         """Runs exactly that many independent units: an int, or a tuple (x, y, z)."""
         try:
-            return MethodType(self._launch, _of_units(units))
+            return functools.partial(self._launch, _of_units(units))
         except TypeError:
-            return MethodType(self._launch, Geometry.of_units(units))
+            return functools.partial(self._launch, Geometry.of_units(units))
 
     def compile(
         self,
@@ -83,6 +85,8 @@ class Kernel:
         """Compiles for a target such as "cuda:sm_90a", which need not be present."""
         backend, architecture = devices.backend(target or devices.device().target.name)
         description = backend.describe_target(architecture)
+        if target is None and not devices.device().target.is_simulated:
+            description = devices.device().target  # which may have more than its name says
         geometry = Geometry.of_cubes(cluster_dim, cube_dim, cluster_dim)
         geometry.require_fit(description)
         binding = Binding(self._function, args, kwargs)
@@ -123,7 +127,13 @@ class Kernel:
         copy = Array(*owners.allocate(device, counts.shape, counts.dtype.element))
         _copy.over(counts.size)(counts, copy)  # since the kernel may write the counts
         resident = _CUBES_PER_MULTIPROCESSOR * device.multiprocessors
-        self._launch_anew(Geometry.of_cubes(resident, *dims), args, kwargs, copy)
+        geometry = Geometry.of_cubes(device.most_indirect_cubes or resident, *dims)
+        if device.most_indirect_cubes:
+            launched = Array(*owners.allocate(device, (3,), U32))
+            _cubes_to_launch.over(1)(copy, launched, device.most_indirect_cubes)
+            geometry = geometry._replace(count_in_memory=CountInMemory(launched.address))
+            recording.forbid_replay()
+        self._launch_anew(geometry, args, kwargs, copy)
 
     def _launch_anew(
         self, geometry: Geometry, args: Any, kwargs: dict[str, Any], counts: Array | None = None
@@ -217,3 +227,10 @@ def kernel(
 @kernel
 def _copy(source: Any, destination: Any) -> None:
     destination[ABSOLUTE_POS] = source[ABSOLUTE_POS]
+
+
+@kernel
+def _cubes_to_launch(counts: Any, launched: Any, most: int) -> None:
+    """At least one, which reports a count that is not valid."""
+    total = math.prod([f32(counts.get(axis, 1)) for axis in range(3)])
+    launched[0], launched[1], launched[2] = max(min(total, most), 1), 1, 1

@@ -1,7 +1,7 @@
 """Decides where and on which stream a call runs, and runs it there."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 from cubelet.jit import devices, recording, streams
 from cubelet.jit.binding import Binding
@@ -10,7 +10,7 @@ from cubelet.jit.owners import DeviceMemory
 from cubelet.jit.specialisation import Specialisation
 from cubelet.jit.staging import Staging
 from cubelet.runtime import profiling
-from cubelet.runtime.device import Device, Program
+from cubelet.runtime.device import Device, Dim3, Program
 from cubelet.runtime.memory import View
 
 
@@ -83,7 +83,7 @@ def _step(
     """A launch as the program takes it. A recording in progress notes its values' origins."""
     is_folded = geometry.needs_folding(device.target)
     cube_count = (math.prod(geometry.cube_count), 1, 1) if is_folded else geometry.cube_count
-    step = recording.Step(program, cube_count, [], [])
+    step = recording.Step(program, cast(Dim3, geometry.count_in_memory or cube_count), [], [])
     origins = _note(device, specialisation, binding, step)
     for position, chosen in enumerate(specialisation.passed):
         value = values[chosen]

@@ -152,7 +152,7 @@ class _Writer:
         geometry, limits = self.geometry, self.device.target.max_cube_count
         if geometry.needs_folding(self.device.target):
             raise _NoShortcutError
-        self.checks.append("cube_count, cube_dim, cluster_dim, extents = geometry")
+        self.checks.append("cube_count, cube_dim, cluster_dim, extents, _ = geometry")
         x, y, z = self.let("cube_count", 3)
         cubes = self.let(f"{x} * {y} * {z}")
         self.require(
