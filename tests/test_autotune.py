@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -178,3 +179,90 @@ def test_results_last_until_the_code_changes(empty_cache):
     }
     path.write_text("[1")
     assert calls(PROGRAM) > 1 and calls(PROGRAM.replace("= 1", "= 2")) > 1
+
+
+class Box:
+    def __init__(self, x):
+        self.x, self.itself, self.device = x, self, cl.device()
+
+    def __call__(self):
+        return self.x
+
+
+def module_with(x):
+    module = torch.nn.Identity()
+    module.x = x
+    return module
+
+
+@for_each("holder", [Box, lambda x: SimpleNamespace(x=x), module_with])
+@for_each("make", [np.ones, torch.ones, lambda size: cl.asarray(np.ones(size), device="cpu")])
+def test_arrays_in_objects_change_as_by_one_call(holder, make):
+    x = make(4)
+    tuned = cl.autotune([lambda box: slow(box.x, box.x), lambda box: whole(box.x, box.x)])
+    tuned(holder(x))
+    assert cl.asarray(x).numpy().tolist() == [2] * 4 and not outcome(tuned).dropped
+
+
+def test_other_state_changes_as_by_one_call_or_is_refused():
+    tuned = cl.autotune([lambda source: source.random()] * 2)
+    assert tuned(np.random.default_rng(0)) == np.random.default_rng(0).random()
+    with pytest.raises(cl.ArgumentError, match="cannot be copied"):
+        cl.autotune([lambda lock: 1])(threading.Lock())
+
+
+@for_each("make", [lambda x: x, cl.view])
+def test_a_copy_of_a_read_only_array_is_read_only(make):
+    x = np.ones(4)
+    x.flags.writeable = False
+    tuned = cl.autotune({"writes": lambda x: whole(x, x), "reads": lambda x: None})
+    tuned(make(x))
+    assert "read-only" in outcome(tuned).dropped["writes"]
+
+
+def test_values_that_no_kernel_takes_pass_through():
+    tuned = cl.autotune([lambda names, n=n: (2**70 + n, names) for n in (0, 0, 1)])
+    assert tuned(np.array(["a"]))[0] == 2**70 and outcome(tuned).dropped.keys() == {"<lambda>#2"}
+
+
+@for_each("option", [{"seconds": "3"}, {"seconds": -1}, {"tolerance": np.nan}])
+def test_a_bad_option_is_refused(option):
+    with pytest.raises(cl.ArgumentError, match="0 or more"):
+        cl.autotune([whole], **option)
+
+
+@for_each("filler", [0, 1e12, np.finfo("f4").min, -np.inf])
+@for_each("count", [1, 1000])
+def test_masks_and_zeros_neither_hide_an_error_nor_make_one(filler, count):
+    def giving(*values):
+        return lambda: np.float32([*values, *[filler] * count])
+
+    tuned = cl.autotune(
+        {
+            "right": giving(1, 2, 3, 1e-8),
+            "cancelled": giving(1, 2, 3, -1e-7),
+            "rounded": giving(1.000001, 2, 3, 0),
+            "wrong": giving(1, 2.1, 3, 1e-8),
+        }
+    )
+    tuned()
+    assert outcome(tuned).dropped.keys() == {"wrong"}
+
+
+@for_each(
+    "hold",
+    [
+        lambda n: {"block": [n]},
+        lambda n: {n},
+        lambda n: type("Options", (), {"block": n}),
+        lambda n: np.dtype(f"i{n}"),
+        lambda n: [torch.int8, torch.int16][n - 1],
+        lambda n: np.array([n]),
+        np.float32,
+        Box,
+    ],
+)
+def test_a_saved_winner_lasts_until_captured_configuration_changes(hold, empty_cache):
+    for number in 1, 1, 2:
+        cl.autotune([lambda held=hold(number): None])()  # noqa: B008
+    assert len(list((empty_cache / "tuning").iterdir())) == 2

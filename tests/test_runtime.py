@@ -148,3 +148,16 @@ def test_compilation_is_logged(caplog):
     with caplog.at_level(logging.INFO, "cubelet"):
         increment.over(1)(np.zeros((1,) * 5, np.int8))
     assert "compiled increment for cpu" in caplog.text
+
+
+def test_settings_take_none_for_a_folder_and_numpy_numbers():
+    with cl.configure(dump_dir=None, cache_dir=None, cpu_threads=np.int64(1)):
+        assert cl.settings().cache_dir is None and type(cl.settings().cpu_threads) is int
+
+
+def test_a_with_statement_restores_only_the_settings_that_it_names():
+    before = cl.settings().cpu_threads
+    with cl.configure(autotune_seconds=1):
+        with cl.configure(cpu_threads=before + 1):
+            cl.configure(autotune_seconds=2)
+        assert (cl.settings().cpu_threads, cl.settings().autotune_seconds) == (before, 2)

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,14 +26,19 @@ class _Kind(NamedTuple):
     from_text: Callable[[str], Any]
 
 
+def is_amount(value: Any, kind: type = Real) -> bool:
+    """Whether it is a number, Python's or NumPy's, and 0 or more."""
+    return bool(type(value) is not bool and value >= 0) if issubclass(type(value), kind) else False
+
+
 _DEVICE = _Kind(
     f"one of {', '.join(BACKENDS)}, alone or as in 'cuda:1' or 'sim:sm_90a'",
     lambda value: isinstance(value, str) and value.partition(":")[0] in BACKENDS,
     str,
 )
-_SECONDS = _Kind("seconds, 0 or more", lambda x: type(x) in (int, float) and x >= 0, float)
-_FOLDER = _Kind("the path of a folder", lambda value: isinstance(value, (str, Path)), str)
-_COUNT = _Kind("a whole number, 0 or more", lambda value: type(value) is int and value >= 0, int)
+_SECONDS = _Kind("seconds, 0 or more", is_amount, float)
+_FOLDER = _Kind("the path of a folder", lambda x: x is None or isinstance(x, (str, Path)), str)
+_COUNT = _Kind("a whole number, 0 or more", lambda value: is_amount(value, Integral), int)
 _SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 _SWITCH = _Kind(
     "true or false", lambda x: type(x) is bool, lambda text: _SWITCH_WORDS[text.lower()]
@@ -76,17 +82,22 @@ def get() -> Settings:
 
 def configure(**changes: Any) -> AbstractContextManager[None]:
     """Changes settings for the whole process. In a `with` statement, only until that ends."""
-    before = get()
-    globals()["current"] = dataclasses.replace(before, **_checked(changes, "cl.configure", Path()))
+    changes = _checked(changes, "cl.configure", Path())
+    before = {name: getattr(get(), name) for name in changes}
+    _change(changes)
     return _restoring(before)
 
 
+def _change(changes: dict[str, Any]) -> None:
+    globals()["current"] = dataclasses.replace(get(), **changes)
+
+
 @contextmanager
-def _restoring(before: Settings) -> Iterator[None]:
+def _restoring(before: dict[str, Any]) -> Iterator[None]:
     try:
         yield
     finally:
-        globals()["current"] = before
+        _change(before)
 
 
 def _checked(given: Mapping[str, Any], source: str, folder: Path) -> dict[str, Any]:
@@ -95,10 +106,13 @@ def _checked(given: Mapping[str, Any], source: str, folder: Path) -> dict[str, A
             raise ArgumentError(f"{source}: unknown setting {name!r}; expected {', '.join(_KINDS)}")
         if not _KINDS[name].accepts(value):
             raise ArgumentError(f"{source}: {name} is {value!r}; expected {_KINDS[name].expected}")
-    return {
-        name: (folder / Path(value).expanduser()).absolute() if _KINDS[name] is _FOLDER else value
-        for name, value in given.items()
-    }
+    return {name: _plain(_KINDS[name], value, folder) for name, value in given.items()}
+
+
+def _plain(kind: _Kind, value: Any, folder: Path) -> Any:
+    if kind is _FOLDER and value is not None:
+        return (folder / Path(value).expanduser()).absolute()
+    return kind.from_text(value) if kind in (_COUNT, _SECONDS) else value
 
 
 def _from_file() -> dict[str, Any]:

@@ -50,6 +50,9 @@ def autotune(
         candidates = dict(zip(names, functions, strict=True))
     if not candidates or not all(map(callable, [*candidates.values(), key or id, priority or id])):
         raise ArgumentError("cl.autotune takes a list of one or more functions; `key` is one too")
+    for name, amount in ("seconds", seconds), ("tolerance", tolerance):
+        if amount is not None and not settings.is_amount(amount):
+            raise ArgumentError(f"`{name}` of cl.autotune is a number, 0 or more, not {amount!r}")
     return Tuned(
         {str(name): f for name, f in candidates.items()}, key, priority, seconds, tolerance
     )
@@ -99,7 +102,7 @@ class Tuned:
             "format": _FORMAT,
             "device": f"{device.description}, {device.multiprocessors} x {device.target.name}",
             "key": repr(key[1:]),
-            "code": digest(tuple(tuple(group.items()) for group in groups)),
+            "code": digest((groups, self.tolerance)),
         }
         name = hashlib.sha256(json.dumps(identity).encode()).hexdigest()
         path = cache.directory() / cache.TUNING / f"{name}.json"

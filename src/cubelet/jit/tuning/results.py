@@ -1,42 +1,59 @@
 """Reads the numbers out of whatever a function gave, and compares them."""
 
 from collections.abc import Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from cubelet.errors import ArgumentError
 from cubelet.frontend import objects
 from cubelet.ir import semantics
 from cubelet.ir.semantics import Array as HostArray
 from cubelet.ir.types import BY_NUMPY_NAME, COMPLEX, F32, F64
 from cubelet.jit.array import Array, borrow
 
+MACHINERY = tuple(f"cubelet.{x}" for x in ("errors", "ir", "lang", "runtime", "backends", "jit"))
 
-def leaves(value: Any, enclosing: tuple[int, ...] = ()) -> Iterator[Any]:
-    """The arrays and other things in a nest of tuples, lists, dicts and dataclasses."""
-    contents = contents_of(value)
-    if contents is None or id(value) in enclosing:
+
+def is_stateless(value: Any) -> bool:
+    """Whether it is code, a sentinel or a part of Cubelet, such as a device, and so not data."""
+    is_code = isinstance(value, (type, ModuleType, FunctionType))
+    return is_code or type(value) is object or type(value).__module__.startswith(MACHINERY)
+
+
+def leaves(value: Any, visited: set[int]) -> Iterator[Any]:
+    """The arrays and other things in a nest of containers and objects."""
+    contents = None if id(value) in visited or is_stateless(value) else objects.parts(value)
+    if contents is None:
         yield value
-    else:
-        for part in contents.values():
-            yield from leaves(part, (*enclosing, id(value)))
+        return
+    visited.add(id(value))
+    for part in contents.values():
+        yield from leaves(part, visited)
+    if not objects.has_fields(value):  # objects may form a graph, which has too many paths
+        visited.remove(id(value))
 
 
-def contents_of(value: Any) -> objects.Parts | None:
-    is_nest = isinstance(value, (tuple, list, dict)) or hasattr(type(value), "__dataclass_fields__")
-    return objects.parts(value) if is_nest else None
+def as_array(value: Any) -> Array | None:
+    """None also for an array that no kernel could take, such as one of strings."""
+    try:
+        return borrow(value)
+    except ArgumentError:
+        return None
 
 
 def arrays_in(value: Any) -> list[Array]:
-    return [array for array in map(borrow, leaves(value)) if array is not None]
+    return [array for array in map(as_array, leaves(value, set())) if array is not None]
 
 
 def numbers_in(value: Any) -> list[HostArray]:
     """Copies on the host."""
     return [
-        np.asarray(leaf) if array is None else array.numpy()
-        for leaf in leaves(value)
-        if (array := borrow(leaf)) is not None or isinstance(leaf, (int, float, complex, np.number))
+        np.array(leaf) if array is None else array.numpy()
+        for leaf in leaves(value, set())
+        if (array := as_array(leaf)) is not None
+        or isinstance(leaf, (int, float, complex, np.number, np.bool_, np.ndarray))
     ]
 
 
@@ -47,7 +64,8 @@ def difference(
     if [x.shape for x in ours] != [x.shape for x in theirs]:
         return f"it has shapes {[x.shape for x in ours]}, not {[x.shape for x in theirs]}"
     for actual, expected in zip(ours, theirs, strict=True):
-        types = [BY_NUMPY_NAME[x.dtype.name] for x in (actual, expected)]
+        names = [x.dtype.name for x in (actual, expected)]
+        types = [BY_NUMPY_NAME[name] for name in names if {*names} <= BY_NUMPY_NAME.keys()]
         precision = min((type.part.precision for type in types if not type.is_whole), default=0)
         with np.errstate(all="ignore"):
             if precision:
@@ -56,10 +74,10 @@ def difference(
                 actual, expected = semantics.cast(actual, wide), semantics.cast(expected, wide)
                 sizes = np.nan_to_num(abs(expected), posinf=0)
                 share = 2 ** (-precision / 2) if tolerance is None else tolerance
-                allowed = share * (sizes + sizes.sum(dtype=float) / max(sizes.size, 1))
-                is_right = (abs(actual - expected) <= allowed) | np.isnan(actual) & np.isnan(
-                    expected
-                )
+                errors = abs(actual - expected)
+                if np.any(errors > share * sizes):
+                    sizes = sizes + _typical(np.asarray(sizes), errors > 0)
+                is_right = (errors <= share * sizes) | np.isnan(actual) & np.isnan(expected)
             else:
                 is_right = np.False_
             wrong = np.argwhere(np.atleast_1d(~(is_right | (actual == expected))))
@@ -68,3 +86,13 @@ def difference(
             example = f"{actual[at]} at {at}, not {expected[at]}"
             return f"{len(wrong):,} of {actual.size:,} elements differ: {example}"
     return None
+
+
+def _typical(sizes: HostArray, differs: HostArray) -> float:
+    """A median that zeros and masks do not move, however many they are.
+
+    They repeat one value, which both sides have exactly. So it is taken over distinct sizes, and
+    over the elements that differ, since a narrow type's distinct sizes are mostly tiny.
+    """
+    samples = np.unique(sizes[sizes > 0]), np.sort(sizes[differs & (sizes > 0)])
+    return max((float(x[(len(x) - 1) // 2]) for x in samples if len(x)), default=0)

@@ -173,4 +173,6 @@ def _same(a: HostArray, b: HostArray) -> HostArray:
 
 
 def _poisoned(values: HostArray) -> int:
+    if values.dtype.hasobject:
+        return 0
     return int((_bytes(values) == creation.POISON).all(axis=1).sum())
