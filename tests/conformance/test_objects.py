@@ -12,6 +12,7 @@ from .support import (
     assert_runs_as_python,
     counting,
     f32,
+    for_each,
     i32,
     poisoned,
     refused,
@@ -213,3 +214,48 @@ def test_assigning_a_list_item_at_a_run_time_index_is_refused():
 
     with refused():
         scatter[1, 1](i32(1))
+
+
+class Plain:
+    def __init__(self, x):
+        self.x = x
+
+
+@dataclasses.dataclass(frozen=True)
+class Token:
+    pass
+
+
+@for_each("make", [lambda x: Point(1), lambda x: x[1:], lambda x: Token(), lambda x: [x[0]]])
+@for_each("in_a_loop", [False, True])
+def test_an_object_chosen_at_run_time_has_no_identity(make, in_a_loop):
+    @cl.kernel
+    def compare(x: cl.Tensor):
+        first, second = make(x), make(x)
+        chosen = first if in_a_loop or x[0] > 0 else second
+        for i in range(x[0]):
+            x[i] = chosen is first  # here
+            if in_a_loop:
+                chosen = second
+
+    with refused("by identity"):
+        compare[1, 1](i32(2, 0))
+
+
+def test_equality_that_means_identity_is_refused_too():
+    @cl.kernel
+    def compare(x: cl.Tensor):
+        first = Plain(1)
+        x[0] = (first if x[0] > 0 else Plain(2)) in [first]  # here
+
+    with refused("by identity"):
+        compare[1, 1](i32(1))
+
+
+def test_is_works_where_no_run_time_path_decides_it():
+    def compare(a, b):
+        first, second = Point(a), Point(b)
+        same, chosen = first, first if a > b else second
+        return chosen is None, chosen is not None, same is first, first is second
+
+    assert_runs_as_python(compare)

@@ -7,7 +7,17 @@ import pytest
 
 import cubelet as cl
 
-from .support import assert_computes, assert_same, counting, f32, faults, for_each, i32, poisoned
+from .support import (
+    assert_computes,
+    assert_runs_as_python,
+    assert_same,
+    counting,
+    f32,
+    faults,
+    for_each,
+    i32,
+    poisoned,
+)
 
 SQUARES = np.arange(10, dtype=np.int16) ** 2
 
@@ -38,6 +48,8 @@ def copy_through(x, out, view_of: cl.Const):
             lambda x: x.T.reshape(2, 3, 4).transpose(2, 0, 1),
             lambda x: x.T.reshape(2, 3, 4).transpose(2, 0, 1),
         ),
+        (lambda x: x.T.reshape(-1), lambda x: x.T),
+        (lambda x: x.reshape(2, -1, x.shape[0]).T, lambda x: x.reshape(2, 3, 4).T),
     ],
 )
 def test_a_view_reads_as_numpy_would(ours, theirs):
@@ -46,6 +58,17 @@ def test_a_view_reads_as_numpy_would(ours, theirs):
     out = poisoned(expected.size)
     copy_through.over(out.size)(x, out, ours)
     assert_same(out, expected)
+
+
+@for_each("shape", [(-1, 5), (-1, -1), (0, -1), (-2, 3)])
+@for_each("is_known", [False, True])
+def test_an_extent_that_cannot_be_inferred_is_an_error(shape, is_known):
+    @cl.kernel
+    def measure(x):
+        x[0] = (cl.local(6, cl.i32) if is_known else x).reshape(shape).size
+
+    with pytest.raises((cl.CompileError, cl.KernelError), match=r"cannot take|changes the size"):
+        measure[1, 1](counting(6))
 
 
 def test_lines_go_through_a_layout_and_a_layout_over_lines():
@@ -129,6 +152,59 @@ def test_an_enum_may_be_chosen_at_run_time():
     assert_computes(
         classify, [i32(-2, 0, 3)], [[1, 1, 2], [-10, 0, 10], [0, 1, 0], [1, 1, 0]], np.int32
     )
+
+
+class Mode(enum.StrEnum):
+    ADD = "add"
+    SCALE = "scale"
+
+    @property
+    def cost(self):
+        return len(self.value)
+
+    def apply(self, n):
+        return max(n + 1, 0) if self is Mode.ADD else n * 3
+
+    @cl.func
+    def clipped(self, n):
+        return self.apply(n) if n < 3 else 0
+
+
+def is_addition(mode):
+    return mode is Mode.ADD
+
+
+def test_a_run_time_member_acts_as_the_member():
+    def use(n):
+        mode, text, code = Mode.ADD if n % 2 else Mode.SCALE, "add", 0
+        match mode:
+            case "scale":
+                code = 1
+        tests = mode == "add", text != mode, mode is text, mode in ("scale", 1), is_addition(mode)
+        kinds = type(mode) is Mode, mode.__class__ is Mode, hasattr(mode, "absent")
+        return code, *tests, *kinds, mode.cost, mode.apply(n), mode.clipped(n)
+
+    assert_runs_as_python(use)
+
+
+@for_each(
+    "use",
+    [
+        lambda mode: str(mode) == "add",
+        lambda mode: f"{mode}" == "add",
+        lambda mode: getattr(mode, "name", None) == "ADD",
+        lambda mode: mode in "addition",
+        lambda mode: mode < 1,
+    ],
+)
+def test_what_a_run_time_member_cannot_do_is_refused(use):
+    @cl.kernel
+    def apply(x):
+        x[0] = use(Mode.ADD if x[0] else Mode.SCALE)
+
+    with pytest.raises(cl.CompileError) as caught:
+        apply[1, 1](i32(1))
+    assert "Choice" not in caught.value.message
 
 
 @cl.intrinsic(cuda="__byte_perm(word, 0, 0x0123)")

@@ -67,7 +67,7 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
 def is_instance(subject: Any, kinds: Any) -> bool:
     """A run-time number is a bool, an int or a float too."""
     subject = resolved(subject)
-    if isinstance(subject.members[0] if isinstance(subject, Choice) else subject, kinds):
+    if isinstance(subject.enum_members[0] if isinstance(subject, Choice) else subject, kinds):
         return True
     if not isinstance(subject, Value):
         return False

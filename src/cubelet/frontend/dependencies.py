@@ -50,6 +50,7 @@ class NamesUsed(NamedTuple):
     attributes: frozenset[str]
     imports: frozenset[str]
     stores_globals: bool
+    tests_identity: bool
 
 
 @functools.lru_cache(maxsize=4096)
@@ -70,7 +71,9 @@ def names_used(code: CodeType) -> NamesUsed:
         attributes |= {step.argval for step in steps if isinstance(step.argval, str)}
     imports = frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME")
     stores_globals = any(step.opname == "STORE_GLOBAL" for step in steps)
-    return NamesUsed(loaded, loaded - not_called, attributes, imports, stores_globals)
+    tests_identity = "type" in loaded or any(step.opname == "IS_OP" for step in steps)
+    only_called = loaded - not_called
+    return NamesUsed(loaded, only_called, attributes, imports, stores_globals, tests_identity)
 
 
 class Dependencies:

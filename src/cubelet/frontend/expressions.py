@@ -6,17 +6,20 @@ import ast
 import operator
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import replace
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 from cubelet.errors import CompileError
 from cubelet.frontend import builtins, debugging, objects
+from cubelet.frontend.dependencies import is_settled, names_used
 from cubelet.frontend.flow import resize_error
 from cubelet.frontend.frames import CallStack, Frame, unsupported
-from cubelet.frontend.state import Scope
+from cubelet.frontend.state import Scope, stand_ins
 from cubelet.lang import dtypes, messages
-from cubelet.lang.choices import Choice
+from cubelet.lang.choices import Choice, for_member, holds_for
 from cubelet.lang.memory import subscript
-from cubelet.lang.values import Value, as_accumulator, is_run_time, resolved
+from cubelet.lang.values import Line, Value, as_accumulator, is_run_time, resolved
 
 _ARITHMETIC = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv",
@@ -49,11 +52,14 @@ def equality(a: Any, b: Any) -> Any:
         left, right = objects.parts(a) or {}, objects.parts(b) or {}
         is_alike = left.keys() == right.keys()
         return is_alike and builtins.extended(all)([equality(left[k], right[k]) for k in left])
+    if type(a) is type(b) and type(a).__eq__ is vars(object)["__eq__"]:
+        return _identity(a, b)
     return a == b
 
 
 def _membership(item: Any, container: Any) -> Any:
-    if isinstance(container, (tuple, list)) or is_run_time(item) or isinstance(item, Choice):
+    is_unknown = is_run_time(item) or id(item) in stand_ins.get()
+    if isinstance(container, (tuple, list)) or (is_unknown and not isinstance(container, str)):
         return builtins.extended(any)([equality(item, candidate) for candidate in container])
     return item in container
 
@@ -64,11 +70,25 @@ def _inequality(a: Any, b: Any) -> Any:
 
 
 def _identity(a: Any, b: Any) -> Any:
-    if isinstance(a, Choice) or isinstance(b, Choice):
-        return a == b
-    if any(is_run_time(x) and isinstance(y, (Value, int, float)) for x, y in ((a, b), (b, a))):
-        raise CompileError("`is` cannot compare run-time numbers; use ==")
+    for x, y in (a, b), (b, a):
+        if isinstance(x, Choice):
+            return x == y if type(x) is type(y) else holds_for(x, partial(operator.is_, y))
+        if is_run_time(x) and isinstance(y, (Value, Line, int, float)):
+            raise CompileError("`is` cannot compare run-time numbers; use ==")
+        if type(x) is type(y) and id(x) in stand_ins.get():
+            raise CompileError(
+                f"run-time control flow chose this {type(x).__name__}, so it cannot be compared "
+                "by identity; keep the condition that chose it in a variable"
+            )
     return a is b
+
+
+def _needs_real_members(callee: Any) -> bool:
+    """Whether Python, in making this call, could tell a run-time enum from a member."""
+    function = getattr(callee, "__func__", callee)
+    if isinstance(function, FunctionType):
+        return not is_settled(function.__module__) and names_used(function.__code__).tests_identity
+    return any(callee is builtin for builtin in (type, str, repr, format, print))
 
 
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
@@ -116,6 +136,16 @@ class Expressions(CallStack):
 
     def call(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Lets Python make the call. A marked function comes back to us through the trace."""
+        choice = next((x for x in (*args, *kwargs.values()) if isinstance(x, Choice)), None)
+        if choice is not None and _needs_real_members(callee):
+            return for_member(
+                choice,
+                lambda member: self.call(
+                    callee,
+                    [member if x is choice else x for x in args],
+                    {name: member if x is choice else x for name, x in kwargs.items()},
+                ),
+            )
         receiver = getattr(callee, "__self__", None)
         for value in (callee, receiver, *args, *kwargs.values()):
             self.dependencies.watch(value)
@@ -139,6 +169,10 @@ class Expressions(CallStack):
             )
 
     def get_attribute(self, owner: Any, name: str) -> Any:
+        if isinstance(owner, Choice):
+            if name == "__class__":
+                return type(owner.enum_members[0])
+            self.dependencies.read_attribute(owner.enum_members[0], name)
         self.dependencies.read_attribute(owner, name)
         return resolved(getattr(owner, name))
 

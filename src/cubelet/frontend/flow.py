@@ -20,6 +20,7 @@ from cubelet.frontend.state import (
     Unreadable,
     Variables,
     reachable,
+    stand_ins,
 )
 from cubelet.ir import opcodes
 from cubelet.lang import arithmetic, promotion
@@ -254,7 +255,7 @@ class Flow:
                 return value
             if id(value) not in copies:
                 copy = objects.rebuilt(value, {key: frozen(v) for key, v in contents.items()})
-                copies[id(value)] = copy
+                copies[id(value)] = stand_ins.get()[id(copy)] = copy
                 if id(value) in self._entangled:
                     self._entangled[id(copy)] = copy
             return copies[id(value)]

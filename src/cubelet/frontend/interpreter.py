@@ -17,7 +17,7 @@ from cubelet.frontend.dependencies import Dependencies
 from cubelet.frontend.flow import Join, PathEnded
 from cubelet.frontend.frames import Frame
 from cubelet.frontend.loops import Loops
-from cubelet.frontend.state import Scope
+from cubelet.frontend.state import Scope, stand_ins
 from cubelet.lang import tracing
 from cubelet.lang.functions import DeviceFunction, is_const
 from cubelet.lang.values import DType, is_run_time, resolved
@@ -37,6 +37,7 @@ def compile_call(
     trace.inline, trace.is_unconditional = interpreter.inline, interpreter.flow.is_unconditional
     outer = trace.builder.locate
     trace.builder.locate = lambda: interpreter.location() or outer()
+    token = stand_ins.set({})
     try:
         with trace.active(), suppress(PathEnded):
             for argument in (*args, *kwargs.values()):
@@ -47,6 +48,7 @@ def compile_call(
         raise error.with_traceback(None) from error.__cause__
     finally:
         trace.builder.locate = outer
+        stand_ins.reset(token)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.frontend import objects
-from cubelet.frontend.state import UNSET, Changes, Slot, Snapshot, Unreadable, Variables
+from cubelet.frontend.state import UNSET, Changes, Slot, Snapshot, Unreadable, Variables, stand_ins
 from cubelet.lang import arithmetic, promotion
-from cubelet.lang.choices import Choice
+from cubelet.lang.choices import as_choice
 from cubelet.lang.functions import field_annotations, is_const
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import Line, Value, describe, is_numeric, unwrap
@@ -55,6 +55,7 @@ class Merge:
     def __init__(self, snapshot: Snapshot, paths: Sequence[Changes]) -> None:
         self._snapshot = snapshot
         self._rebuilt: dict[tuple[int, ...], _Rebuilt] = {}
+        self._lookalikes: dict[int, Any] = {}  # each stands for other objects with equal parts
         self._patterns: dict[Slot, _Pattern] = {}
         for slot in dict.fromkeys(slot for path in paths for slot in path):
             pattern = self._slot_pattern(slot, [self._held(slot, path) for path in paths])
@@ -106,8 +107,8 @@ class Merge:
             return _Same(first)
         if all(map(is_numeric, values)):
             return _carried(values, before, name)
-        if all(choice is not None for choice in map(Choice.of, values)):
-            values = list(map(Choice.of, values))
+        if all(choice is not None for choice in map(as_choice, values)):
+            values = list(map(as_choice, values))
             first = values[0]
         contents = [objects.parts(value) or {} for value in values]
         for value, parts in zip(values, contents, strict=True):
@@ -132,6 +133,8 @@ class Merge:
             if not objects.is_mutable(first) and all(
                 isinstance(pattern, _Same) for pattern in patterns.values()
             ):
+                if len(set(identities)) > 1:
+                    self._lookalikes[id(first)] = first
                 return _Same(first)
             self._rebuilt[identities] = _Rebuilt(values, patterns)
         return self._rebuilt[identities]
@@ -155,7 +158,7 @@ class Merge:
     def signature(self) -> Hashable:
         """Equal for two merges that carry the same things in the same way."""
         number = {pattern: position for position, pattern in enumerate(self._all)}
-        return tuple(self._patterns), tuple(
+        return tuple(self._patterns), frozenset(self._lookalikes), tuple(
             (pattern.type, pattern.width) if isinstance(pattern, _Carried)
             else tuple(map(number.get, pattern.parts.values())) if isinstance(pattern, _Rebuilt)
             else None
@@ -170,7 +173,7 @@ class Merge:
             value = held[pattern]
             if isinstance(pattern, _Rebuilt):
                 contents = (
-                    objects.parts(Choice.of(value) if isinstance(value, Enum) else value) or {}
+                    objects.parts(as_choice(value) if isinstance(value, Enum) else value) or {}
                 )
                 held.update({part: contents[key] for key, part in pattern.parts.items()})
             elif isinstance(pattern, _Carried):
@@ -180,6 +183,7 @@ class Merge:
 
     def instantiate(self, op: ir.Op) -> tuple[Changes, list[ir.Value], list[tuple[Any, Any]]]:
         """The joined state, its new IR values, and each (mutable original, its copy)."""
+        stand_ins.get().update(self._lookalikes)
         made: dict[_Pattern, Any] = {}
         values: list[ir.Value] = []
         copies: list[tuple[Any, Any]] = []
@@ -198,6 +202,7 @@ class Merge:
             if isinstance(pattern, _Rebuilt) and pattern not in made:
                 contents = {key: build(part) for key, part in pattern.parts.items()}
                 made[pattern] = objects.rebuilt(pattern.sources[0], contents)
+                stand_ins.get()[id(made[pattern])] = made[pattern]
                 if objects.is_mutable(made[pattern]):
                     copies.extend((source, made[pattern]) for source in pattern.sources)
             return made[pattern]

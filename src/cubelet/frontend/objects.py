@@ -7,6 +7,7 @@ from collections.abc import MutableSequence
 from types import MemberDescriptorType, SimpleNamespace
 from typing import Any, TypeAlias
 
+from cubelet.lang.choices import Choice
 from cubelet.lang.functions import DeviceFunction, per_class
 from cubelet.lang.values import Operand
 
@@ -58,7 +59,7 @@ def parts(value: Any) -> Parts | None:
     if shape is object:
         names = [name for name in _slots(type(value)) if name != "__dict__"]
         fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
-        return fields | getattr(value, "__dict__", {})
+        return fields | (vars(value) if type(value).__dictoffset__ else {})
     return dict(enumerate(value))
 
 
@@ -68,7 +69,8 @@ def has_fields(value: object) -> bool:
 
 def is_mutable(value: object) -> bool:
     options = getattr(type(value), "__dataclass_params__", None)
-    return _shape_of(type(value)) in (dict, set, list, object) and not (options and options.frozen)
+    is_frozen = isinstance(value, Choice) or (options and options.frozen)
+    return _shape_of(type(value)) in (dict, set, list, object) and not is_frozen
 
 
 def overwrite(container: Any, contents: Parts) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,6 +18,9 @@ from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import Line, Value
 
 _STATELESS = frozenset({Value, Line, Tensor, int, float, bool, str, type(None)})
+
+# By id, the objects that stand for whichever one a run-time path brought. They have no identity.
+stand_ins: ContextVar[dict[int, Any]] = ContextVar("stand_ins")
 
 
 class Variables(dict[str, Any]):

@@ -83,17 +83,15 @@ class Tensor(DeviceSequence):
         return replace(self, shape=shape, strides=strides)
 
     def reshape(self, *shape: Any) -> Tensor:
-        """The same elements in row-major order, whatever the strides."""
-        shape = tuple(
+        """The same elements in row-major order, whatever the strides. One extent may be -1."""
+        asked = tuple(
             map(_integer, map(resolved, _as_tuple(shape[0]) if len(shape) == 1 else shape))
         )
+        shape = _inferred(asked, self.size)
         flat, differs = self.flat, math.prod(shape) != self.size
-        if not is_run_time(differs) and (
-            differs or any(isinstance(n, int) and n < 0 for n in shape)
-        ):
-            raise CompileError(
-                f"{self!r} has {self.size} elements, so it cannot take shape {shape}"
-            )
+        if any(not is_run_time(flaw) and flaw for flaw in (differs, *(n < 0 for n in shape))):
+            count = "" if is_run_time(self.size) else f", which has {self.size} elements,"
+            raise CompileError(f"{self!r}{count} cannot take shape {asked}")
         is_wrong = reduce(operator.or_, (extent < 0 for extent in shape), differs)
         arithmetic.fault_if(arithmetic.truth(unwrap(is_wrong)), "reshape() changes the size")
         strides = tuple(flat.strides[0] * step for step in row_major_strides(shape))
@@ -328,6 +326,16 @@ class Tensor(DeviceSequence):
             message = f"the layout of a view gives an index that is out of bounds for {base!r}"
             arithmetic.fault_if(arithmetic.truth(unwrap(is_stray)), message)
         return replace(element, is_valid=self.is_valid & element.is_valid)
+
+
+def _inferred(shape: tuple[Any, ...], size: Any) -> tuple[Any, ...]:
+    """Fills in the first -1. It stays, as an error, where any extent would do."""
+    axis = next((axis for axis, n in enumerate(shape) if not is_run_time(n) and n == -1), None)
+    if axis is None:
+        return shape
+    rest = math.prod(shape[:axis] + shape[axis + 1 :])
+    extent = maths.select(rest > 0, size // maths.maximum(rest, 1), -1)
+    return (*shape[:axis], extent, *shape[axis + 1 :])
 
 
 def _unravelled(position: Any, shape: tuple[Any, ...]) -> tuple[Any, ...]:
