@@ -211,14 +211,26 @@ class TestKernels:
             np.testing.assert_array_equal(array.numpy(), each)
 
     def test_buffer_past_the_binding_limit(self, webgpu, monkeypatch):
-        monkeypatch.setattr(webgpu, "most_binding_bytes", 1 << 20)
+        monkeypatch.setattr(webgpu, "most_binding_bytes", 2_000_000)
         expected = np.arange(OWN_BUFFER, dtype=np.int32)
         x = cl.asarray(expected, device=webgpu)
         step[1, 5](x[-5:], 1)
         expected[-5:] = expected[-5:] * 3 + 1
-        with pytest.raises(cl.UnsupportedError, match=r"`x` spans 2,097,152 bytes.* 1,048,576"):
+        with pytest.raises(cl.UnsupportedError, match=r"`x` spans 2,097,152 bytes.* 2,000,000"):
             step[1, 5](x, 1)
         np.testing.assert_array_equal(x.numpy(), expected)
+
+    def test_cube_count_in_a_buffer_that_the_kernel_writes(self, webgpu):
+        x = cl.asarray(np.array([3, 0, 0, 0], np.int32), device=webgpu)
+        step[x[:1], 1](x, 1)
+        assert x.numpy().tolist() == [10, 1, 1, 0]
+
+    def test_empty_view(self, webgpu):
+        x = cl.asarray(np.ones(4, np.int32), device=webgpu)
+        add[1, 4](x, x[4:], x)
+        with pytest.raises(cl.KernelError, match="`b`"):
+            webgpu.synchronize()
+        assert x.numpy().tolist() == [1, 1, 1, 1]
 
     def test_memory_is_released_and_taken_again(self, webgpu):
         for k in range(3):
