@@ -14,6 +14,7 @@ from cubelet.ir import Target
 from cubelet.jit.array import Array
 from cubelet.jit.creation import asarray, empty, empty_together, pack, pinned, unpack, view, zeros
 from cubelet.jit.devices import device, devices, synchronize, target
+from cubelet.jit.exported.loading import load
 from cubelet.jit.kernel import Kernel, kernel
 from cubelet.jit.replay import replayed
 from cubelet.jit.streams import Stream, profile

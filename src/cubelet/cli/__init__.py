@@ -5,7 +5,7 @@ import sys
 import typer
 
 import cubelet as cl
-from cubelet.cli import bench, cache, demo, info
+from cubelet.cli import bench, cache, compile, demo, info
 
 app = typer.Typer(
     help="GPU kernels in Python.",
@@ -13,6 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(compile.compile)
 app.command()(demo.demo)
 app.command()(info.info)
 app.add_typer(bench.app, name="bench")

@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import math
 import operator
+from inspect import Signature
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -35,23 +36,35 @@ class BoundArray(NamedTuple):
 
 class Binding:
     def __init__(self, function: DeviceFunction, args: Any, kwargs: dict[str, Any]) -> None:
-        self.kernel_name = function.function.__name__
+        self._bind_call(
+            function.function.__name__, function.signature, function.annotations, args, kwargs
+        )
+
+    def _bind_call(
+        self,
+        kernel_name: str,
+        signature: Signature,
+        annotations: dict[str, Any],
+        args: Any,
+        kwargs: dict[str, Any],
+    ) -> None:
+        self.kernel_name = kernel_name
         self.values: list[Any] = []  # one for each parameter that the specs declare
         self.arrays: list[BoundArray] = []
         self.alignments: list[int] = []
         self.float_type = F32
         self.largest_index = 0
         try:
-            bound = function.signature.bind(*args, **kwargs)
+            bound = signature.bind(*args, **kwargs)
         except TypeError as error:
-            names = ", ".join(function.signature.parameters)
+            names = ", ".join(signature.parameters)
             raise ArgumentError(f"{self.kernel_name}({names}): {error}") from None
         bound.apply_defaults()
         self.arguments = tuple(bound.arguments.values())
         self.specs = {
-            name: self._argument(name, value, function.annotations.get(name), parameter.kind)
+            name: self._argument(name, value, annotations.get(name), parameter.kind)
             for (name, value), parameter in zip(
-                bound.arguments.items(), function.signature.parameters.values(), strict=True
+                bound.arguments.items(), signature.parameters.values(), strict=True
             )
         }
 
@@ -171,10 +184,12 @@ class Binding:
         return array._view
 
     def _tensor(self, name: str, array: Array) -> specs.Spec:
+        return self._tensor_along(name, array, find_unit_axis(array.shape, array.strides))
+
+    def _tensor_along(self, name: str, array: Array, unit_axis: int | None) -> specs.Spec:
         view = self._add_array(name, array)
         # The stride of an axis that nothing can step along is arbitrary.
         strides = [s if n > 1 else 0 for n, s in zip(view.shape, view.strides, strict=True)]
-        unit_axis = _unit_axis(view.shape, view.strides)
         if unit_axis is not None:
             del strides[unit_axis]
         self.values += [*view.shape, *strides]
@@ -200,7 +215,7 @@ class Binding:
         return specs.TensorMapSpec(view.element, box, tensor_map.swizzle_bytes)
 
 
-def _unit_axis(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
+def find_unit_axis(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None:
     """The last axis with a stride of 1, or else the last if nothing can step along it."""
     axes = [axis for axis, stride in enumerate(strides) if stride == 1]
     return axes[-1] if axes else len(shape) - 1 if shape and shape[-1] <= 1 else None

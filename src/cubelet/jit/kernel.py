@@ -13,9 +13,10 @@ from typing import Any, NoReturn, overload
 
 from cubelet.errors import ArgumentError, CompileError
 from cubelet.ir.types import U32
-from cubelet.jit import devices, launching, owners, recording
+from cubelet.jit import launching, owners, recording
 from cubelet.jit.array import Array, borrow
 from cubelet.jit.binding import Binding
+from cubelet.jit.exported.compiling import Exportable, compile_ahead, geometry_of
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.shortcuts import Shortcut, make_shortcut
 from cubelet.jit.specialisation import Options, Specialisation, index_type, specialise
@@ -24,7 +25,7 @@ from cubelet.lang.dtypes import f32
 from cubelet.lang.functions import DeviceFunction, by_name
 from cubelet.lang.topology import ABSOLUTE_POS
 from cubelet.runtime import settings
-from cubelet.runtime.device import Compiled, CountInMemory, Device, Program
+from cubelet.runtime.device import CountInMemory, Device, Program
 from cubelet.runtime.lowering import compiling
 
 _Variant = tuple[Program, Specialisation]
@@ -38,19 +39,15 @@ _log = logging.getLogger("cubelet.compile")
 _recorder = recording.active.get
 
 
-class Kernel:
-    """A function that runs on a device. It is compiled for each kind of arguments it meets."""
+class Launchable:
+    """The ways to launch, and the warm path. A subclass supplies the full path."""
 
-    def __init__(self, function: DeviceFunction, options: Options) -> None:
-        functools.update_wrapper(self, function.function, updated=())
-        self._function = function
-        self._options = options
-        self._variants: dict[Hashable, list[_Variant]] = {}
+    def __init__(self, signature: Signature) -> None:
         self._shortcuts: list[Shortcut] = []  # the newest first
-        self._flatten = _flattener(function)
-        kinds = {parameter.kind for parameter in function.signature.parameters.values()}
+        self._flatten = _flattener(signature)
+        kinds = {parameter.kind for parameter in signature.parameters.values()}
         is_plain = kinds <= {Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD}
-        self._plain_arity = len(function.signature.parameters) if is_plain else -1
+        self._plain_arity = len(signature.parameters) if is_plain else -1
 
     def __getitem__(self, sizes: Any) -> Callable[..., None]:
         """`kernel[cube_count, cube_dim]`, with the cubes of a cluster as an optional third.
@@ -73,26 +70,55 @@ class Kernel:
         except TypeError:
             return functools.partial(self._launch, Geometry.of_units(units))
 
+    def _launch(self, geometry: Geometry, /, *args: Any, **kwargs: Any) -> None:
+        if not _recorder():
+            is_flat = len(args) == self._plain_arity and not kwargs
+            arguments = args if is_flat else self._flatten(args, kwargs)
+            for shortcut in self._shortcuts:
+                if shortcut(geometry, arguments):
+                    return
+        self._launch_anew(geometry, args, kwargs)
+
+    def _launch_counted(self, counts: Array, dims: Any, /, *args: Any, **kwargs: Any) -> None:
+        self._launch(Geometry.of_cubes(counts.numpy().tolist(), *dims), *args, **kwargs)
+
+    def _launch_anew(self, geometry: Geometry, args: Any, kwargs: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def _add_shortcut(
+        self, device: Device, variant: _Variant, binding: Binding, geometry: Geometry
+    ) -> None:
+        if not _recorder() and (shortcut := make_shortcut(device, *variant, binding, geometry)):
+            self._shortcuts = [shortcut, *self._shortcuts[: _MOST_SHORTCUTS - 1]]
+
+
+class Kernel(Launchable):
+    """A function that runs on a device. It is compiled for each kind of arguments it meets."""
+
+    def __init__(self, function: DeviceFunction, options: Options) -> None:
+        super().__init__(function.signature)
+        functools.update_wrapper(self, function.function, updated=())
+        self._function = function
+        self._options = options
+        self._variants: dict[Hashable, list[_Variant]] = {}
+
     def compile(
         self,
         /,
         *args: Any,
         target: str | None = None,
-        cube_dim: Any = 256,
+        cube_dim: Any = None,
         cluster_dim: int = 1,
+        over: int | None = None,
         **kwargs: Any,
-    ) -> Compiled:
-        """Compiles for a target such as "cuda:sm_90a", which need not be present."""
-        backend, architecture = devices.backend(target or devices.device().target.name)
-        description = backend.describe_target(architecture)
-        if target is None and not devices.device().target.is_simulated:
-            description = devices.device().target  # which may have more than its name says
-        geometry = Geometry.of_cubes(cluster_dim, cube_dim, cluster_dim)
-        geometry.require_fit(description)
+    ) -> Exportable:
+        """Compiles for a target such as "cuda:sm_90a", which need not be present.
+
+        `cube_dim` is 256 by default. `over=2` compiles for launches by `over((x, y))` instead.
+        """
+        geometry = geometry_of(cube_dim, cluster_dim, over)
         binding = Binding(self._function, args, kwargs)
-        kernel, _ = specialise(self._function, binding, geometry, description, self._options)
-        compiled: Compiled = backend.compile_kernel(kernel)
-        return compiled
+        return compile_ahead(self._function, self._options, binding, geometry, target)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         name = self._function.function.__name__
@@ -108,21 +134,12 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<cl.kernel {self._function.function.__qualname__}>"
 
-    def _launch(self, geometry: Geometry, /, *args: Any, **kwargs: Any) -> None:
-        if not _recorder():
-            is_flat = len(args) == self._plain_arity and not kwargs
-            arguments = args if is_flat else self._flatten(args, kwargs)
-            for shortcut in self._shortcuts:
-                if shortcut(geometry, arguments):
-                    return
-        self._launch_anew(geometry, args, kwargs)
-
     def _launch_counted(self, counts: Array, dims: Any, /, *args: Any, **kwargs: Any) -> None:
         if not counts.dtype.is_integer or counts.ndim > 1 or not 1 <= counts.size <= 3:
             raise ArgumentError(f"cube_count must be one to three integers, not {counts!r}")
         counts, device = counts.reshape(-1), counts.device
         if counts._owner.device is None or device.uses_host_memory or len(dims) > 1:
-            self._launch(Geometry.of_cubes(counts.numpy().tolist(), *dims), *args, **kwargs)
+            super()._launch_counted(counts, dims, *args, **kwargs)
             return
         copy = Array(*owners.allocate(device, counts.shape, counts.dtype.element))
         _copy.over(counts.size)(counts, copy)  # since the kernel may write the counts
@@ -147,8 +164,7 @@ class Kernel:
         geometry.require_fit(device.target)
         variant = self._variant(device, binding, geometry)
         launching.launch(device, *variant, binding, geometry)
-        if not _recorder() and (shortcut := make_shortcut(device, *variant, binding, geometry)):
-            self._shortcuts = [shortcut, *self._shortcuts[: _MOST_SHORTCUTS - 1]]
+        self._add_shortcut(device, variant, binding, geometry)
 
     def _variant(self, device: Device, binding: Binding, geometry: Geometry) -> _Variant:
         key = (
@@ -184,13 +200,14 @@ class Kernel:
             return variant
 
 
-def _flattener(function: DeviceFunction) -> Callable[[Any, dict[str, Any]], Any]:
+def _flattener(signature: Signature) -> Callable[[Any, dict[str, Any]], Any]:
     """What turns a call's arguments into one for each parameter, at the speed of a call."""
-    parameters = function.signature.parameters
+    parameters = signature.parameters
     bare = [Parameter(name, parameter.kind) for name, parameter in parameters.items()]
     bind = eval(f"lambda {str(Signature(bare))[1:-1]}: [{', '.join(parameters)}]")
-    bind.__defaults__ = function.function.__defaults__
-    bind.__kwdefaults__ = function.function.__kwdefaults__
+    optional = [x for x in parameters.values() if x.default is not x.empty]
+    bind.__defaults__ = tuple(x.default for x in optional if x.kind is not x.KEYWORD_ONLY)
+    bind.__kwdefaults__ = {x.name: x.default for x in optional if x.kind is x.KEYWORD_ONLY}
 
     def flatten(args: Any, kwargs: dict[str, Any]) -> Any:
         try:

@@ -1,0 +1,93 @@
+"""Compiles a kernel without launching it."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from cubelet import ir
+from cubelet.errors import ArgumentError
+from cubelet.ir import opcodes
+from cubelet.jit import devices
+from cubelet.jit.binding import WIDEST_ACCESS_BYTES, Binding
+from cubelet.jit.exported import arguments, description, files
+from cubelet.jit.exported.files import Json
+from cubelet.jit.geometry import Geometry
+from cubelet.jit.specialisation import Options, specialise
+from cubelet.lang.functions import DeviceFunction
+from cubelet.passes.alignment import is_wide_access
+from cubelet.runtime.device import Compiled
+from cubelet.runtime.lowering import compiling
+
+_USUAL_CUBE_DIM = 256
+
+
+@dataclass(frozen=True)
+class Exportable(Compiled):
+    _describe: Callable[[], Json] = field(repr=False, compare=False)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes a JSON description for `cl.load`, and the code beside it. Returns the former."""
+        return files.write(path, self._describe(), self.source, self.binary)
+
+
+def geometry_of(cube_dim: object, cluster_dim: int, over: int | None) -> Geometry:
+    if over is None:
+        cube_dim = _USUAL_CUBE_DIM if cube_dim is None else cube_dim
+        return Geometry.of_cubes(cluster_dim, cube_dim, cluster_dim)
+    if type(over) is not int or not 1 <= over <= 3:
+        raise ArgumentError(f"over is the number of axes of the launch, 1 to 3, not {over!r}")
+    if cube_dim is not None or cluster_dim != 1:
+        raise ArgumentError("over picks its own cubes, so it takes no cube dim or cluster dim")
+    return Geometry.of_units((1,) * over)
+
+
+def compile_ahead(
+    function: DeviceFunction,
+    options: Options,
+    binding: Binding,
+    geometry: Geometry,
+    target_name: str | None,
+) -> Exportable:
+    backend, architecture = devices.backend(target_name or devices.device().target.name)
+    target = backend.describe_target(architecture)
+    if target_name is None and not devices.device().target.is_simulated:
+        target = devices.device().target  # which may have more than its name says
+    geometry.require_fit(target)
+    with compiling:
+        kernel, made = specialise(function, binding, geometry, target, options)
+        alignments = _relax_alignments(kernel, made.passed)
+        compiled = backend.compile_kernel(kernel)
+    facts = arguments.Facts(binding.float_type, made.written, alignments)
+    describe = partial(
+        description.describe,
+        compiled.executable,
+        partial(arguments.describe, function.signature, binding.specs, facts),
+        geometry,
+        kernel.index_type,
+        made,
+    )
+    return Exportable(**vars(compiled), _describe=describe)
+
+
+def _relax_alignments(kernel: ir.Kernel, positions: list[int]) -> dict[int, int]:
+    """Assumes no more than the accesses can use, so that later calls are asked for no more."""
+    useful: dict[ir.Buffer, int] = {}
+    for op in filter(is_wide_access, ir.walk(kernel.body)):
+        is_line = op.opcode in (opcodes.LOAD, opcodes.STORE)
+        lanes = len(op.operands) + len(op.results) - 2 if is_line else WIDEST_ACCESS_BYTES
+        for buffer in op.buffers:
+            access = math.gcd(lanes * buffer.element.bytes, WIDEST_ACCESS_BYTES)
+            useful[buffer] = max(useful.get(buffer, 1), access)
+    alignments, multiples = {}, {}
+    for position, param in zip(positions, kernel.params, strict=True):
+        if isinstance(param, ir.Buffer):
+            param.alignment = min(param.alignment, useful.get(param, param.element.part.bytes))
+            alignments[position] = param.alignment
+            multiples[param.name] = max(param.alignment // param.element.bytes, 1)
+        elif isinstance(param, ir.Param):
+            tensor = param.name.rpartition(".")[0]
+            param.multiple_of = min(param.multiple_of, multiples.get(tensor, 1))
+    return alignments
