@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import os
+import shutil
+import subprocess
 import sys
 
 import pytest
@@ -12,6 +14,7 @@ from cubelet import ir
 from cubelet.backends.cpu import generator, llvm
 from cubelet.backends.cuda import compiler
 from cubelet.backends.sim.device import Simulator
+from cubelet.backends.vulkan import compiler as vulkan
 from cubelet.ir.cloning import Cloner
 
 REQUIRED = os.environ.get("CUBELET_TEST_DEVICES", "").replace(",", " ").split()
@@ -47,6 +50,31 @@ def simulated_targets_also_compile():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Simulator, "load", load)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def every_module_is_validated():
+    """With `spirv-val`, where that is installed."""
+    build = vulkan.build
+
+    def validated(kernel):
+        executable = build(kernel)
+        command = ["spirv-val", "--target-env", "vulkan1.3", "-"]
+        result = subprocess.run(command, input=executable.binary, capture_output=True, check=False)
+        assert not result.returncode, result.stderr.decode()
+        return executable
+
+    with pytest.MonkeyPatch.context() as patch:
+        if shutil.which("spirv-val"):
+            patch.setattr(vulkan, "build", validated)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def validation_layers_are_silent(caplog):
+    yield
+    records = caplog.get_records("call") + caplog.get_records("teardown")
+    assert not [record.getMessage() for record in records if record.name == "cubelet.vulkan"]
 
 
 def open_or_skip(name):

@@ -60,6 +60,9 @@ def _fold_select(condition: Value, if_true: Value, if_false: Value) -> Value | N
         return if_true
     if (if_true, if_false) == (Constant(BOOL, True), Constant(BOOL, False)):
         return condition
+    load, is_zero = if_true.op, isinstance(if_false, Constant) and not if_false.bits
+    if is_zero and load and load.opcode is op.LOAD and load.operands[1] is condition:
+        return if_true
     return None
 
 

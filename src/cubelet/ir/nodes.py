@@ -83,6 +83,7 @@ class Buffer:
     count: int = 0  # elements; unknown for a global buffer
     alignment: int = 16  # bytes
     contents: Array | None = None  # of a constant buffer
+    matrix: tuple[str, int, int] | None = None  # the role and sides of an opaque fragment
 
     @property
     def bytes(self) -> int:

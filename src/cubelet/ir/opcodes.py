@@ -223,3 +223,22 @@ COPY_COMMIT = _ordering("copy_commit")
 COPY_WAIT = _ordering("copy_wait")  # leaves `pending` batches
 
 SET_REGISTERS = _ordering("set_registers", "", Scope.GROUP, Feature.REGISTER_BUDGETS)
+
+# A whole fragment, in a local buffer that is a `matrix`. The buffers are the destination, then the
+# sources. Loads and stores take an offset in shared memory, a `pitch` and `is_column_major`.
+_ON_FRAGMENTS = None, Effect.READS | Effect.WRITES, Scope.PLANE
+FRAGMENT_FILL = Opcode("fragment_fill", "_ ->", *_ON_FRAGMENTS)
+FRAGMENT_LOAD = Opcode("fragment_load", "I ->", *_ON_FRAGMENTS)
+FRAGMENT_STORE = Opcode("fragment_store", "I ->", *_ON_FRAGMENTS)
+FRAGMENT_MULTIPLY = Opcode("fragment_multiply", "->", *_ON_FRAGMENTS)
+
+# What is left of parameters, narrow types and memory in a shader; see `passes/shaders`.
+ARGUMENT = Opcode("argument", "-> u32")  # that `word` of the packed arguments
+LANE = Opcode("lane", "-> u32", uniformity=Scope.UNIT)  # as the driver numbers it
+HALF_BITS, HALF_VALUE = Opcode("half_bits", "f32 -> u32"), Opcode("half_value", "u32 -> f32")
+# (place, values...), of so many `bytes`. A u64 place is an address; another counts such units.
+LOAD_WORDS = Opcode("load_words", "I -> u32*", effects=Effect.READS)
+STORE_WORDS = Opcode("store_words", "I u32* ->", effects=Effect.WRITES)
+ATOMIC_WORD = Opcode(
+    "atomic_word", "I _* -> _", effects=_ATOMIC | Effect.WRITES
+)  # `kind` may be load

@@ -67,6 +67,7 @@ class Target:
     )
     opaque_products: tuple[OpaqueProduct, ...] = ()  # the best first
     is_simulated: bool = False
+    is_shader: bool = False  # reached through a shading language, which has fewer operations
     max_argument_bytes: int = 0  # where a launch can carry only so many; the rest go through memory
     # Where a plane runs on the lanes of vector registers: the size of one, and how many there are.
     vector_bytes: int = 0
@@ -181,6 +182,7 @@ VULKAN = Target(
     max_local_bytes=16 * 1024,
     features=frozenset({Feature.ORDERED_ATOMICS}),
     atomic_sums=frozenset(),
+    is_shader=True,
     max_argument_bytes=128,
 )
 WEBGPU = replace(

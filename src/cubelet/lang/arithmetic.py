@@ -9,7 +9,7 @@ from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.ir import ScalarType
 from cubelet.ir import opcodes as op
-from cubelet.ir.types import BOOL, F32, I32, I64, U64, UNSIGNED
+from cubelet.ir.types import BOOL, F32, I32, SIGNED, UNSIGNED
 from cubelet.lang import tracing
 from cubelet.lang.promotion import (
     Scalar,
@@ -230,11 +230,12 @@ def compare(opcode: ir.Opcode, a: Scalar, b: Scalar) -> ir.Value:
     if not isinstance(a, ir.Value):
         return _compare_with_literal(lambda x, y: compare(opcode, y, x), b, a)
     if a.type.is_integer and b.type.is_integer and a.type.is_signed != b.type.is_signed:
-        if U64 not in (a.type, b.type):
-            return _apply(opcode, I32 if max(a.type.bits, b.type.bits) < 32 else I64, a, b)
+        signed, unsigned = (a.type, b.type) if a.type.is_signed else (b.type, a.type)
+        if unsigned.bits < max(signed.bits, 32):
+            return _apply(opcode, SIGNED[max(signed.bits, 32)], a, b)
         if_negative = compare(opcode, 0, 1) if a.type.is_signed else compare(opcode, 1, 0)
         is_negative = compare(op.LT, a if a.type.is_signed else b, 0)
-        return select(is_negative, if_negative, _apply(opcode, U64, a, b))
+        return select(is_negative, if_negative, _apply(opcode, unsigned, a, b))
     type = common_type([a, b])
     if type is BOOL and opcode in (op.LT, op.LE):
         type = I32

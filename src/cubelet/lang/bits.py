@@ -44,11 +44,13 @@ def philox(seed: Any, counter: Any) -> Line:
     """
     key, (a, b, c, d) = _words(seed, 2), _words(counter, 4)
     for _ in range(10):
-        first, second = (
-            u64(x) * factor for x, factor in zip((a, c), _PHILOX_MULTIPLIERS, strict=True)
+        first, second = _PHILOX_MULTIPLIERS
+        a, b, c, d = (
+            mul_hi(c, second) ^ b ^ key[0],
+            c * second,
+            mul_hi(a, first) ^ d ^ key[1],
+            a * first,
         )
-        a, b = u32(second >> 32) ^ b ^ key[0], u32(second)
-        c, d = u32(first >> 32) ^ d ^ key[1], u32(first)
         key = [word + step for word, step in zip(key, _PHILOX_KEY_STEPS, strict=True)]
     return line(a, b, c, d)
 
@@ -56,8 +58,8 @@ def philox(seed: Any, counter: Any) -> Line:
 def _words(value: Any, count: int) -> list[Any]:
     """The lowest first."""
     if not isinstance(value, (Line, tuple, list)):
-        value = u64(value % 2**64 if isinstance(value, int) else value)
-        value = value, value >> 32
+        value = value % 2**64 if isinstance(value, int) else value
+        value = (u64(value) if isinstance(value, int) else value), value >> 32
     if len(value) > count:
         raise CompileError(f"philox takes at most {count} words here, not {len(value)}")
     return [u32(word) for word in (*value, *[0] * (count - len(value)))]

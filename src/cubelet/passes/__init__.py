@@ -1,6 +1,7 @@
 """Analyses and rewrites of the IR, one to a file, and the order in which they run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from cubelet import ir
 from cubelet.passes.alignment import annotate_alignment
@@ -16,6 +17,8 @@ from cubelet.passes.memory_layout import lay_out_memory
 from cubelet.passes.ranges import decide_comparisons
 from cubelet.passes.simplify import simplify
 from cubelet.passes.uniformity import check_barriers
+
+Pass: TypeAlias = Callable[[ir.Kernel], None]
 
 _LOWERING = (
     simplify,
@@ -52,12 +55,14 @@ def check(kernel: ir.Kernel) -> None:
 
 
 def lower(
-    kernel: ir.Kernel, optimises: bool = True, after_each: Callable[[str], None] | None = None
+    kernel: ir.Kernel,
+    optimises: bool = True,
+    after_each: Callable[[str], None] | None = None,
+    last: Sequence[Pass] = (),
 ) -> None:
     """Rewrites the front end's IR, in place, into what the kernel's target can run."""
-    for run in _LOWERING:
-        if optimises or run not in _OPTIMISATIONS:
-            run(kernel)
-            if after_each:
-                after_each(run.__name__)
+    for run in (*(run for run in _LOWERING if optimises or run not in _OPTIMISATIONS), *last):
+        run(kernel)
+        if after_each:
+            after_each(run.__name__)
     ir.verify(kernel)

@@ -1,6 +1,7 @@
 """Builds the atomic updates and asynchronous copies that a target lacks from what it has."""
 
 from cubelet import ir
+from cubelet.errors import UnsupportedError
 from cubelet.ir import Feature, opcodes
 from cubelet.lang.values import Value
 from cubelet.passes.rewriting import inline, rewrite
@@ -14,14 +15,23 @@ def emulate_atomics(kernel: ir.Kernel) -> None:
     target = kernel.target
 
     def rule(op: ir.Op, builder: ir.Builder) -> list[ir.Value] | None:
-        if op.opcode is not opcodes.ATOMIC:
+        if op.opcode not in (opcodes.ATOMIC, opcodes.ATOMIC_LOAD):
             return None
-        kind, element = op.attributes["kind"], op.buffer.element.part
+        kind, element = op.attributes.get("kind", "load"), op.buffer.element.part
+        for feature, is_needed in (
+            (Feature.WIDE_ATOMICS, element.bits == 64),
+            (Feature.ORDERED_ATOMICS, op.attributes["order"] != "relaxed"),
+        ):
+            if is_needed and not target.supports(feature):
+                raise UnsupportedError(f"{target.name} has no {feature.value}", op.location)
         if element.is_float and kind != "exchange":
             is_native = kind == "add" and element in target.atomic_sums
+            is_native &= op.buffer.space is ir.Space.GLOBAL or target.supports(
+                Feature.SHARED_FLOAT_SUMS
+            )
         else:
             is_native = element.bits >= 32 or target.supports(Feature.NARROW_ATOMICS)
-        if is_native or kind == "cas":
+        if is_native or kind in ("cas", "load"):
             return None
         operands = map(Value.of, op.operands)
         return [

@@ -17,6 +17,7 @@ from cubelet.polyfills import (
     integers,
     logarithms,
     narrow_floats,
+    shaders,
     trigonometry,
 )
 
@@ -45,6 +46,14 @@ _NARROW_POLYFILLS = {
     opcodes.LEADING_ZEROS: integers.narrow_leading_zeros,
     opcodes.REVERSE_BITS: integers.narrow_reverse_bits,
 }
+_SHADER_FLOAT_POLYFILLS = {
+    opcodes.MIN: shaders.minimum,
+    opcodes.MAX: shaders.maximum,
+    opcodes.FMIN: shaders.fmin,
+    opcodes.FMAX: shaders.fmax,
+    opcodes.COPYSIGN: shaders.copysign,
+}
+_SHADER_NAN_TESTS = {opcodes.NE: shaders.is_nan, opcodes.EQ: shaders.is_number}
 _MOVES_BITS = (opcodes.SELECT, opcodes.BITCAST, opcodes.COMPLEX, opcodes.REAL, opcodes.IMAG)
 _HALVES = (F16, BF16)
 
@@ -70,8 +79,10 @@ class _Legaliser:
         if type.is_complex:
             return self.inline(vars(complex_numbers)[opcode.name])
         if type in _HALVES:  # f32 has over twice the precision, so rounding twice does no harm
-            widened = (self.builder.cast(operand, F32) for operand in self.op.operands)
-            return self.builder.compute(opcode, *widened)
+            widened = {x: self.builder.cast(x, F32) for x in dict.fromkeys(self.op.operands)}
+            return self.builder.compute(opcode, *map(widened.__getitem__, self.op.operands))
+        if self.kernel.target.is_shader and (polyfill := self.for_shaders()):
+            return self.inline(polyfill)
         if opcode in _INTEGER_POLYFILLS:
             return self.inline(_INTEGER_POLYFILLS[opcode])
         is_provided = self.supports(Feature.MATHS_LIBRARY) and (opcode, type) not in _DISTRUSTED
@@ -83,6 +94,14 @@ class _Legaliser:
         if opcode in _EXTREMES and type.is_float and not has_extremes:
             return self.inline(_EXTREMES[opcode])
         return None
+
+    def for_shaders(self) -> Callable[..., Any] | None:
+        opcode, (first, *others) = self.op.opcode, self.op.operands
+        if not first.type.is_float:
+            is_wide = opcode in _NARROW_POLYFILLS and first.type.bits == 64
+            return vars(shaders)[opcode.name] if is_wide else None
+        is_nan_test = others == [first] and opcode in _SHADER_NAN_TESTS
+        return (_SHADER_NAN_TESTS if is_nan_test else _SHADER_FLOAT_POLYFILLS).get(opcode)
 
     def cast(self) -> ir.Value | None:
         (value,), to = self.op.operands, self.op.result.type
@@ -109,6 +128,8 @@ class _Legaliser:
             return self.inline(integers.to_part_of_a_byte, DType.of(to))
         if source.is_float and to.is_integer:
             return self.inline(floats.saturate, DType.of(to))
+        if source.is_float and to is ir.types.BOOL and self.kernel.target.is_shader:
+            return self.inline(shaders.truth)
         return None
 
     def inline(self, polyfill: Callable[..., Any], *options: Any) -> ir.Value:

@@ -30,6 +30,17 @@ def update(buffer: ir.Buffer, offset: Any, mask: Any, value: Any, kind: str, ord
             return seen
 
 
+@func
+def swap_in_word(on_word: Any, field: Any, expected: Any, value: Any) -> Any:
+    """Compares and swaps the bits of `field`, and gives the old word."""
+    seen = on_word("load")
+    while seen & field == expected:
+        before, seen = seen, on_word("cas", seen, seen & ~field | value)
+        if seen == before:
+            break
+    return seen
+
+
 def _note_retry(seen: Any) -> None:
     """This loop never waits for another unit, so the simulator need not watch it."""
     seen.ir.op.attributes["is_retried"] = True

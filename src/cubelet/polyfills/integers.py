@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from cubelet.lang import bits
-from cubelet.lang.dtypes import i8, i64, u8, u32, u64
+from cubelet.ir.types import SIGNED, UNSIGNED
+from cubelet.lang import bits, tracing
+from cubelet.lang.dtypes import i8, u8, u32, u64
 from cubelet.lang.maths import bitcast, clip, select
 from cubelet.lang.values import DType, is_run_time
 from cubelet.polyfills import machine
@@ -49,14 +50,16 @@ def shift_right(value: Any, count: Any) -> Any:
 
 
 def mul_hi(a: Any, b: Any) -> Any:
-    if a.dtype.bits < 64:
-        wide = i64 if a.dtype.is_signed else u64
-        return a.dtype(wide(a) * wide(b) >> a.dtype.bits)
-    (a_high, a_low), (b_high, b_low) = divmod(u64(a), 2**32), divmod(u64(b), 2**32)
-    first = a_high * b_low + (a_low * b_low >> 32)
-    second = a_low * b_high + first % 2**32
-    unsigned = a_high * b_high + (first >> 32) + (second >> 32)
-    return a.dtype(unsigned - u64(select(a < 0, b, 0)) - u64(select(b < 0, a, 0)))
+    bits, is_signed = a.dtype.bits, a.dtype.is_signed
+    if bits < 32 or (bits == 32 and tracing.current().target.has_native(u64)):
+        wide = DType.of((SIGNED if is_signed else UNSIGNED)[max(2 * bits, 32)])
+        return a.dtype(wide(a) * wide(b) >> bits)
+    word, half = DType.of(UNSIGNED[bits]), bits // 2
+    (a_high, a_low), (b_high, b_low) = divmod(word(a), 2**half), divmod(word(b), 2**half)
+    first = a_high * b_low + (a_low * b_low >> half)
+    second = a_low * b_high + first % 2**half
+    unsigned = a_high * b_high + (first >> half) + (second >> half)
+    return a.dtype(unsigned - word(select(a < 0, b, 0)) - word(select(b < 0, a, 0)))
 
 
 def narrow_popcount(value: Any) -> Any:

@@ -12,10 +12,10 @@ from cubelet.runtime.locks import fork_safe_lock
 compiling = fork_safe_lock()  # compilers are not for two threads
 
 
-def lower(kernel: ir.Kernel) -> None:
+def lower(kernel: ir.Kernel, *last: passes.Pass) -> None:
     chosen = settings.current
     if chosen.dump_dir is None:
-        passes.lower(kernel, chosen.optimise)
+        passes.lower(kernel, chosen.optimise, last=last)
         return
     digest = hashlib.sha256(ir.to_text(kernel).encode()).hexdigest()[:8]
     folder = chosen.dump_dir / re.sub(r"\W", "_", f"{kernel.name} {kernel.target.name} {digest}")
@@ -31,4 +31,4 @@ def lower(kernel: ir.Kernel) -> None:
             raise ArgumentError(f"cannot write to the `dump_dir` setting: {error}") from None
 
     dump("frontend")
-    passes.lower(kernel, chosen.optimise, dump)
+    passes.lower(kernel, chosen.optimise, dump, last)

@@ -1,9 +1,12 @@
 """From the front end's IR to SPIR-V."""
 
 from cubelet import ir
+from cubelet.backends.vulkan.assembler import assemble
+from cubelet.backends.vulkan.generator import Generator
 from cubelet.errors import ArgumentError
 from cubelet.runtime.device import Compiled
 from cubelet.runtime.executable import Executable
+from cubelet.runtime.shading import lower_shader
 
 
 def describe_target(architecture: str) -> ir.Target:
@@ -17,4 +20,6 @@ def compile_kernel(kernel: ir.Kernel) -> Compiled:
 
 
 def build(kernel: ir.Kernel) -> Executable:
-    raise NotImplementedError
+    origins, facts = lower_shader(kernel, has_pointers=True, has_exact_mode=True)
+    listing = Generator(kernel).listing()
+    return Executable.of(kernel, origins, listing, assemble(listing), **facts)

@@ -1,9 +1,20 @@
 """From the front end's IR to WGSL."""
 
 from cubelet import ir
+from cubelet.backends.webgpu import linking
+from cubelet.backends.webgpu.printer import Printer
 from cubelet.errors import ArgumentError
+from cubelet.passes.shaders.parameters import argument_offsets
+from cubelet.passes.shaders.words import block_bytes
 from cubelet.runtime.device import Compiled
 from cubelet.runtime.executable import Executable
+from cubelet.runtime.shading import lower_shader
+
+_INPUTS = [
+    "@builtin(local_invocation_index) unit_pos: u32",
+    "@builtin(workgroup_id) cube_pos: vec3<u32>",
+    "@builtin(num_workgroups) cube_count: vec3<u32>",
+]
 
 
 def describe_target(architecture: str) -> ir.Target:
@@ -17,4 +28,16 @@ def compile_kernel(kernel: ir.Kernel) -> Compiled:
 
 
 def build(kernel: ir.Kernel) -> Executable:
-    raise NotImplementedError
+    origins, facts = lower_shader(kernel, has_pointers=False, has_exact_mode=False)
+    printer = Printer(kernel)
+    facts |= {
+        "memories": printer.memories,
+        "accessors": {memory: list(names) for memory, names in printer.accessors.items()},
+        "argument_quads": -(-argument_offsets(kernel)[1] // 16),
+        "shared_words": block_bytes(kernel) // 4,
+    }
+    inputs = _INPUTS + ["@builtin(subgroup_invocation_id) lane: u32"] * ("planes" in facts["needs"])
+    head = f"{linking.BODY_START} @workgroup_size({kernel.cube_dim})"
+    body = "\n".join([head, f"fn {linking.ENTRY}({', '.join(inputs)}) {{", *printer.lines, "}\n"])
+    linked = linking.with_bindings(body, kernel.params, facts, range(len(printer.memories)))
+    return Executable.of(kernel, origins, linked.source, b"", **facts)

@@ -1,0 +1,192 @@
+"""Prints a lowered kernel's body as WGSL. It reaches memory through the functions of `linking`."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from cubelet import ir
+from cubelet.ir import opcodes
+from cubelet.ir.types import BOOL, U32
+
+SHARED = "cube_memory"
+
+_INFIX = {
+    opcodes.ADD: "+", opcodes.SUB: "-", opcodes.MUL: "*", opcodes.DIV: "/", opcodes.QUOTIENT: "/",
+    opcodes.REMAINDER: "%", opcodes.AND: "&", opcodes.OR: "|", opcodes.XOR: "^", opcodes.EQ: "==",
+    opcodes.LT: "<", opcodes.LE: "<=",
+}  # fmt: skip
+# `{type}` is the result's, and other names are attributes.
+_EXPRESSIONS = {
+    **{opcode: f"{{0}} {symbol} {{1}}" for opcode, symbol in _INFIX.items()},
+    **{
+        opcode: f"{opcode.name}({{all}})"
+        for opcode in (
+            *(opcodes.ABS, opcodes.MIN, opcodes.MAX, opcodes.FMA, opcodes.SQRT),
+            *(opcodes.FLOOR, opcodes.CEIL, opcodes.TRUNC),
+        )
+    },
+    opcodes.NE: "!({0} == {1})",  # true of NaN, as `!=` need not be
+    opcodes.NOT: "~{0}",
+    opcodes.NEG: "{type}() - {0}",
+    opcodes.RINT: "round({0})",
+    opcodes.SELECT: "select({2}, {1}, {0})",
+    opcodes.CAST: "{type}({0})",
+    opcodes.TRUNCATE: "{type}({0})",
+    opcodes.BITCAST: "bitcast<{type}>({0})",
+    opcodes.MACHINE_SHL: "{0} << u32({1})",
+    opcodes.MACHINE_SHR: "{0} >> u32({1})",
+    opcodes.POPCOUNT: "countOneBits({0})",
+    opcodes.LEADING_ZEROS: "countLeadingZeros({0})",
+    opcodes.REVERSE_BITS: "reverseBits({0})",
+    opcodes.HALF_BITS: "pack2x16float(vec2({0}, 0.0))",
+    opcodes.HALF_VALUE: "unpack2x16float({0}).x",
+    opcodes.UNIT_POS: "unit_pos",
+    opcodes.CUBE_POS: "cube_pos[{axis}]",
+    opcodes.CUBE_COUNT: "cube_count[{axis}]",
+    opcodes.LANE: "lane",
+    opcodes.PLANE_SHUFFLE: "subgroupShuffle({0}, u32({1}))",
+    opcodes.PLANE_BALLOT: "subgroupBallot({0}).x",
+}
+_BY_TYPE = {
+    (opcodes.NOT, BOOL): "!{0}",
+    (opcodes.XOR, BOOL): "{0} != {1}",
+    (opcodes.NEG, ir.types.F32): "-{0}",
+    (opcodes.NEG, ir.types.F64): "-{0}",
+    (opcodes.PLANE_BALLOT, ir.types.U64): (
+        "u64(subgroupBallot({0}).x) | (u64(subgroupBallot({0}).y) << 32u)"
+    ),
+}
+_BARRIERS = {
+    opcodes.SYNC_PLANE: "subgroupBarrier();",
+    opcodes.SYNC_CUBE: "workgroupBarrier();",
+    opcodes.SYNC_STORAGE: "storageBarrier(); workgroupBarrier();",
+}
+_SUFFIXES = {"u32": "u", "i32": "i", "u64": "lu", "i64": "li", "f32": "f", "f64": "lf"}
+
+
+def literal(constant: ir.Constant) -> str:
+    type, number = constant.type, constant.number
+    if type is BOOL:
+        return "true" if number else "false"
+    if type.is_signed and number == type.lowest:  # whose size no literal can hold
+        return f"{type}({number + 1} - 1)"
+    text = f"{number!r}{_SUFFIXES[type.name]}"
+    return f"({text})" if text.startswith("-") else text
+
+
+class Printer:
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self.lines: list[str] = []
+        self.accessors: defaultdict[str, dict[str, None]] = defaultdict(dict)  # by their memory
+        self._names: dict[object, str] = {}
+        self._variables: dict[ir.Value, str] = {}  # through which jumps pass values
+        self._numbers = itertools.count()
+        self._indent, self._line_number = "  ", 0
+        self.memories = [
+            self.name(param) for param in kernel.params if isinstance(param, ir.Buffer)
+        ]
+        for buffer in kernel.buffers(ir.Space.LOCAL):
+            self._line(f"var {self.name(buffer)}: array<{buffer.element}, {buffer.count}>;")
+        self._region(kernel.body)
+
+    def name(self, item: ir.Value | ir.Buffer) -> str:
+        """A user's name is only a hint: the number keeps it apart from every keyword."""
+        if isinstance(item, ir.Constant):
+            return literal(item)
+        if isinstance(item, ir.Buffer) and item.space is ir.Space.SHARED:
+            return SHARED
+        if item not in self._names:
+            hint = "_".join(re.findall("[a-z][a-z0-9]*", item.name.lower()))
+            self._names[item] = f"{hint or 'v'}_{next(self._numbers)}"
+        return self._names[item]
+
+    def _line(self, text: str) -> None:
+        self.lines.append(self._indent + text)
+
+    def _define(self, value: ir.Value, text: str) -> None:
+        self._line(f"let {self.name(value)} = {text};")
+
+    @contextmanager
+    def _braces(self, head: str) -> Iterator[None]:
+        self._line(f"{head} {{")
+        self._indent += "  "
+        yield
+        self._indent = self._indent[:-2]
+        self._line("}")
+
+    def _region(self, region: ir.Region) -> None:
+        for op in region:
+            if op.location and not op.target and op.location.line != self._line_number:
+                self._line_number = op.location.line
+                self._line(f"// line {self._line_number}")
+            operands = list(map(self.name, op.operands))
+            if op.regions:
+                self._construct(op, operands)
+            elif op.target:
+                self._assign(op.receivers, operands)
+                if op.target.opcode is opcodes.LOOP:
+                    self._line("break;" if op.opcode is opcodes.EXIT else "continue;")
+            elif op.buffers:
+                self._access(op, *operands)
+            elif op.opcode in _BARRIERS:
+                self._line(_BARRIERS[op.opcode])
+            elif op.opcode is opcodes.ARGUMENT:
+                self._define(
+                    op.result, "arguments[{}][{}]".format(*divmod(op.attributes["word"], 4))
+                )
+            else:
+                type = op.result.type
+                form = _BY_TYPE.get((op.opcode, type)) or _EXPRESSIONS[op.opcode]
+                fields = {"type": type, "all": ", ".join(operands), **op.attributes}
+                self._define(op.result, form.format(*operands, **fields))
+
+    def _assign(self, receivers: list[ir.Value], texts: list[str]) -> None:
+        for receiver, text in zip(receivers, texts, strict=True):
+            self._line(f"{self._variables[receiver]} = {text};")
+
+    def _construct(self, op: ir.Op, operands: list[str]) -> None:
+        for value in op.results:
+            self._variables[value] = self.name(value)
+            self._line(f"var {self.name(value)}: {value.type};")
+        if op.opcode is opcodes.IF:
+            for head, region in zip((f"if {operands[0]}", "else"), op.regions, strict=True):
+                if head != "else" or region[0].target is not op or op.results:
+                    with self._braces(head):
+                        self._region(region)
+            return
+        for param, start in zip(op.params, operands, strict=True):
+            self._variables[param] = f"next_{self.name(param)}"
+            self._line(f"var {self._variables[param]} = {start};")
+        with self._braces("loop"):
+            for param in op.params:
+                self._define(param, self._variables[param])
+            self._region(op.regions[0])
+
+    def _access(self, op: ir.Op, place: str, *values: str) -> None:
+        memory = self.name(op.buffer)
+        if op.opcode is opcodes.LOAD:
+            return self._define(op.result, f"{memory}[{place}]")
+        if op.opcode is opcodes.STORE:
+            return self._line(f"{memory}[{place}] = {values[1]};")
+        if op.opcode is opcodes.ATOMIC_WORD:
+            accessor = f"atomic_{op.attributes['kind']}" + "_signed" * op.result.type.is_signed
+        else:
+            accessor = "load" if op.opcode is opcodes.LOAD_WORDS else "store"
+            accessor += "_quad" * (op.attributes["bytes"] == 16)
+            accessor += "_uniform" * ("is_uniform" in op.attributes)
+        self.accessors[memory][accessor] = None
+        if accessor == "store_quad":
+            values = (f"vec4({', '.join(values)})",)
+        call = f"{accessor}_{memory}({', '.join([place, *values])})"
+        if len(op.results) > 1:
+            quad = ir.Value(U32, name="quad")
+            self._define(quad, call)
+            for word, component in zip(op.results, "xyzw", strict=True):
+                self._define(word, f"{self.name(quad)}.{component}")
+        elif op.results:
+            self._define(op.result, call)
+        else:
+            self._line(f"{call};")
+        return None
