@@ -18,7 +18,7 @@ from cubelet.backends.vulkan import compiler as vulkan
 from cubelet.ir.cloning import Cloner
 
 REQUIRED = os.environ.get("CUBELET_TEST_DEVICES", "").replace(",", " ").split()
-DEVICES = list(dict.fromkeys(["sim", "sim:sm_90a", "cpu", "cuda", *REQUIRED]))
+DEVICES = list(dict.fromkeys(["sim", "sim:sm_90a", "cpu", "cuda", "vulkan", "webgpu", *REQUIRED]))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,7 +15,7 @@ import numpy as np
 
 import cubelet as cl
 
-from .conformance.support import FLOATS, INTEGERS, assert_same, edge_values
+from .conformance.support import FLOATS, INTEGERS, assert_same, edge_values, has_ieee_floats
 
 UNITS = 45
 NUMBERS = {ours.name: theirs for theirs, ours in (INTEGERS | FLOATS).items()}
@@ -25,8 +25,8 @@ STORED = {"e4m3": ml_dtypes.float8_e4m3fn, "e2m1": ml_dtypes.float4_e2m1fn, "i4"
 class Writer:
     """Operands of one operation have one type, so that NumPy's rules and Cubelet's agree."""
 
-    def __init__(self, seed):
-        self.random = random.Random(seed)
+    def __init__(self, seed, is_ieee):
+        self.random, self.is_ieee = random.Random(seed), is_ieee
         self.types = ["i32", *self.random.sample(sorted(NUMBERS), self.choose(1, 1, 2))]
         self.variables = {f"{kind}_{n}": kind for kind in self.types for n in range(2)}
         self.counters, self.helpers, self.lines = [], [], []
@@ -56,7 +56,7 @@ class Writer:
             return f"{self.choose(*fitting)}({self.number('i32', depth - 1)})"
         forms = ["({} + {})", "({} - {})", "(-{})", "abs({})", "m.select({c}, {}, {})"]
         if is_float:  # nothing that may fuse, or whose zero may have either sign
-            forms += ["m.floor({} * {})", "({} / {})", "m.sqrt({})", "m.rint({})"]
+            forms += ["m.floor({} * {})", *["({} / {})", "m.sqrt({})"] * self.is_ieee, "m.rint({})"]
             forms += [f"(m.{name}({{}}, {{}}) + m.{kind}(0))" for name in ("minimum", "maximum")]
         else:
             forms += [
@@ -202,11 +202,15 @@ def run(body: cl.Const, limit, cells, variables):
 
 
 def check(seed, devices):
-    writer, rng = Writer(seed), np.random.default_rng(seed)
+    """Where a driver decides on division, roots and subnormal numbers, the kernels have none."""
+    is_ieee = all(map(has_ieee_floats, devices))
+    writer, rng = Writer(seed, is_ieee), np.random.default_rng(seed)
     source, limit = writer.source(), int(rng.integers(70))
 
     def inputs(kind, *shape):
         pool = np.concatenate([edge_values(NUMBERS[kind]), np.arange(24).astype(NUMBERS[kind])])
+        if not is_ieee and kind in ("bf16", "f32", "f64"):
+            pool = pool[[not 0 < abs(float(value)) < 1e-30 for value in pool]]
         return rng.choice(pool, shape)
 
     given = [inputs(kind, UNITS, 3) for kind in dict.fromkeys(writer.types)]

@@ -26,6 +26,18 @@ def for_each(name, values):
     return pytest.mark.parametrize(name, list(values))
 
 
+def has_ieee_floats(device=None):
+    return cl.device(device).target.supports(cl.hardware.Feature.IEEE_FLOATS)
+
+
+def is_subnormal(values):
+    """Those that a shader may flush. An f16 is computed in f32, where none is."""
+    if values.dtype.type not in (bfloat16, np.float32, np.float64):
+        return np.zeros(values.shape, bool)
+    with np.errstate(all="ignore"):
+        return (values != 0) & (abs(values) < ml_dtypes.finfo(values.dtype).tiny)
+
+
 # Inputs and outputs
 
 
@@ -126,6 +138,12 @@ def assert_computes(function, operands, expected, dtype, *, ulps=0):
     expected = np.atleast_2d(expected)
     out = poisoned(expected.shape, dtype)
     elementwise.over(out.shape[1])(cl.func(function), tuple(operands), out)
+    if not has_ieee_floats():
+        with np.errstate(all="ignore"):
+            may_flush = is_subnormal(expected.astype(dtype)) | np.any(
+                [is_subnormal(x) for x in operands], 0
+            )
+            out[may_flush] = expected[may_flush]
     assert_same(out, expected, ulps=ulps, operands=operands)
 
 
@@ -141,6 +159,15 @@ def assert_runs_as_python(function, values=range(-4, 9)):
 
 
 # Errors
+
+
+def needs(**features):
+    """A context that expects a refusal, unless the device has each feature that is true here."""
+    wanted = [cl.hardware.Feature[name.upper()] for name, is_used in features.items() if is_used]
+    lacking = [feature.value for feature in wanted if not cl.target().supports(feature)]
+    if not lacking:
+        return contextlib.nullcontext()
+    return pytest.raises(cl.UnsupportedError, match="|".join(lacking))
 
 
 def marked_line(marker="here"):

@@ -9,7 +9,15 @@ import pytest
 
 import cubelet as cl
 
-from .support import all_pairs, assert_same, edge_values, elementwise, for_each
+from .support import (
+    all_pairs,
+    assert_same,
+    edge_values,
+    elementwise,
+    for_each,
+    has_ieee_floats,
+    is_subnormal,
+)
 
 _MANUAL = (Path(__file__).parents[2] / "docs" / "language.md").read_text()
 MOST_ULPS = {
@@ -46,6 +54,9 @@ def test_error_is_within_the_documented_bound(name, dtype):
     with np.errstate(all="ignore"):
         exact = (ORACLES.get(name) or getattr(np, name))(*(x.astype(wide) for x in operands))
         rounded, got = exact.astype(dtype), out[0]
+        if not has_ieee_floats():
+            is_kept = ~np.any([is_subnormal(x) for x in (*operands, rounded)], 0)
+            exact, rounded, got, *operands = (x[is_kept] for x in (exact, rounded, got, *operands))
         is_ordinary = np.isfinite(rounded) & (exact != 0)
         step = np.spacing(np.minimum(abs(rounded), np.finfo(dtype).max / 1.5))
         errors = np.where(is_ordinary, abs(got - exact) / step, 0)

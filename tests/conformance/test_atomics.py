@@ -13,6 +13,7 @@ from .support import (
     edge_values,
     faults,
     for_each,
+    needs,
     poisoned,
     refused,
 )
@@ -42,10 +43,11 @@ def test_every_update_in_global_and_shared_memory(dtype):
     low = -2 if np.dtype(dtype).kind != "u" else 1
     values = np.random.default_rng(0).integers(low, 8, 120).astype(dtype)
     in_global, in_shared = np.full((2, len(updates), 5), 3, dtype)
-    scatter[3, 40](values, in_global, in_shared)
-    for result, used in (in_global, values), (in_shared, values[:40]):
-        rows = np.vstack([np.full(5, 3, dtype), used.reshape(-1, 5)])
-        assert_same(result, [ufunc.reduce(rows, dtype=dtype) for ufunc in updates.values()])
+    with needs(wide_atomics=values.itemsize == 8):
+        scatter[3, 40](values, in_global, in_shared)
+        for result, used in (in_global, values), (in_shared, values[:40]):
+            rows = np.vstack([np.full(5, 3, dtype), used.reshape(-1, 5)])
+            assert_same(result, [ufunc.reduce(rows, dtype=dtype) for ufunc in updates.values()])
 
 
 def test_each_unit_gets_a_ticket_of_its_own():
@@ -60,17 +62,21 @@ def test_each_unit_gets_a_ticket_of_its_own():
 
 @for_each("dtype", [np.uint8, np.int16, np.int64, np.float16, np.float32])
 def test_exchange_and_compare_exchange(dtype):
+    is_ordered = cl.target().supports(cl.hardware.Feature.ORDERED_ATOMICS)
+    before, after = ("acquire", "release") if is_ordered else ("relaxed", "relaxed")
+
     @cl.kernel
     def swap(cells, seen):
         i = cl.ABSOLUTE_POS
         seen[0, i] = cl.atomic_exchange(cells, 1, i + 1)
         seen[1, i] = cl.atomic_cas(cells, 2, 0, i + 1)
-        cl.atomic_store(cells, 3, cl.atomic_load(cells, 0, order="acquire") + 9, order="release")
+        cl.atomic_store(cells, 3, cl.atomic_load(cells, 0, order=before) + 9, order=after)
 
     cells, seen = np.zeros(4, dtype), poisoned((2, 70))
-    swap.over(70)(cells, seen)
-    assert sorted([*seen[0], cells[1]]) == list(range(71)) and cells[3] == 9
-    assert sorted(seen[1]) == [0] + [cells[2]] * 69 and seen[1, int(cells[2]) - 1] == 0
+    with needs(wide_atomics=cells.itemsize == 8):
+        swap.over(70)(cells, seen)
+        assert sorted([*seen[0], cells[1]]) == list(range(71)) and cells[3] == 9
+        assert sorted(seen[1]) == [0] + [cells[2]] * 69 and seen[1, int(cells[2]) - 1] == 0
 
 
 def test_nan_wins_an_atomic_extreme():
@@ -89,8 +95,9 @@ def test_the_last_cube_sees_what_the_others_released():
             out[0] = sum(partial)
 
     out = poisoned(1)
-    total[300, 1](poisoned(300), np.zeros(1, np.int32), out)
-    assert out[0] == sum(range(300))
+    with needs(ordered_atomics=True):
+        total[300, 1](poisoned(300), np.zeros(1, np.int32), out)
+        assert out[0] == sum(range(300))
 
 
 def test_a_cube_may_wait_for_another_where_the_target_says_so():

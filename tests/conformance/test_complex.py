@@ -5,7 +5,7 @@ import pytest
 
 import cubelet as cl
 
-from .support import elementwise, for_each, refused, store
+from .support import elementwise, for_each, needs, refused, store
 
 TYPES = [np.complex64, np.complex128]
 
@@ -53,8 +53,9 @@ def test_they_go_wherever_other_numbers_do(dtype):
     x = np.rint(random(24, dtype)).reshape(4, 6)
     for scale in 2 - 1j, 3j:
         out = np.zeros(2, dtype)
-        mix[1, 4](x, out, scale)
-        assert out.tolist() == [(x[::2, 1::2].sum() * 1j - x[1::2].sum()) * scale, 6 + 4j]
+        with needs(wide_atomics=dtype is np.complex128):
+            mix[1, 4](x, out, scale)
+            assert out.tolist() == [(x[::2, 1::2].sum() * 1j - x[1::2].sum()) * scale, 6 + 4j]
 
 
 def test_promotion():

@@ -233,6 +233,11 @@ def test_offsets_past_two_to_the_31():
     # Pages of zeros that are never written take no memory.
     x, out = np.zeros((320, 7_864_320), np.uint8)[:, :2], poisoned(3)
     x[319, 1] = 42
+    most, limit = cl.device().allocation_limit
+    if most < x.base.nbytes:
+        with pytest.raises(cl.OutOfMemoryError, match=limit):
+            pick[1, 1](x, 319, out)
+        return
     pick[1, 1](x, 319, out)
     assert out.tolist() == [42] * 3
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +56,15 @@ def require_result(out: cl.Array, shape: tuple[int, ...]) -> None:
         if extent > 1 and stride < reach and out.size:
             raise cl.ArgumentError(f"argument `out` overlaps itself, with strides {out.strides}")
         reach += (extent - 1) * stride
+
+
+def line_width(operand: cl.Array, most: int = 16) -> int:
+    """The most neighbours on the last axis, up to 16 bytes of them, that one access can take."""
+    if operand.strides[-1] != 1:
+        return 1
+    size, axes = operand.dtype.itemsize, zip(operand.shape[:-1], operand.strides, strict=False)
+    pitches = (stride for extent, stride in axes if extent > 1)
+    return math.gcd(most, 16 // size, operand.address // size, operand.shape[-1], *pitches)
 
 
 def without_repeats(operand: cl.Array, rank: int) -> tuple[cl.Array, tuple[int, ...]]:

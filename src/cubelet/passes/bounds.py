@@ -7,6 +7,7 @@ from cubelet.ir.types import BOOL, I32, UNSIGNED
 from cubelet.passes.rewriting import rewrite
 
 _MOST_BRANCHES = 64  # in a stretch of code; past that, compilers take quadratic time
+_MOST_BRANCHES_IN_A_SHADER = 6  # where each report is tens of operations
 
 
 def lower_bounds_checks(kernel: ir.Kernel) -> None:
@@ -30,8 +31,9 @@ def lower_bounds_checks(kernel: ir.Kernel) -> None:
 
 def merge_reports(kernel: ir.Kernel) -> None:
     """A long run of checks keeps its first fault in registers, and reports it once, at its end."""
+    most = _MOST_BRANCHES_IN_A_SHADER if kernel.target.is_shader else _MOST_BRANCHES
     for region in [kernel.body, *(inner for op in ir.walk(kernel.body) for inner in op.regions)]:
-        if sum(map(_is_check, region)) > _MOST_BRANCHES:
+        if sum(map(_is_check, region)) > most:
             ops, region[:] = region[:], []
             builder, faults = ir.Builder(region), dict[object, _FirstFault]()
             for op in ops:

@@ -92,6 +92,7 @@ class Device(ABC):
     multiprocessors: int  # how many cubes can run side by side, at the least
     uses_host_memory: bool
     dlpack_device = (1, 0)  # the host
+    allocation_limit = (2**63, "address space")  # in bytes, and what the driver calls it
     most_indirect_cubes = 0  # if not 0, its programs also take a `CountInMemory`
 
     @abstractmethod

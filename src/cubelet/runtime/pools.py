@@ -114,6 +114,12 @@ class Pool:
         self._next_sweep = 0.0
 
     def allocate(self, byte_count: int) -> Allocation:
+        most, limit = self.device.allocation_limit
+        if byte_count > most:
+            raise OutOfMemoryError(
+                f"{self.device} cannot allocate {byte_count:,} bytes: "
+                f"its {limit} allows {most:,} in one array"
+            )
         size = max(byte_count + -byte_count % ALLOCATION_ALIGNMENT, ALLOCATION_ALIGNMENT)
         with _lock:
             self.tidy()

@@ -27,6 +27,11 @@ def lower_shader(
     def access_words(kernel: ir.Kernel) -> None:
         words.access_words(kernel, has_pointers)
 
+    def protect_floats(kernel: ir.Kernel) -> None:
+        if has_exact_mode:
+            floats.fuse_products(kernel)
+        floats.hide_floats(kernel, has_exact_mode)
+
     lower(
         kernel,
         planes.lower_planes,
@@ -37,7 +42,7 @@ def lower_shader(
         parameters.read_arguments,
         widening.widen_narrow_values,
         simplify,
-        floats.fuse_products if has_exact_mode else floats.hide_floats,
+        protect_floats,
         remove_dead_code,
         jumps.keep_jumps_local,
     )

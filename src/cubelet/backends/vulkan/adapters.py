@@ -152,13 +152,15 @@ class Adapter:
     @property
     def can_require_plane_dim(self) -> bool:
         facts = self.facts
-        return bool(facts.subgroupSizeControl and facts.requiredSubgroupSizeStages & COMPUTE_STAGE)
+        can_vary = facts.minSubgroupSize != facts.maxSubgroupSize
+        has_control = facts.subgroupSizeControl and facts.requiredSubgroupSizeStages & COMPUTE_STAGE
+        return bool(can_vary and has_control)
 
     def target(self) -> ir.Target:
         facts, limits, base = self.facts, self.facts.limits, ir.targets.VULKAN
         plane_dim = self._plane_dim()
         most_units = [limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]]
-        if plane_dim > 1:
+        if plane_dim > 1 and self.can_require_plane_dim:
             most_units.append(plane_dim * facts.maxComputeWorkgroupSubgroups)
         native = base.native_types - {F16, F64} | self._optional_floats()
         sums = {F32: facts.shaderBufferFloat32AtomicAdd, F64: facts.shaderBufferFloat64AtomicAdd}

@@ -17,7 +17,6 @@ from cubelet.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from cubelet.runtime import packing
 from cubelet.runtime.device import Converter, Device, Dim3, Event, HostEvent, Program
 from cubelet.runtime.executable import Executable
-from cubelet.runtime.pools import Allocation, Pool
 from cubelet.runtime.queued import Place, QueuedDevice, QueuedProgram
 
 _DLPACK_VULKAN, _COMPUTE_BIND_POINT = 7, 1
@@ -50,7 +49,7 @@ class VulkanDevice(QueuedDevice[Buffer]):
         self._clock = events.Clock(vk, self.queue, adapter)
         self.spill = self._allocator.create(_MOST_SPILLED_BYTES)
         self.addresses = _Addresses(self)
-        self.pool = _LimitedPool(self, self._allocator)
+        self.allocation_limit = self._allocator.most_bytes, self._allocator.limit_name
         self._is_inherited = False
         loader.after_fork(self._disown)
         super().__init__()
@@ -104,22 +103,6 @@ class VulkanDevice(QueuedDevice[Buffer]):
 
 
 _open = functools.cache(VulkanDevice)
-
-
-class _LimitedPool(Pool):
-    """It checks the size that was asked for. A page that is rounded up too far is tried again."""
-
-    def __init__(self, device: Device, allocator: Allocator) -> None:
-        super().__init__(device)
-        self._allocator = allocator
-
-    def allocate(self, byte_count: int) -> Allocation:
-        if byte_count > self._allocator.most_bytes:
-            raise OutOfMemoryError(
-                f"{self.device} cannot allocate {byte_count:,} bytes: its "
-                f"{self._allocator.limit_name} allows {self._allocator.most_bytes:,} in one array"
-            )
-        return super().allocate(byte_count)
 
 
 class _Addresses(dict[int, int]):

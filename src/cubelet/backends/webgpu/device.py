@@ -18,7 +18,6 @@ from cubelet.ir.types import F16, F64, I64, U64
 from cubelet.runtime.device import Device, Event, HostEvent, Program
 from cubelet.runtime.executable import Executable
 from cubelet.runtime.memory import ALLOCATION_ALIGNMENT
-from cubelet.runtime.pools import Allocation, Pool
 from cubelet.runtime.queued import Place, QueuedDevice, QueuedProgram
 
 _DLPACK_WEBGPU = 15
@@ -73,7 +72,7 @@ class WebGpuDevice(QueuedDevice[Buffer]):
         self._clock = timing.Clock(self) if timing.has_clock(adapter) else None
         self.target = self._describe_target()
         super().__init__()
-        self.pool = _LimitedPool(self)
+        self.allocation_limit = self.most_buffer_bytes, "max-buffer-size"
         if hasattr(os, "register_at_fork"):  # another thread may hold the lock at that moment
             os.register_at_fork(after_in_child=lambda: setattr(self, "lock", threading.RLock()))
 
@@ -143,20 +142,6 @@ class WebGpuDevice(QueuedDevice[Buffer]):
 
 
 _open = functools.cache(WebGpuDevice)
-
-
-class _LimitedPool(Pool):
-    """Only here is a size known before it is rounded up."""
-
-    device: WebGpuDevice
-
-    def allocate(self, byte_count: int) -> Allocation:
-        if byte_count > (limit := self.device.most_buffer_bytes):
-            raise OutOfMemoryError(
-                f"{self.device} cannot allocate {byte_count:,} bytes: "
-                f"a buffer holds at most {limit:,} (max-buffer-size)"
-            )
-        return super().allocate(byte_count)
 
 
 def _rounded_down(number: int, step: int) -> int:

@@ -12,11 +12,13 @@ BODY_START = "@compute"
 
 _UPDATE = "(at: u32, value: u32) -> u32 {{ return atomic{}(&WORD(at), value); }}"
 _SIGNED_EXTREME = """(at: u32, value: i32) -> i32 {{
+  var old: u32;
   loop {{
-    let old = atomicLoad(&WORD(at));
+    old = atomicLoad(&WORD(at));
     let extreme = bitcast<u32>({}(bitcast<i32>(old), value));
-    if atomicCompareExchangeWeak(&WORD(at), old, extreme).exchanged {{ return bitcast<i32>(old); }}
+    if atomicCompareExchangeWeak(&WORD(at), old, extreme).exchanged {{ break; }}
   }}
+  return bitcast<i32>(old);
 }}"""
 _ATOMICS = {
     **{
@@ -28,8 +30,10 @@ _ATOMICS = {
     "atomic_cas": """(at: u32, expected: u32, value: u32) -> u32 {
   loop {
     let attempt = atomicCompareExchangeWeak(&WORD(at), expected, value);
-    if attempt.exchanged || attempt.old_value != expected { return attempt.old_value; }
+    if attempt.exchanged { break; }
+    if attempt.old_value != expected { return attempt.old_value; }
   }
+  return expected;
 }""",
 }
 

@@ -58,6 +58,7 @@ _BY_TYPE = {
         "u64(subgroupBallot({0}).x) | (u64(subgroupBallot({0}).y) << 32u)"
     ),
 }
+_SHIFTS = opcodes.MACHINE_SHL, opcodes.MACHINE_SHR
 _BARRIERS = {
     opcodes.SYNC_PLANE: "subgroupBarrier();",
     opcodes.SYNC_CUBE: "workgroupBarrier();",
@@ -139,6 +140,8 @@ class Printer:
             else:
                 type = op.result.type
                 form = _BY_TYPE.get((op.opcode, type)) or _EXPRESSIONS[op.opcode]
+                if op.opcode in _SHIFTS and isinstance(count := op.operands[1], ir.Constant):
+                    operands[1] = str(count.bits % type.bits)  # naga cannot narrow a wide literal
                 fields = {"type": type, "all": ", ".join(operands), **op.attributes}
                 self._define(op.result, form.format(*operands, **fields))
 

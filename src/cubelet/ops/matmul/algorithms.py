@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import cubelet as cl
 from cubelet.ops.matmul import pipelines
 from cubelet.ops.matmul.epilogue import Epilogue
-from cubelet.ops.matmul.loaders import BoxLoader, ElementLoader, PanelLoader
+from cubelet.ops.matmul.loaders import BoxLoader, LineLoader, PanelLoader
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.schedule import BlockSchedule, Schedule
-from cubelet.ops.matmul.tiles import REGISTER_TILE_UNITS
+from cubelet.ops.matmul.tiles import FragmentTiling, RegisterTiling, Tiling
 from cubelet.ops.matmul.writers import BoxWriter, ElementWriter
 
 hw = cl.hardware
@@ -21,6 +21,7 @@ _MOST_BATCH_AXES = 3  # a tensor map has five axes
 _MOST_STAGES = 8
 _BARRIER_BYTES = 1024
 _LONG_RUN_WAVES = 8
+_STAGE_ROW_BYTES = 64
 # A block's packed share of B is 384 KiB, which a core's second cache holds.
 _BLOCK_ROWS, _BLOCK_ROW_BYTES, _BLOCK_DEPTH = 1032, 2048, 192
 _LEAST_BLOCK_SIDE = 64
@@ -36,16 +37,46 @@ class Plan(NamedTuple):
         pipelines.matmul[self.cube_count, self.cube_dim, self.cluster_dim](*self.parts)
 
 
-def register_tiles(problem: Problem) -> Plan:
-    is_large = Schedule.of(problem, (128, 128)).count >= problem.out.device.multiprocessors
-    side, depth = (128, 8) if is_large and problem.accumulator.bits == 32 else (64, 16)
-    a, b = ElementLoader.of(problem.a, side), ElementLoader.of(problem.b, side)
-    pipeline = pipelines.StagedPipeline(a, b, problem.sizes[2], depth, problem.accumulator)
+def _is_large(problem: Problem) -> bool:
+    """Whether tiles of 128x128 would fill the device."""
+    return Schedule.of(problem, (128, 128)).count >= problem.out.device.multiprocessors
+
+
+def staged(problem: Problem, tiling: Tiling, stages: int = 2) -> Plan:
+    target, (rows, columns) = problem.out.device.target, tiling.shape
+    a, b = (
+        LineLoader.of(x, n, tiling.keeps_order)
+        for x, n in ((problem.a, rows), (problem.b, columns))
+    )
+    stage_bytes = (rows + columns) * tiling.depth * tiling.stage_dtype.itemsize
+    fitting = target.max_shared_bytes // (stage_bytes * 4 // 3)  # with padding and scratch
+    pipeline = pipelines.StagedPipeline(
+        a, b, problem.sizes[2], tiling, max(min(stages, fitting), 1)
+    )
     schedule, writer = (
-        Schedule.of(problem, (side, side)),
+        Schedule.of(problem, tiling.shape),
         ElementWriter(problem.out, Epilogue.of(problem)),
     )
-    return Plan(min(schedule.count, 2**20), REGISTER_TILE_UNITS, 1, (schedule, pipeline, writer))
+    cube_dim = tiling.cube_dim(target.plane_dim)
+    return Plan(min(schedule.count, 2**20), cube_dim, 1, (schedule, pipeline, writer))
+
+
+def register_tiles(problem: Problem) -> Plan:
+    if _is_large(problem) and problem.accumulator.bits == 32:
+        return staged(problem, RegisterTiling((128, 128), 8, (16, 16), problem.accumulator))
+    return staged(problem, RegisterTiling((64, 64), 16, (16, 16), problem.accumulator))
+
+
+def fragments(problem: Problem) -> Plan | str:
+    target, dtype = problem.out.device.target, problem.a.dtype
+    shapes = target.fragment_shapes(dtype, problem.accumulator)
+    if not shapes or dtype is not problem.b.dtype or dtype.itemsize > 2:
+        operands = f"{dtype.name} and {problem.b.dtype.name} into {problem.accumulator.name}"
+        return f"{target.name} has no fragments for {operands}"
+    side = (8 if _is_large(problem) else 4) * min(shapes[0][0], 16)
+    depth = max(shapes[0][2], _STAGE_ROW_BYTES // dtype.itemsize)
+    tiling = FragmentTiling((side, side), depth, (2, 2), problem.accumulator, dtype, shapes[0])
+    return staged(problem, tiling)
 
 
 def group_mma(problem: Problem, tiling: tuple[int, int] | None = None) -> Plan | str:
@@ -117,6 +148,7 @@ def packed_panels(problem: Problem) -> Plan | str:
 ALGORITHMS: dict[str, Callable[[Problem], Plan | str]] = {  # the fastest first
     "group_mma": group_mma,
     "packed_panels": packed_panels,
+    "fragments": fragments,
     "register_tiles": register_tiles,
 }
 

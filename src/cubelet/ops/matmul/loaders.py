@@ -11,43 +11,69 @@ from cubelet.ops.matmul.problem import is_k_major, transposed
 
 hw = cl.hardware
 
+_LINE_BYTES = 16
 SWIZZLE_BYTES = 128
 BOX_SIDE = 64  # 16-bit elements in a swizzled row
 
 
 @dataclass(frozen=True)
-class ElementLoader:
-    """All units read single elements, so it takes any strides. A stage is (K, rows)."""
+class LineLoader:
+    """All units read lines, as wide as the operand's strides allow. A stage is indexed (row, K)."""
 
-    operand: Any
+    operand: Any  # with the axis of nearer neighbours last
     rows: cl.Const[int]
     is_k_major: cl.Const[bool]
+    width: cl.Const[int]
+    keeps_order: cl.Const[bool]  # else a stage always has neighbouring rows side by side
 
     @classmethod
-    def of(cls, operand: cl.Array, rows: int) -> ElementLoader:
-        return cls(operand, rows, is_k_major(operand))
+    def of(cls, operand: cl.Array, rows: int, keeps_order: bool) -> LineLoader:
+        k_major = is_k_major(operand)
+        stored = operand if k_major else transposed(operand)
+        width = operands.line_width(stored, _LINE_BYTES if keeps_order else 4)
+        return cls(stored, rows, k_major, width, keeps_order)
 
-    def allocate(self, depth: int, dtype: cl.DType) -> Any:
-        # The padding spreads a K-major operand's writes over the banks.
-        return cl.shared((depth, self.rows + 4), dtype)[:, : self.rows]
+    def allocate(self, stages: int, depth: int, dtype: cl.DType) -> Any:
+        padding = _LINE_BYTES // dtype.itemsize  # spreads the lines of a column over the banks
+        if self.is_k_major and self.keeps_order:
+            return cl.shared((stages, self.rows, depth + padding), dtype)[..., :depth]
+        padding *= self.is_k_major or self.keeps_order
+        storage = cl.shared((stages, depth, self.rows + padding), dtype)
+        return storage[..., : self.rows].transpose(0, 2, 1)
 
     @cl.func
     def read(self, batch: tuple[Any, ...], first_row: Any, first_k: Any, depth: int) -> list[Any]:
         """This unit's share of a stage, with zeros past the edges."""
-        matrix = self.operand[(*batch, ...)]
-        return [matrix.get((first_row + row, first_k + k)) for row, k in self._share(depth)]
+        lines = self.operand[(*batch, ...)].lines(self.width)
+        outer, inner = (first_row, first_k) if self.is_k_major else (first_k, first_row)
+        return [lines.get((outer + i, inner // self.width + j)) for i, j in self._share(depth)]
 
     @cl.func
-    def write(self, stage: cl.Tensor, values: list[Any]) -> None:
-        for (row, k), value in zip(self._share(len(stage)), values, strict=True):
-            stage[k, row] = value
+    def write(self, stage: cl.Tensor, lines: list[Any]) -> None:
+        share = self._share(stage.shape[1])
+        if self.keeps_order or not self.is_k_major:
+            for place, line in zip(share, lines, strict=True):
+                (stage if self.is_k_major else stage.T).lines(self.width)[place] = line
+            return
+        count = min(len(lines), 4)  # of this unit's neighbouring rows, which make a line
+        for first in cl.unroll(range(0, len(lines), count)):
+            row, along = share[first]
+            for lane in cl.unroll(range(self.width)):
+                turned = cl.line(line[lane] for line in lines[first : first + count])
+                stage.T.lines(count)[along * self.width + lane, row // count] = turned
 
     def _share(self, depth: int) -> list[tuple[Any, Any]]:
-        """Neighbouring units take neighbours in memory."""
-        width = depth if self.is_k_major else self.rows
-        first, along = divmod(cl.UNIT_POS, width)
-        lines = range(0, self.rows * depth // width, cl.CUBE_DIM // width)
-        return [(first + n, along) if self.is_k_major else (along, first + n) for n in lines]
+        """Places in the operand's own order. Neighbouring units take neighbours in memory."""
+        outer, inner = (self.rows, depth) if self.is_k_major else (depth, self.rows)
+        across = min(inner // self.width, int(cl.CUBE_DIM))
+        down = cl.CUBE_DIM // across
+        first, along = divmod(cl.UNIT_POS, across)
+        is_turned = self.is_k_major and not self.keeps_order
+        return [
+            (first * (outer // down) + n if is_turned else first + n * down, along + more)
+            for more in range(0, inner // self.width, across)
+            for n in range(outer // down)
+        ]
 
 
 @dataclass(frozen=True)

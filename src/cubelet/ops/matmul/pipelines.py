@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.matmul.loaders import BOX_SIDE, BoxLoader, ElementLoader, PanelLoader
+from cubelet.ops.matmul.loaders import BOX_SIDE, BoxLoader, LineLoader, PanelLoader
 from cubelet.ops.matmul.schedule import Place, Schedule
-from cubelet.ops.matmul.tiles import GroupTile, PlaneTile, RegisterTile
+from cubelet.ops.matmul.tiles import GroupTile, PlaneTile, Tiling
 
 hw = cl.hardware
 
@@ -17,29 +17,35 @@ hw = cl.hardware
 class StagedPipeline:
     """Every unit both loads and multiplies. The next stage waits in registers meanwhile."""
 
-    a: ElementLoader
-    b: ElementLoader
+    a: LineLoader
+    b: LineLoader
     k: int
-    depth: cl.Const[int]
-    accumulator: cl.DType
+    tiling: cl.Const[Tiling]
+    stages: cl.Const[int]  # a second one saves a barrier
 
     @cl.func
     def run(self, schedule: Schedule, writer: Any) -> None:
-        a_stage = self.a.allocate(self.depth, self.accumulator)
-        b_stage = self.b.allocate(self.depth, self.accumulator)
+        depth, dtype = self.tiling.depth, self.tiling.stage_dtype
+        a_stages, b_stages = (x.allocate(self.stages, depth, dtype) for x in (self.a, self.b))
         for number in schedule.numbers():
-            place = schedule.place(number)
-            tile = RegisterTile(schedule.tile_shape, self.accumulator)
-            a = self.a.read(place.batch, place.row, 0, self.depth)
-            b = self.b.read(place.batch, place.column, 0, self.depth)
-            for k in range(0, self.k, self.depth):
+            (batch, row, column), tile, turn = (
+                (place := schedule.place(number)),
+                self.tiling.tile(),
+                0,
+            )
+            self.a.write(a_stages[0], self.a.read(batch, row, 0, depth))
+            self.b.write(b_stages[0], self.b.read(batch, column, 0, depth))
+            cl.sync_cube()
+            for k in range(depth, self.k + depth, depth):
+                a, b = self.a.read(batch, row, k, depth), self.b.read(batch, column, k, depth)
+                tile.multiply(a_stages[turn], b_stages[turn])
+                if self.stages == 1:
+                    cl.sync_cube()
+                else:
+                    turn ^= 1
+                self.a.write(a_stages[turn], a)
+                self.b.write(b_stages[turn], b)
                 cl.sync_cube()
-                self.a.write(a_stage, a)
-                self.b.write(b_stage, b)
-                cl.sync_cube()
-                a = self.a.read(place.batch, place.row, k + self.depth, self.depth)
-                b = self.b.read(place.batch, place.column, k + self.depth, self.depth)
-                tile.multiply(a_stage, b_stage)
             writer.write(tile, place)
 
 

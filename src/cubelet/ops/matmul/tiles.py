@@ -5,34 +5,81 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import cubelet as cl
 
 hw = cl.hardware
 
 _LINE = 4
-_UNITS_PER_SIDE = 16
-REGISTER_TILE_UNITS = _UNITS_PER_SIDE**2
+
+
+@dataclass(frozen=True)
+class RegisterTiling:
+    """A cube's tile, shared out among a grid of units."""
+
+    shape: tuple[int, int]
+    depth: int
+    units: tuple[int, int]
+    accumulator: cl.DType
+    keeps_order = False
+
+    @property
+    def stage_dtype(self) -> cl.DType:
+        return self.accumulator
+
+    def cube_dim(self, plane_dim: int) -> int:
+        return math.prod(self.units)
+
+    def tile(self) -> RegisterTile:
+        return RegisterTile(self)
+
+
+@dataclass(frozen=True)
+class FragmentTiling:
+    """A cube's tile, shared out among a grid of planes."""
+
+    shape: tuple[int, int]
+    depth: int
+    planes: tuple[int, int]
+    accumulator: cl.DType
+    stage_dtype: cl.DType
+    fragment: tuple[int, int, int]
+    keeps_order = True
+
+    def cube_dim(self, plane_dim: int) -> int:
+        return math.prod(self.planes) * plane_dim
+
+    def tile(self) -> FragmentTile:
+        return FragmentTile(self)
+
+
+Tiling: TypeAlias = RegisterTiling | FragmentTiling
 
 
 class RegisterTile:
     """Plain multiply-adds. Each unit has 4x4 blocks, spread so that a plane reads whole rows."""
 
-    def __init__(self, shape: tuple[int, int], dtype: cl.DType) -> None:
-        starts = divmod(cl.UNIT_POS, _UNITS_PER_SIDE)
+    def __init__(self, tiling: RegisterTiling) -> None:
+        starts = divmod(cl.UNIT_POS, tiling.units[1])
         self.row_lines, self.column_lines = (
-            [start + line for line in range(0, side // _LINE, _UNITS_PER_SIDE)]
-            for start, side in zip(starts, shape, strict=True)
+            [start + line for line in range(0, side // _LINE, units)]
+            for start, side, units in zip(starts, tiling.shape, tiling.units, strict=True)
         )
-        share = [side // _UNITS_PER_SIDE for side in shape]
-        self.totals = cl.local(share, dtype, fill=0)
+        share = [_LINE * len(lines) for lines in (self.row_lines, self.column_lines)]
+        self.totals = cl.local(share, tiling.accumulator, fill=0)
 
     @cl.func
     def multiply(self, a_stage: cl.Tensor, b_stage: cl.Tensor) -> None:
-        for a_row, b_row in zip(a_stage.lines(_LINE), b_stage.lines(_LINE), strict=True):
-            a = [value for line in self.row_lines for value in a_row[line]]
-            b = cl.line(value for line in self.column_lines for value in b_row[line])
+        steps = range(a_stage.shape[1])
+        # A plane that is vector registers has too few of them to gain from a longer body.
+        for k in (
+            steps if cl.target().vector_bytes or cl.target().is_simulated else cl.unroll(steps)
+        ):
+            a = [value for line in self.row_lines for value in a_stage.T.lines(_LINE)[k, line]]
+            b = cl.line(x for line in self.column_lines for x in b_stage.T.lines(_LINE)[k, line])
             rows = self.totals.lines(len(b))
             for row, value in enumerate(a):
                 rows[row, 0] += value * b
@@ -46,6 +93,47 @@ class RegisterTile:
             (row, column, self.totals[i, j])
             for i, row in enumerate(rows)
             for j, column in enumerate(columns)
+        ]
+
+
+class FragmentTile:
+    """Each plane has a block of fragments, and uses each operand that it loads for a whole row."""
+
+    def __init__(self, tiling: FragmentTiling) -> None:
+        self.tiling, places = tiling, divmod(cl.PLANE_POS, tiling.planes[1])
+        self.rows, self.columns = (
+            [place * (side // planes) + first for first in range(0, side // planes, step)]
+            for place, side, planes, step in zip(
+                places, tiling.shape, tiling.planes, tiling.fragment, strict=False
+            )
+        )
+        self.totals = [
+            [
+                cl.Fragment("accumulator", tiling.fragment, tiling.accumulator, fill=0)
+                for _ in self.columns
+            ]
+            for _ in self.rows
+        ]
+
+    def multiply(self, a_stage: cl.Tensor, b_stage: cl.Tensor) -> None:
+        for k in range(0, a_stage.shape[1], self.tiling.fragment[2]):
+            rights = [self._loaded("b", b_stage[column:, k:].T) for column in self.columns]
+            for row, totals in zip(self.rows, self.totals, strict=True):
+                left = self._loaded("a", a_stage[row:, k:])
+                for right, total in zip(rights, totals, strict=True):
+                    total.multiply(left, right)
+
+    def _loaded(self, role: Any, matrix: cl.Tensor) -> cl.Fragment:
+        fragment = cl.Fragment(role, self.tiling.fragment, matrix.dtype)
+        fragment.load(matrix)
+        return fragment
+
+    def sums(self) -> list[tuple[Any, Any, Any]]:
+        return [
+            (top + row, left + column, value)
+            for top, totals in zip(self.rows, self.totals, strict=True)
+            for left, total in zip(self.columns, totals, strict=True)
+            for row, column, value in total.elements()
         ]
 
 

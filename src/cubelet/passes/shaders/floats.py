@@ -1,4 +1,4 @@
-"""Two ways to allow a driver fused multiply-adds, and no other change to a kernel's arithmetic."""
+"""Allows a driver fused multiply-adds, and no other change to a kernel's arithmetic."""
 
 from collections import Counter
 
@@ -10,6 +10,7 @@ from cubelet.passes.shaders.bits import apply, bitcast
 from cubelet.passes.shaders.parameters import argument_offsets, read_argument
 
 _SUMS = opcodes.ADD, opcodes.SUB
+_CONVERSIONS = {opcodes.CAST, opcodes.TRUNCATE, opcodes.HALF_BITS}
 
 
 def fuse_products(kernel: ir.Kernel) -> None:
@@ -32,10 +33,11 @@ def fuse_products(kernel: ir.Kernel) -> None:
     rewrite(kernel, rule)
 
 
-def hide_floats(kernel: ir.Kernel) -> None:
-    """For a language that forbids nothing, and cannot spell infinity.
+def hide_floats(kernel: ir.Kernel, has_exact_mode: bool) -> None:
+    """Passes operands that a driver might reason about through a zero that it cannot know.
 
-    A driver cannot see through an exclusive or with a zero that it only learns at run time.
+    Drivers drop a rounding cast that another undoes, and a division by 0. With no exact mode they also regroup
+    arithmetic, and such a language cannot spell infinity.
     """
     prologue, (_, end) = ir.Builder([]), argument_offsets(kernel)
     unknown_zero = apply(prologue, opcodes.MACHINE_SHR, read_argument(prologue, end - 4, U32), 31)
@@ -48,10 +50,19 @@ def hide_floats(kernel: ir.Kernel) -> None:
             builder, apply(builder, opcodes.XOR, bitcast(builder, value, word), zero), value.type
         )
 
+    def is_at_risk(op: ir.Op, operand: ir.Value) -> bool:
+        if not operand.type.is_float or op in seen:
+            return False
+        if operand.op and {op.opcode, operand.op.opcode} <= _CONVERSIONS:
+            return True
+        if op.opcode is opcodes.DIV and isinstance(operand, ir.Constant) and not operand.number:
+            return True
+        return not has_exact_mode and _may_be_regrouped(op, operand, kernel)
+
     def rule(op: ir.Op, builder: ir.Builder) -> list[ir.Value] | None:
-        if op in seen or not any(_is_at_risk(op, operand, kernel) for operand in op.operands):
+        if not any(is_at_risk(op, operand) for operand in op.operands):
             return None
-        op.operands = [hidden(builder, x) if _is_at_risk(op, x, kernel) else x for x in op.operands]
+        op.operands = [hidden(builder, x) if is_at_risk(op, x) else x for x in op.operands]
         seen.update([*builder.region, op])
         builder.region.append(op)
         return op.results
@@ -60,9 +71,7 @@ def hide_floats(kernel: ir.Kernel) -> None:
     kernel.body[:0] = prologue.region
 
 
-def _is_at_risk(op: ir.Op, operand: ir.Value, kernel: ir.Kernel) -> bool:
-    if not operand.type.is_float:
-        return False
+def _may_be_regrouped(op: ir.Op, operand: ir.Value, kernel: ir.Kernel) -> bool:
     if isinstance(operand, ir.Constant):
         is_normal = 2.0 ** (1 - operand.type.bias) <= abs(operand.number) <= operand.type.largest
         is_arithmetic = op.opcode in (*_SUMS, opcodes.MUL, opcodes.DIV, opcodes.FMA)
@@ -75,4 +84,4 @@ def _is_at_risk(op: ir.Op, operand: ir.Value, kernel: ir.Kernel) -> bool:
         return any(step.opcode is opcodes.SUB for step in pair) or any(has_constant)
     if all(step.opcode in (opcodes.MUL, opcodes.DIV) for step in pair):
         return all(has_constant) or opcodes.DIV in (step.opcode for step in pair)
-    return op.opcode is operand.op.opcode is opcodes.CAST  # to f32 and back
+    return False

@@ -1,6 +1,7 @@
 """The parameters that a driver adds to a launch's, and the reading of all from packed words."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from cubelet import ir
@@ -14,9 +15,13 @@ _TRUE = ir.Constant(ir.types.BOOL, True)
 
 def pass_tables(kernel: ir.Kernel) -> None:
     """A driver may copy a shader's own constant array for every unit."""
-    for buffer in kernel.buffers(ir.Space.CONSTANT):
-        buffer.space, buffer.name = ir.Space.GLOBAL, buffer.name or "table"
-        kernel.params.append(buffer)
+    tables = {
+        buffer: replace(buffer, space=ir.Space.GLOBAL, name="table")
+        for buffer in kernel.buffers(ir.Space.CONSTANT)
+    }
+    kernel.params += tables.values()
+    for op in ir.walk(kernel.body):
+        op.buffers = tuple(tables.get(buffer, buffer) for buffer in op.buffers)
 
 
 def write_records(kernel: ir.Kernel, logs: Mapping[str, tuple[int, int, int]], head: int) -> None:

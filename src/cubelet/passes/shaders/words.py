@@ -229,6 +229,8 @@ class _Access:
 
         def update(kind: str, *values: ir.Value) -> ir.Value:
             options: dict[str, Any] = {"results": [type], "kind": kind, "order": order}
+            if kind == "load":
+                options["order"] = "acquire" if "acq" in order else "relaxed"
             return self.emit(opcodes.ATOMIC_WORD, place, *values, **options).result
 
         if self.size >= 4:
