@@ -140,3 +140,14 @@ def test_launch_sizes_may_be_numpy_integers():
     out = poisoned(2)
     scale[np.int64(1), (np.int32(1), 1)](out, i32(21), 2)
     assert out.tolist() == [0, 42]
+
+
+def test_more_arguments_than_any_device_has_bindings_for():
+    @cl.kernel
+    def weigh(arrays, weights, out):
+        out[cl.UNIT_POS] = sum([x[cl.UNIT_POS] * w for x, w in zip(arrays, weights)])
+
+    arrays = [cl.asarray(np.full(1 << 19 if n % 8 else 4, n, np.int32)) for n in range(60)]
+    out = poisoned(4)
+    weigh[1, 4](arrays, list(range(60)), out)
+    assert out.tolist() == [sum(n * n for n in range(60))] * 4

@@ -1,6 +1,7 @@
 """Control flow is Python's, so CPython running the same function is the oracle."""
 
 import numpy as np
+import pytest
 
 import cubelet as cl
 
@@ -377,3 +378,21 @@ def test_loops_over_tensors():
     cl.kernel(walk)[1, 1](*inputs, out)
     walk(*inputs, expected)
     assert out.tolist() == expected.tolist()
+
+
+def test_a_long_loop_runs_to_its_end(device):
+    if device.target.is_simulated:
+        pytest.skip("this would take the simulator minutes")
+
+    @cl.kernel
+    def count(out, steps):
+        total = cl.u32(0)
+        for n in range(steps):
+            total = total * 3 + cl.u32(n)
+        out[0] = total
+
+    out, expected = np.zeros(1, np.uint32), 0
+    count[1, 1](out, 200_000)
+    for n in range(200_000):
+        expected = (expected * 3 + n) % 2**32
+    assert out[0] == expected

@@ -128,3 +128,13 @@ def test_independent_units_each_run_once_however_they_are_grouped(count):
     out = np.zeros(5000, np.int32)
     accumulate.over(count)(np.ones(count, np.int32), out)
     assert_same(out, np.where(np.arange(5000) < count, np.arange(5000) + 1, 0))
+
+
+def test_more_cubes_along_x_than_one_dispatch_takes():
+    @cl.kernel
+    def number(out):
+        out[cl.CUBE_POS_Y, cl.CUBE_POS_X] = cl.CUBE_POS + cl.CUBE_COUNT_X
+
+    out = poisoned((2, 140_000))
+    number[(140_000, 2), 1](out)
+    assert (out.ravel() == np.arange(280_000) + 140_000).all()

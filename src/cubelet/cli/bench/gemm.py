@@ -3,6 +3,7 @@
 import enum
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -106,7 +107,11 @@ class _Torch(_NumPy):
 
     def __init__(self, device: cl.Device) -> None:
         torch = timing.cuda_torch()
-        self.torch, self.matmul, self.device = torch, torch.matmul, device.name
+        self.torch, self.matmul, self.device = (
+            torch,
+            torch.matmul,
+            "cuda" if device.target.is_shader else device.name,
+        )
 
     def random(self, shape: tuple[int, int], dtype: cl.DType) -> Any:
         return self.torch.randn(
@@ -129,14 +134,20 @@ def _measure(
         for size, order in zip([(m, k), (k, n)], layout, strict=True)
     )
     out = library.random((m, n), dtype)
-    ops.matmul(a, b, out=out)
+    ours, peer_device = [a, b, out], cl.view(out).device
+    if device.target.is_shader:  # which cannot use PyTorch's memory
+        ours = [
+            cl.asarray(x, device) if x.stride(1) == 1 else cl.asarray(x.T, device).T for x in ours
+        ]
+    ops.matmul(*ours[:2], out=ours[2])
     rows = slice(None, None, m // _CHECKED_ROWS | 1)  # odd, so that it meets every row of a tile
-    actual, expected = library.wide(out[rows]), library.wide(a[rows]) @ library.wide(b)
+    actual, expected = cl.view(ours[2])[rows].numpy(), library.wide(a[rows]) @ library.wide(b)
     timing.require_close(
-        "matmul", library.on_host(actual), library.on_host(expected), _TOLERANCES[dtype]
+        "matmul", actual.astype(np.float64), library.on_host(expected), _TOLERANCES[dtype]
     )
 
-    def run(matmul: Callable[..., Any]) -> None:
+    def run(matmul: Callable[..., Any], a: Any, b: Any, out: Any) -> None:
         matmul(a, b, out=out)
 
-    return cl.benchmark(lambda: run(ops.matmul), lambda: run(library.matmul), device=device)
+    calls = partial(run, ops.matmul, *ours), partial(run, library.matmul, a, b, out)
+    return cl.benchmark(*calls, device=device, peer_device=peer_device)

@@ -20,6 +20,7 @@ class _Case(NamedTuple):
     peer_name: str
     peer: Callable[[], Any]
     ours: Callable[[], Any]
+    peer_device: str | None = None
 
 
 @cl.kernel
@@ -81,12 +82,13 @@ def gelu_of_lines(x: cl.Tensor, out: cl.Tensor) -> None:
 
 
 def kernels(device: DeviceOption = None, threads: ThreadsOption = 1) -> None:
-    """Time small user-style kernels beside Triton on a GPU, or beside NumPy and Numba."""
+    """Time small user-style kernels beside Triton, our own CUDA back end, NumPy or Numba."""
     with chosen_device(device) as chosen, limited_threads(threads):
         table = timing.table(f"kernels on {chosen.description}", "Work", "Peer")
-        suites = [_gelu, _softmax, _mandelbrot] if chosen.uses_host_memory else [_streaming]
+        on_gpu = _beside_cuda if chosen.target.is_shader else _streaming
+        suites = [_gelu, _softmax, _mandelbrot] if chosen.uses_host_memory else [on_gpu]
         for case in (case for suite in suites for case in suite()):
-            result = cl.benchmark(case.ours, case.peer, device=chosen)
+            result = cl.benchmark(case.ours, case.peer, device=chosen, peer_device=case.peer_device)
             table.add_row(case.work, case.peer_name, *timing.cells(result))
     console.print(table)
 
@@ -106,6 +108,32 @@ def _streaming() -> Iterator[_Case]:
         out.zero_(), peer(), ours()
         timing.require_close(work, out[::4099].cpu().numpy(), theirs[::4099].cpu().numpy(), 1e-5)
         yield _Case(f"{work}, 256M f32", "Triton", peer, ours)
+
+
+def _beside_cuda() -> Iterator[_Case]:
+    count, random = 256 << 20, np.random.default_rng()
+    values = np.resize(random.standard_normal(1_000_003, np.float32), count)
+    sides = [
+        (cl.asarray(values, place), cl.asarray(values, place), cl.empty(count, device=place))
+        for place in (cl.device("cuda"), cl.device())
+    ]
+    sample = values[::4099].astype(np.float64)
+    for work, expected, launch in (
+        ("saxpy, lines", 3 * sample, lambda x, y, out: saxpy.over(count // 4)(2.0, x, y, out, 4)),
+        ("saxpy, scalars", 3 * sample, lambda x, y, out: saxpy.over(count)(2.0, x, y, out, 1)),
+        (
+            "GELU, lines",
+            gelu(sample, np.tanh),
+            lambda x, _, out: gelu_of_lines.over(count // 4)(x, out),
+        ),
+        ("GELU, scalars", gelu(sample, np.tanh), lambda x, _, out: apply_gelu.over(count)(x, out)),
+    ):
+        peer, ours = (partial(launch, *side) for side in sides)
+        ours()
+        picked = cl.empty(len(sample))
+        saxpy.over(len(sample))(0.0, *[sides[1][2][::4099]] * 2, picked, 1)
+        timing.require_close(work, picked.numpy(), expected, 1e-5)
+        yield _Case(f"{work}, 256M f32", "cuda", peer, ours, "cuda")
 
 
 def _gelu() -> Iterator[_Case]:

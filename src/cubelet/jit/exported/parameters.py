@@ -93,7 +93,7 @@ def _param(entry: Json, arguments: dict[str, Json]) -> ir.Param | ir.Buffer | ir
     element = named_type(entry["element"])
     if entry["role"] == "table":
         contents = np.frombuffer(base64.b64decode(entry["contents"]), element.numpy)
-        return ir.Buffer(ir.Space.CONSTANT, element, name, contents.size, contents=contents)
+        return ir.Buffer(ir.Space.GLOBAL, element, name, contents.size, contents=contents)
     buffer = ir.Buffer(ir.Space.GLOBAL, element, name)
     if entry["role"] == "address":
         buffer.alignment = arguments[entry["argument"]]["alignment"]

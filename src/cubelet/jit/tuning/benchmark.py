@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from cubelet.errors import Error
@@ -17,7 +18,7 @@ _ROUNDS = 7
 _BURST_SECONDS = 0.015
 _MOST_CALLS_IN_A_BURST = 50
 _SETTLING_SECONDS = 0.15  # for the idle threads of the other side to stop spinning
-_FLUSH_BYTES = 256 << 20
+_FLUSH_BYTES, _SHADER_FLUSH_BYTES = 256 << 20, 128 << 20  # a binding may hold no more
 
 
 class Benchmark(NamedTuple):
@@ -33,12 +34,14 @@ def benchmark(
     peer: Callable[[], Any] | None = None,
     *,
     device: str | Device | None = None,
+    peer_device: str | Device | None = None,
     tolerance: float | None = None,
 ) -> Benchmark:
     """Times a call, in short bursts that alternate with its peer's. Caches are flushed each time.
 
     If both return arrays, those must agree: to `tolerance`, or by default to half their digits.
     The clock is that of `device`; by default, of the arrays returned, or else the current one.
+    A peer that runs elsewhere is timed on `peer_device`.
     """
     calls = [function] if peer is None else [function, peer]
     returned = [call() for call in calls]
@@ -47,7 +50,15 @@ def benchmark(
         raise Error(f"the function and its peer disagree: {complaint}")
     arrays = results.arrays_in(returned)
     chosen = arrays[0].device if arrays and device is None else devices.device(device)
-    rounds = _rounds(chosen, calls)
+    places = chosen, devices.device(peer_device or chosen)
+    timers = {place: _Timer(place) for place in dict.fromkeys(places)}
+    bursts = [
+        partial(timers[place].burst, call) for place, call in zip(places, calls, strict=False)
+    ]
+    is_slow = chosen.target.is_simulated
+    slowest = max(burst(1 if is_slow else 3) for burst in bursts)
+    count = min(int(_BURST_SECONDS / max(slowest, 1e-9)) + 1, _MOST_CALLS_IN_A_BURST)
+    rounds = [[burst(count) for burst in bursts] for _ in range(1 if is_slow else _ROUNDS)]
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
     if peer is None:
         return Benchmark(medians[0])
@@ -59,15 +70,17 @@ def _flush(words: Any) -> None:
     words.lines(4)[ABSOLUTE_POS] = 0
 
 
-def _rounds(device: Device, calls: list[Callable[[], Any]]) -> list[list[float]]:
-    is_slow = device.target.is_simulated
-    words = creation.empty(4 if is_slow else _FLUSH_BYTES // 4, u32, device)
-    stream = next((s for d, s in reversed(streams.current_queues()) if d is device), 0)
+class _Timer:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        size = _SHADER_FLUSH_BYTES if device.target.is_shader else _FLUSH_BYTES
+        self._words = creation.empty(4 if device.target.is_simulated else size // 4, u32, device)
+        self._stream = next((s for d, s in reversed(streams.current_queues()) if d is device), 0)
 
-    def burst(call: Callable[[], Any], count: int) -> float:
-        if device.uses_host_memory and not is_slow:
+    def burst(self, call: Callable[[], Any], count: int) -> float:
+        device, words, stream, events = self._device, self._words, self._stream, []
+        if device.uses_host_memory and not device.target.is_simulated:
             time.sleep(_SETTLING_SECONDS)
-        events = []
         for _ in range(count):
             _flush.over(len(words) // 4)(words)
             words._owner.before_use(stream)
@@ -75,7 +88,3 @@ def _rounds(device: Device, calls: list[Callable[[], Any]]) -> list[list[float]]
             call()
             events.append((start, device.record(stream)))
         return statistics.median(end.seconds_since(start) for start, end in events)
-
-    slowest = max(burst(call, 1 if is_slow else 3) for call in calls)
-    count = min(int(_BURST_SECONDS / max(slowest, 1e-9)) + 1, _MOST_CALLS_IN_A_BURST)
-    return [[burst(call, count) for call in calls] for _ in range(1 if is_slow else _ROUNDS)]

@@ -36,8 +36,8 @@ def fuse_products(kernel: ir.Kernel) -> None:
 def hide_floats(kernel: ir.Kernel, has_exact_mode: bool) -> None:
     """Passes operands that a driver might reason about through a zero that it cannot know.
 
-    Drivers drop a rounding cast that another undoes, and a division by 0. With no exact mode they also regroup
-    arithmetic, and such a language cannot spell infinity.
+    Drivers drop a rounding cast that another undoes, and a division by 0. With no exact mode they
+    also regroup arithmetic, and such a language cannot spell infinity.
     """
     prologue, (_, end) = ir.Builder([]), argument_offsets(kernel)
     unknown_zero = apply(prologue, opcodes.MACHINE_SHR, read_argument(prologue, end - 4, U32), 31)

@@ -1,0 +1,97 @@
+"""What is particular to SPIR-V and WGSL. The conformance suite tests what kernels mean there."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import cubelet as cl
+from cubelet import ops
+from cubelet.backends.vulkan import compiler
+
+from .conformance.support import for_each
+from .conftest import open_or_skip
+
+
+@cl.kernel
+def search(x, out):
+    for i in range(len(x)):
+        for j in range(x.shape[1]):
+            if x[i, j] > 2.5:
+                out[cl.UNIT_POS] = cl.plane_sum(cl.exp(x[i, j])) * cl.PLANE_DIM
+                return
+
+
+ARGUMENTS = np.arange(6, dtype=np.float32).reshape(2, 3), np.zeros(4, np.float32)
+
+
+def test_the_listing_is_the_module_in_standard_assembly(tmp_path):
+    if not shutil.which("spirv-as"):
+        pytest.skip("SPIRV-Tools are not installed")
+    compiled = search.compile(*ARGUMENTS, target="vulkan", cube_dim=4)
+
+    def tool(*command, content):
+        return subprocess.run(
+            [*command, "-"], input=content, capture_output=True, check=True
+        ).stdout
+
+    theirs = tool("spirv-as", "--target-env", "spv1.5", "-o", "-", content=compiled.source.encode())
+    # Assembling a disassembly numbers the identifiers alike.
+    texts = [tool("spirv-dis", "--no-header", content=x) for x in (theirs, compiled.binary)]
+    again = [tool("spirv-as", "--target-env", "spv1.5", "-o", "-", content=x) for x in texts]
+    assert again[0] == again[1]
+    assert compiled.graphviz.startswith("digraph") and "loop" in compiled.graphviz
+
+
+@for_each("name", ["vulkan", "webgpu"])
+def test_the_portable_target_has_planes_of_one_unit(name, tmp_path):
+    device, out = open_or_skip(name), ARGUMENTS[1].copy()
+    search.compile(*ARGUMENTS, target=name, cube_dim=4).save(tmp_path / "search")
+    with device:
+        cl.load(tmp_path / "search.json")[1, 4](ARGUMENTS[0], out)
+    assert np.allclose(out, np.exp(3))
+
+
+@for_each("dtype", [np.int64, np.float64])
+def test_a_type_that_browsers_lack_is_refused_at_its_line(dtype):
+    with pytest.raises(cl.UnsupportedError, match=r"webgpu has no [uif]64") as caught:
+        search.compile(ARGUMENTS[0].astype(dtype), ARGUMENTS[1], target="webgpu")
+    assert caught.value.filename == __file__
+
+
+def test_philox_needs_no_64_bit_type():
+    @cl.kernel
+    def draw(out, seed: cl.u32):
+        out.lines(4)[cl.UNIT_POS] = cl.philox(seed, cl.UNIT_POS) ^ cl.philox(2**40, (seed, 1))
+
+    assert "u64" not in draw.compile(np.zeros(4, np.uint32), 1, target="webgpu").source
+
+
+@for_each("dtype", [np.float16, np.int8])
+def test_a_matmul_uses_the_cooperative_matrices_that_a_device_has(dtype, monkeypatch):
+    device, listings, build = open_or_skip("vulkan"), [], compiler.build
+    if not device.target.opaque_products:
+        pytest.skip(f"{device} has no cooperative matrices")
+    monkeypatch.setattr(compiler, "build", lambda k: listings.append(x := build(k)) or x)
+    a = np.random.default_rng(0).integers(-2, 3, (70, 96)).astype(dtype)
+    with device, cl.configure(optimise=False):  # so that no other test has compiled it
+        assert (ops.matmul(a, a.T) == a.astype(int) @ a.T.astype(int)).all()
+    assert "OpCooperativeMatrixMulAddKHR" in listings[-1].source
+
+
+@for_each("bits", [128, 512])
+def test_other_plane_sizes(bits):
+    """A sample. For all of it, run the suite with LP_NATIVE_VECTOR_WIDTH set."""
+    for name in "vulkan", "webgpu":
+        if "llvmpipe" not in open_or_skip(name).description:
+            pytest.skip("only lavapipe can change its plane size")
+    options = {"env": os.environ | {"LP_NATIVE_VECTOR_WIDTH": str(bits)}, "check": True}
+    options["cwd"] = Path(__file__).parents[1]
+    check = f"assert cl.device('vulkan').target.plane_dim == cl.device('webgpu').target.plane_dim == {bits // 32}"
+    subprocess.run([sys.executable, "-c", f"import cubelet as cl; {check}"], **options)
+    selection = ["tests/conformance/test_planes.py", "-k", "(vulkan or webgpu) and 75"]
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *selection], **options)
