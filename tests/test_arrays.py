@@ -64,6 +64,10 @@ def test_what_would_need_a_copy_is_refused(device):
 @for_each("dtype", [np.float32, bfloat16, np.bool_, np.int16])
 def test_dlpack_shares_memory(device, dtype):
     array = cl.asarray(counting(4, 6, dtype=dtype))
+    if device.target.is_shader:
+        with pytest.raises(BufferError, match="only kernels"):
+            torch.from_dlpack(array)
+        return
     tensor = torch.from_dlpack(array[1:, ::2])
     assert tensor.tolist() == counting(4, 6, dtype=dtype)[1:, ::2].tolist()
     tensor.zero_()

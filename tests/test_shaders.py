@@ -26,6 +26,7 @@ def search(x, out):
                 return
 
 
+SHADERS = "vulkan", "webgpu"
 ARGUMENTS = np.arange(6, dtype=np.float32).reshape(2, 3), np.zeros(4, np.float32)
 
 
@@ -91,7 +92,7 @@ def test_other_plane_sizes(bits):
             pytest.skip("only lavapipe can change its plane size")
     options = {"env": os.environ | {"LP_NATIVE_VECTOR_WIDTH": str(bits)}, "check": True}
     options["cwd"] = Path(__file__).parents[1]
-    check = f"assert cl.device('vulkan').target.plane_dim == cl.device('webgpu').target.plane_dim == {bits // 32}"
+    check = f"assert all(cl.device(x).target.plane_dim == {bits // 32} for x in {SHADERS})"
     subprocess.run([sys.executable, "-c", f"import cubelet as cl; {check}"], **options)
     selection = ["tests/conformance/test_planes.py", "-k", "(vulkan or webgpu) and 75"]
     subprocess.run([sys.executable, "-m", "pytest", "-q", *selection], **options)

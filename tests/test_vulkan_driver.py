@@ -158,7 +158,8 @@ def test_a_forked_child_is_refused(vulkan):
             try:
                 x.numpy()
             except cl.UnsupportedError as error:
-                print(error)
+                print(error, flush=True)
+            os._exit(0)  # a driver's exit handlers may wait for threads that the child lacks
     """
     refusal, values = run_fresh(program).splitlines()
     assert "'spawn'" in refusal

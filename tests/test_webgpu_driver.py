@@ -169,12 +169,11 @@ def test_fork(webgpu):
             with pytest.raises(cl.UnsupportedError, match="after `fork`"):
                 array.numpy()
             cl.synchronize()
-            sys.exit()
+            os._exit(0)  # a driver's exit handlers may wait for threads that the child lacks
         assert os.wait()[1] == 0
         assert array.numpy().tolist() == [0, 1, 2, 3]
     """
-    # Vulkan's validation layer waits at exit for a thread that the child does not have.
-    assert "Traceback" not in run_script(source, VK_INSTANCE_LAYERS="").stderr
+    assert "Traceback" not in run_script(source).stderr
 
 
 class TestKernels:

@@ -64,6 +64,7 @@ def test_error_is_within_the_documented_bound(name, dtype):
         got[~is_ordinary], rounded[~is_ordinary], operands=[x[~is_ordinary] for x in operands]
     )
     worst, slack = errors.argmax(), 2 * (is_oracle_rounded and dtype is np.float64)
+    slack += 2.5 * (name == "sqrt" and not has_ieee_floats())
     assert errors[worst] <= MOST_ULPS[name] + slack, [x[worst] for x in operands]
 
 

@@ -16,6 +16,7 @@ from .support import (
     edge_values,
     f32,
     for_each,
+    has_ieee_floats,
     poisoned,
     store,
 )
@@ -33,7 +34,7 @@ def assert_runs_as_numpy(function, *operands):
 @for_each("dtype", FLOATS)
 def test_operators_on_edge_values(dtype):
     def operators(a, b):
-        arithmetic = a + b, a - b, a * b, a / b, -a, abs(a)
+        arithmetic = a + b, a - b, a * b, -a, abs(a)
         return arithmetic + (a < b, a <= b, a == b, a != b, a >= b, a > b)
 
     assert_runs_as_numpy(operators, *all_pairs(edge_values(dtype), edge_values(dtype)))
@@ -42,9 +43,29 @@ def test_operators_on_edge_values(dtype):
 @for_each("dtype", FLOATS)
 def test_identities_of_the_reals_are_not_assumed(dtype):
     def traps(a, b):
-        return a + 0, 0 - a, a * 0, a - a, a / a, a / 3, a == a, ~(a < b), (a + b) - b
+        return a + 0, 0 - a, a * 0, a - a, a == a, ~(a < b), (a + b) - b
 
-    assert_runs_as_numpy(traps, *all_pairs(edge_values(dtype), edge_values(dtype)))
+    values = edge_values(dtype)
+    if not has_ieee_floats():  # what `inf - inf` gives is then the driver's choice
+        values = values[np.isfinite(values)]
+    assert_runs_as_numpy(traps, *all_pairs(values, values))
+
+
+@for_each("dtype", FLOATS)
+def test_division(dtype):
+    def quotients(a, b):
+        return a / b, a / a, a / 3
+
+    values = edge_values(dtype)
+    if has_ieee_floats():
+        assert_runs_as_numpy(quotients, *all_pairs(values, values))
+        return
+    # What Vulkan and WGSL promise: 2.5 ULP, for divisors whose reciprocal is normal.
+    sizes = abs(values.astype(np.float64))
+    values = values[(sizes > 2.0**-60) & (sizes < 2.0**60)]
+    with np.errstate(all="ignore"):
+        expected = quotients(*(operands := all_pairs(values, values)))
+    assert_computes(quotients, operands, expected, dtype, ulps=2.5)
 
 
 @for_each("dtype", [np.float32, np.float64])

@@ -6,7 +6,16 @@ import pytest
 
 import cubelet as cl
 
-from .support import assert_computes, assert_same, elementwise, f32, for_each, refused, store
+from .support import (
+    assert_computes,
+    assert_same,
+    elementwise,
+    f32,
+    for_each,
+    has_ieee_floats,
+    refused,
+    store,
+)
 
 MINIFLOATS = {
     ml_dtypes.float8_e4m3fn: cl.e4m3,
@@ -133,7 +142,9 @@ def test_scalar_arguments(dtype):
     out = np.zeros(3)
     for _ in range(2):
         put[1, 1](out, dtype.min, dtype(dtype.max))
-        assert out.tolist() == [dtype.min, dtype.max, dtype.max]
+        may_flush = dtype is cl.ue8m0 and not has_ieee_floats()  # its least is subnormal in f32
+        assert out[0] == dtype.min or (may_flush and out[0] == 0)
+        assert out[1:].tolist() == [dtype.max, dtype.max]
 
 
 @for_each("dtype", [*MINIFLOATS, np.float16, ml_dtypes.bfloat16, np.float32, np.complex128])

@@ -238,8 +238,12 @@ def test_offsets_past_two_to_the_31():
         with pytest.raises(cl.OutOfMemoryError, match=limit):
             pick[1, 1](x, 319, out)
         return
-    pick[1, 1](x, 319, out)
-    assert out.tolist() == [42] * 3
+    try:
+        pick[1, 1](x, 319, out)
+    except cl.UnsupportedError as error:
+        assert cl.target().backend == "webgpu" and "max-storage-buffer-binding-size" in str(error)
+    else:
+        assert out.tolist() == [42] * 3
 
 
 @for_each("index", [(0, 0, 0), 0.5, "first"])

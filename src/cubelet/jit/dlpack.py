@@ -42,6 +42,8 @@ def export(
     copy: bool | None = None,
 ) -> Any:
     place = (owner.device or Device).dlpack_device
+    if owner.device and owner.device.target.is_shader:
+        raise BufferError(f"only kernels can use {owner.device}'s memory; copy it with .numpy()")
     if copy or (dl_device is not None and tuple(dl_device) != place):
         raise BufferError("an Array is exported in place; copy it with .numpy() or .to(device)")
     if view.element.is_storage and view.element not in _TYPE_CODES:

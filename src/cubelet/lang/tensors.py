@@ -420,5 +420,5 @@ def _require_divisible(extent: Any, width: int) -> None:
             raise CompileError(f"{message}{int(extent)}")
     elif isinstance(extent.ir, ir.Param) and trace.is_unconditional():
         trace.divisibilities.append(tracing.Divisibility(extent.ir, width, trace.builder.locate()))
-    else:
+    elif trace.is_checked:
         arithmetic.fault_if((extent % width != 0).ir, message, extent.ir)

@@ -41,6 +41,7 @@ _MATHS_POLYFILLS = {
 }
 # Libraries overflow near the greatest float, and miss exact powers of two.
 _DISTRUSTED = ((opcodes.HYPOT, F64), (opcodes.LOG2, F64))
+_MAY_DROP_NAN = opcodes.HYPOT, opcodes.POW
 _NARROW_POLYFILLS = {
     opcodes.POPCOUNT: integers.narrow_popcount,
     opcodes.LEADING_ZEROS: integers.narrow_leading_zeros,
@@ -87,6 +88,8 @@ class _Legaliser:
             return self.inline(_INTEGER_POLYFILLS[opcode])
         is_provided = self.supports(Feature.MATHS_LIBRARY) and (opcode, type) not in _DISTRUSTED
         if opcode in _MATHS_POLYFILLS and not is_provided:
+            if self.kernel.target.is_shader and opcode not in _MAY_DROP_NAN:
+                return self.inline(shaders.keeping_nan, _MATHS_POLYFILLS[opcode])
             return self.inline(_MATHS_POLYFILLS[opcode])
         if opcode in _NARROW_POLYFILLS and type.bits < 32:
             return self.inline(_NARROW_POLYFILLS[opcode])

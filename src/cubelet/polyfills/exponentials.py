@@ -111,7 +111,9 @@ def cosh(x: Any) -> Any:
 
 def erf(x: Any) -> Any:
     size = _at_most(abs(x), 6)
-    near = size + size * polynomial(size * size, coefficients.ERF)
+    slope = polynomial(size * size, coefficients.ERF)
+    is_tiny = size < 16 * x.dtype.smallest_normal  # a shader would flush the product
+    near = select(is_tiny, size * (1 + slope), size + size * slope)
     exponent = polynomial((size - 2) / (size + 2), coefficients.ERF_TAIL) - size * size
     return copysign(select(size < 1, near, -_moderate_expm1(exponent)), x)
 

@@ -44,6 +44,15 @@ def fmax(a: Any, b: Any) -> Any:
     return select(isnan(a) | ~isnan(b) & (b > a), b, a)
 
 
+def keeping_nan(*arguments: Any) -> Any:
+    """The last argument, called on the others. A driver may make its clamps skip NaN."""
+    *operands, function = arguments
+    result = function(*operands)
+    for operand in operands:
+        result = select(isnan(operand), operand, result)
+    return result
+
+
 def _halves(value: Any) -> tuple[Any, Any]:
     return u32(u64(value) >> 32), u32(value)
 

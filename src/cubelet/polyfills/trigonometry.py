@@ -103,7 +103,9 @@ def _from(turns: int, angle: Any) -> Any:
 def arctan2(y: Any, x: Any) -> Any:
     rise, run = abs(y), abs(x)
     is_steep = rise > run
-    ratio = select(is_steep, run, rise) / select(is_steep, rise, run)
+    less, more = select(is_steep, run, rise), select(is_steep, rise, run)
+    scale = x.dtype(select(more > x.dtype.max / 8, 0.125, 1))  # or a shader's 1 / more flushes
+    ratio = less * scale / (more * scale)
     ratio = select(rise == run, x.dtype(rise != 0), ratio)  # where both are 0, or infinite
     angle = ratio + ratio * (ratio * ratio) * polynomial(ratio * ratio, coefficients.ARCTAN)
     angle = select(is_steep, _from(1, angle), angle)

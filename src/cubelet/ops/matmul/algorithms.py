@@ -21,7 +21,7 @@ _MOST_BATCH_AXES = 3  # a tensor map has five axes
 _MOST_STAGES = 8
 _BARRIER_BYTES = 1024
 _LONG_RUN_WAVES = 8
-_STAGE_ROW_BYTES = 64
+_STAGE_DEPTH = 32
 # A block's packed share of B is 384 KiB, which a core's second cache holds.
 _BLOCK_ROWS, _BLOCK_ROW_BYTES, _BLOCK_DEPTH = 1032, 2048, 192
 _LEAST_BLOCK_SIDE = 64
@@ -44,8 +44,9 @@ def _is_large(problem: Problem) -> bool:
 
 def staged(problem: Problem, tiling: Tiling, stages: int = 2) -> Plan:
     target, (rows, columns) = problem.out.device.target, tiling.shape
+    cube_dim = tiling.cube_dim(target.plane_dim)
     a, b = (
-        LineLoader.of(x, n, tiling.keeps_order)
+        LineLoader.of(x, n, tiling.keeps_order, n * tiling.depth // cube_dim)
         for x, n in ((problem.a, rows), (problem.b, columns))
     )
     stage_bytes = (rows + columns) * tiling.depth * tiling.stage_dtype.itemsize
@@ -57,7 +58,6 @@ def staged(problem: Problem, tiling: Tiling, stages: int = 2) -> Plan:
         Schedule.of(problem, tiling.shape),
         ElementWriter(problem.out, Epilogue.of(problem)),
     )
-    cube_dim = tiling.cube_dim(target.plane_dim)
     return Plan(min(schedule.count, 2**20), cube_dim, 1, (schedule, pipeline, writer))
 
 
@@ -74,8 +74,8 @@ def fragments(problem: Problem) -> Plan | str:
         operands = f"{dtype.name} and {problem.b.dtype.name} into {problem.accumulator.name}"
         return f"{target.name} has no fragments for {operands}"
     side = (8 if _is_large(problem) else 4) * min(shapes[0][0], 16)
-    depth = max(shapes[0][2], _STAGE_ROW_BYTES // dtype.itemsize)
-    tiling = FragmentTiling((side, side), depth, (2, 2), problem.accumulator, dtype, shapes[0])
+    depth, planes = max(shapes[0][2], _STAGE_DEPTH), (2, 2) if target.plane_dim >= 32 else (4, 4)
+    tiling = FragmentTiling((side, side), depth, planes, problem.accumulator, dtype, shapes[0])
     return staged(problem, tiling)
 
 

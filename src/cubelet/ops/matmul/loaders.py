@@ -20,18 +20,24 @@ BOX_SIDE = 64  # 16-bit elements in a swizzled row
 class LineLoader:
     """All units read lines, as wide as the operand's strides allow. A stage is indexed (row, K)."""
 
-    operand: Any  # with the axis of nearer neighbours last
+    operand: Any  # with the axis of nearer neighbours last; narrow lines are read as words
+    dtype: cl.DType
     rows: cl.Const[int]
     is_k_major: cl.Const[bool]
     width: cl.Const[int]
     keeps_order: cl.Const[bool]  # else a stage always has neighbouring rows side by side
 
     @classmethod
-    def of(cls, operand: cl.Array, rows: int, keeps_order: bool) -> LineLoader:
+    def of(cls, operand: cl.Array, rows: int, keeps_order: bool, share: int) -> LineLoader:
+        """`share` is how many elements of a stage each unit reads."""
         k_major = is_k_major(operand)
         stored = operand if k_major else transposed(operand)
-        width = operands.line_width(stored, _LINE_BYTES if keeps_order else 4)
-        return cls(stored, rows, k_major, width, keeps_order)
+        width = operands.line_width(stored, min(_LINE_BYTES if keeps_order else 4, share))
+        # To take a word apart, a unit would have to wait for it.
+        is_packed = stored.dtype.itemsize < 4 <= width * stored.dtype.itemsize
+        if is_packed and stored.dtype is not cl.bool_ and stored.size:
+            stored = stored.view(cl.u32)
+        return cls(stored, operand.dtype, rows, k_major, width, keeps_order)
 
     def allocate(self, stages: int, depth: int, dtype: cl.DType) -> Any:
         padding = _LINE_BYTES // dtype.itemsize  # spreads the lines of a column over the banks
@@ -44,13 +50,16 @@ class LineLoader:
     @cl.func
     def read(self, batch: tuple[Any, ...], first_row: Any, first_k: Any, depth: int) -> list[Any]:
         """This unit's share of a stage, with zeros past the edges."""
-        lines = self.operand[(*batch, ...)].lines(self.width)
+        count = self.width * self.dtype.itemsize // self.operand.dtype.itemsize
+        lines = self.operand[(*batch, ...)].lines(count)
         outer, inner = (first_row, first_k) if self.is_k_major else (first_k, first_row)
         return [lines.get((outer + i, inner // self.width + j)) for i, j in self._share(depth)]
 
     @cl.func
     def write(self, stage: cl.Tensor, lines: list[Any]) -> None:
         share = self._share(stage.shape[1])
+        if self.operand.dtype is not self.dtype:
+            lines = [cl.bitcast(words, self.dtype) for words in lines]
         if self.keeps_order or not self.is_k_major:
             for place, line in zip(share, lines, strict=True):
                 (stage if self.is_k_major else stage.T).lines(self.width)[place] = line

@@ -27,26 +27,32 @@ class StagedPipeline:
     def run(self, schedule: Schedule, writer: Any) -> None:
         depth, dtype = self.tiling.depth, self.tiling.stage_dtype
         a_stages, b_stages = (x.allocate(self.stages, depth, dtype) for x in (self.a, self.b))
+        last = self.stages - 1
         for number in schedule.numbers():
-            (batch, row, column), tile, turn = (
-                (place := schedule.place(number)),
-                self.tiling.tile(),
-                0,
-            )
-            self.a.write(a_stages[0], self.a.read(batch, row, 0, depth))
-            self.b.write(b_stages[0], self.b.read(batch, column, 0, depth))
-            cl.sync_cube()
-            for k in range(depth, self.k + depth, depth):
-                a, b = self.a.read(batch, row, k, depth), self.b.read(batch, column, k, depth)
-                tile.multiply(a_stages[turn], b_stages[turn])
+            place, tile, turn = schedule.place(number), self.tiling.tile(), 0
+            waiting = self._read(place, 0)
+            if self.stages > 1:
+                self._write(a_stages[0], b_stages[0], waiting)
+                waiting = self._read(place, depth)
+                cl.sync_cube()
+            # A barrier lies between a read and its use, so no compiler moves the two together.
+            for k in range(0, self.k, depth):
+                self._write(a_stages[turn ^ last], b_stages[turn ^ last], waiting)
                 if self.stages == 1:
                     cl.sync_cube()
-                else:
-                    turn ^= 1
-                self.a.write(a_stages[turn], a)
-                self.b.write(b_stages[turn], b)
+                waiting = self._read(place, k + self.stages * depth)
+                tile.multiply(a_stages[turn], b_stages[turn])
+                turn ^= last
                 cl.sync_cube()
             writer.write(tile, place)
+
+    def _read(self, place: Place, k: Any) -> tuple[Any, Any]:
+        (batch, row, column), depth = place, self.tiling.depth
+        return self.a.read(batch, row, k, depth), self.b.read(batch, column, k, depth)
+
+    def _write(self, a_stage: cl.Tensor, b_stage: cl.Tensor, lines: tuple[Any, Any]) -> None:
+        self.a.write(a_stage, lines[0])
+        self.b.write(b_stage, lines[1])
 
 
 @dataclass(frozen=True)

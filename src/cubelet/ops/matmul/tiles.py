@@ -1,11 +1,13 @@
 """Level 3, the tile: a unit's share of the result, and the arithmetic that adds a stage to it.
 
-`sums()` lists that share as (row, column, value), counted from the corner of the cube's tile.
+That share is a list of (row, column, value), counted from the corner of the cube's tile.
 """
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -59,7 +61,17 @@ class FragmentTiling:
 Tiling: TypeAlias = RegisterTiling | FragmentTiling
 
 
-class RegisterTile:
+class _Tile(ABC):
+    @abstractmethod
+    def sums(self) -> list[tuple[Any, Any, Any]]: ...
+
+    @cl.func
+    def for_each_sum(self, visit: Callable[[Any, Any, Any], None]) -> None:
+        for entry in self.sums():
+            visit(*entry)
+
+
+class RegisterTile(_Tile):
     """Plain multiply-adds. Each unit has 4x4 blocks, spread so that a plane reads whole rows."""
 
     def __init__(self, tiling: RegisterTiling) -> None:
@@ -128,16 +140,22 @@ class FragmentTile:
         fragment.load(matrix)
         return fragment
 
-    def sums(self) -> list[tuple[Any, Any, Any]]:
-        return [
-            (top + row, left + column, value)
-            for top, totals in zip(self.rows, self.totals, strict=True)
-            for left, total in zip(self.columns, totals, strict=True)
-            for row, column, value in total.elements()
-        ]
+    @cl.func
+    def for_each_sum(self, visit: Callable[[Any, Any, Any], None]) -> None:
+        """In a loop, since drivers are slow to compile a copy of the epilogue for each."""
+        (m, n, _), planes = self.tiling.fragment, cl.CUBE_DIM // cl.PLANE_DIM
+        matrix = cl.shared((planes, m, n), self.tiling.accumulator)[cl.PLANE_POS]
+        for top, totals in zip(self.rows, self.totals, strict=True):
+            for left, total in zip(self.columns, totals, strict=True):
+                cl.sync_plane()
+                total.store(matrix)
+                cl.sync_plane()
+                for first in range(0, m * n, cl.PLANE_DIM):
+                    row, column = divmod(first + cl.UNIT_POS_PLANE, n)
+                    visit(top + row, left + column, matrix[row, column])
 
 
-class PlaneTile:
+class PlaneTile(_Tile):
     """Plain multiply-adds, where planes are vector registers. Each unit has a column."""
 
     STEP, _AHEAD = 4, 16  # along K
@@ -158,7 +176,7 @@ class PlaneTile:
         return [(row, cl.UNIT_POS, total) for row, total in enumerate(self.totals)]
 
 
-class GroupTile:
+class GroupTile(_Tile):
     """Group MMA. Consumer group `group` has 64 rows of the cube's tile."""
 
     ROWS = 64

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cubelet as cl
@@ -35,9 +36,12 @@ class ElementWriter:
     @cl.func
     def write(self, tile: Any, place: Place) -> None:
         out = self.out[(*place.batch, slice(place.row, None), slice(place.column, None))]
-        for row, column, total in tile.sums():
-            if (row < out.shape[0]) & (column < out.shape[1]):
-                out[row, column] = self.epilogue(place, row, column, total)
+        tile.for_each_sum(partial(self._write_one, out, place))
+
+    @cl.func
+    def _write_one(self, out: cl.Tensor, place: Place, row: Any, column: Any, total: Any) -> None:
+        if (row < out.shape[0]) & (column < out.shape[1]):
+            out[row, column] = self.epilogue(place, row, column, total)
 
     def finish(self) -> None:
         pass
