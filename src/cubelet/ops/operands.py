@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import cubelet as cl
@@ -38,6 +40,18 @@ def dtype(name: str, value: Any) -> cl.DType:
         raise cl.ArgumentError(f"argument `{name}`: {error}") from None
 
 
+def count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+        raise cl.ArgumentError(f"argument `{name}` is {value!r}; expected a positive integer")
+    return int(value)
+
+
+def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if not isinstance(value, Hashable) or value not in choices:
+        expected = " or ".join(map(repr, choices))
+        raise cl.ArgumentError(f"argument `{name}` is {value!r}; expected {expected}")
+
+
 def require_broadcasts(name: str, operand: cl.Array, shape: tuple[int, ...]) -> None:
     pairs = zip(reversed(operand.shape), reversed(shape), strict=False)
     if operand.ndim > len(shape) or any(given not in (1, wanted) for given, wanted in pairs):
@@ -56,6 +70,29 @@ def require_result(out: cl.Array, shape: tuple[int, ...]) -> None:
         if extent > 1 and stride < reach and out.size:
             raise cl.ArgumentError(f"argument `out` overlaps itself, with strides {out.strides}")
         reach += (extent - 1) * stride
+
+
+def result(out: Any, x: Any, shape: tuple[int, ...], *dtypes: cl.DType) -> tuple[Any, cl.Array]:
+    """What an op on `x` returns, and a view of it. A new one has the first of `dtypes`."""
+    if out is None:
+        return (out := cl.empty(shape, dtypes[0], like=x)), cl.view(out)
+    viewed = array("out", out)
+    require_one_device({"x": cl.view(x), "out": viewed})
+    require_result(viewed, shape)
+    if viewed.dtype not in dtypes:
+        expected = " or ".join(dict.fromkeys(dtype.name for dtype in dtypes))
+        raise cl.ArgumentError(f"argument `out` is {viewed.dtype.name}; expected {expected}")
+    return out, viewed
+
+
+def coincide(a: cl.Array, b: cl.Array) -> bool:
+    """Whether each element of one takes the same bytes as that element of the other."""
+    first, second = ((x.address, x.shape, x.strides, x.dtype.itemsize) for x in (a, b))
+    return first == second
+
+
+def transposed(matrices: cl.Array) -> cl.Array:
+    return matrices.transpose(*range(matrices.ndim - 2), -1, -2)
 
 
 def line_width(operand: cl.Array, most: int = 16) -> int:
@@ -86,8 +123,3 @@ class Broadcast:
 
     def get(self, coordinates: tuple[Any, ...]) -> Any:
         return self.tensor.get(tuple(coordinates[axis] for axis in self.axes))
-
-
-@cl.kernel(checked=False)
-def copy(source: cl.Tensor, destination: cl.Tensor) -> None:
-    destination.flat[cl.ABSOLUTE_POS] = source.flat[cl.ABSOLUTE_POS]

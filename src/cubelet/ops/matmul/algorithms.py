@@ -76,7 +76,7 @@ def fragments(problem: Problem) -> Plan | str:
     side = (8 if _is_large(problem) else 4) * min(shapes[0][0], 16)
     depth, planes = max(shapes[0][2], _STAGE_DEPTH), (2, 2) if target.plane_dim >= 32 else (4, 4)
     tiling = FragmentTiling((side, side), depth, planes, problem.accumulator, dtype, shapes[0])
-    return staged(problem, tiling)
+    return staged(problem, tiling, stages=1)  # a second costs more registers than it saves time
 
 
 def group_mma(problem: Problem, tiling: tuple[int, int] | None = None) -> Plan | str:

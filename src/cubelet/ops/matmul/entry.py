@@ -1,7 +1,7 @@
 """`ops.matmul`: checks a call, and states it as a `Problem`."""
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,10 @@ import numpy as np
 
 import cubelet as cl
 from cubelet.ops import operands
+from cubelet.ops.copies.plans import copy
 from cubelet.ops.matmul import algorithms, types
-from cubelet.ops.matmul.problem import Problem, is_k_major, transposed
+from cubelet.ops.matmul.problem import Problem, is_k_major
+from cubelet.ops.operands import require_choice, transposed
 
 
 @cl.replayed
@@ -36,9 +38,9 @@ def matmul(
     Shapes follow `np.matmul`. `bias`, `c` and the arrays among `epilogue_args` broadcast to the
     result, which is `out` if that is given, and else an array of the same kind as `a`.
     """
-    _require_choice("precision", precision, ["exact"])
-    _require_choice("split_k", split_k, [None, 1])
-    _require_choice("algorithm", algorithm, [None, *algorithms.ALGORITHMS])
+    require_choice("precision", precision, ["exact"])
+    require_choice("split_k", split_k, [None, 1])
+    require_choice("algorithm", algorithm, [None, *algorithms.ALGORITHMS])
     _require_epilogue(epilogue, epilogue_args)
     argument_names = [f"epilogue_args[{n}]" for n in range(len(epilogue_args))]
     given = {"a": a, "b": b, "bias": bias, "c": c, "out": out}
@@ -105,14 +107,13 @@ def _solve(problem: Problem, algorithm: str | None) -> None:
     out = problem.out
     terms = [x for x in (problem.c, problem.bias, *problem.arguments) if isinstance(x, cl.Array)]
     # A term that is `out` itself is safe, since each element is read just before it is written.
-    place = out.address, out.strides, out.dtype
-    others = [term for term in terms if (term.address, term.strides, term.dtype) != place]
+    others = [term for term in terms if not operands.coincide(term, out)]
     if not any(map(out.overlaps, [problem.a, problem.b, *others])):
         algorithms.choose(problem, algorithm).run()
         return
     scratch = cl.empty(out.shape, out.dtype, like=out)
     algorithms.choose(replace(problem, out=scratch), algorithm).run()
-    operands.copy.over(out.size)(scratch, out)
+    copy(scratch, out)
 
 
 def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
@@ -127,12 +128,6 @@ def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     except ValueError:
         raise cl.ArgumentError(f"{shapes}: their batch axes do not broadcast") from None
     return *batch, *a[-2:-1], *b[1:][-1:]
-
-
-def _require_choice(name: str, value: Any, choices: list[Any]) -> None:
-    if not isinstance(value, Hashable) or value not in choices:
-        expected = " or ".join(map(repr, choices))
-        raise cl.ArgumentError(f"argument `{name}` is {value!r}; expected {expected}")
 
 
 def _require_epilogue(function: Any, arguments: Any) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.matmul.problem import is_k_major, transposed
+from cubelet.ops.matmul.problem import is_k_major
+from cubelet.ops.operands import transposed
 
 hw = cl.hardware
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.operands import transposed
 
 
 @dataclass(frozen=True)
@@ -42,10 +43,6 @@ class Problem:
         return replace(
             self, a=self.b, b=self.a, arguments=tuple(map(flip, self.arguments)), **terms
         )
-
-
-def transposed(matrices: cl.Array) -> cl.Array:
-    return matrices.transpose(*range(matrices.ndim - 2), -1, -2)
 
 
 def is_k_major(operand: cl.Array) -> bool:

@@ -1,0 +1,1 @@
+"""Copies that change the order of elements in memory, or their type."""

@@ -1,0 +1,77 @@
+"""Chooses the kernel, the tile and the lines for a copy."""
+
+import math
+
+import cubelet as cl
+from cubelet.ops import axes, operands
+from cubelet.ops.copies import kernels
+
+_CUBE_DIM = 256
+_LOADS_AHEAD = 4
+_TILE_SIDE = 64
+_WIDEST_BLOCK = 8  # a unit holds the square of this
+_BITS = {1: cl.u8, 2: cl.u16, 4: cl.u32}
+
+
+def copy(source: cl.Array, out: cl.Array) -> None:
+    """The two have one shape, unless a packed type shortens the last axis. They may overlap."""
+    if not out.size:
+        return
+    if out.overlaps(source) and not operands.coincide(source, out):
+        original, source = source, cl.empty(source.shape, source.dtype, like=source)
+        copy(original, source)
+    if source.dtype is out.dtype and out.dtype.itemsize in _BITS:  # one kernel for each size
+        source, out = (x.view(_BITS[x.dtype.itemsize]) for x in (source, out))
+    if source.dtype.lanes > 1 or out.dtype.lanes > 1:
+        leading = axes.merged_shape([source, out], range(out.ndim - 1))
+        _copy_rows(*(x.reshape(*leading, -1) for x in (source, out)))
+        return
+    order = axes.in_memory_order(out, range(out.ndim))
+    arrays = axes.forwards([out, source], order)
+    shape = axes.merged_shape(arrays, order)
+    out, source = (x.transpose(order).reshape(shape) for x in arrays)
+    *others, nearest = axes.in_memory_order(source, range(out.ndim))
+    if nearest == out.ndim - 1 or not source.strides[-1]:
+        _copy_rows(source, out)
+    else:
+        order = [*sorted(others)[:-1], nearest, out.ndim - 1]
+        _transpose(source.transpose(order), out.transpose(order))
+
+
+def _copy_rows(source: cl.Array, out: cl.Array) -> None:
+    """Lengths count lanes here, so that a packed type can meet any other."""
+    length, arrays = out.shape[-1] * out.dtype.lanes, (source, out)
+    width = least = max(x.dtype.lanes for x in arrays)
+    if not out.device.target.vector_bytes and length >= 16:
+        # Cut to a whole number of the widest lines, they show what their strides allow.
+        width = max(least, min(operands.line_width(_whole(x)) * x.dtype.lanes for x in arrays))
+    whole = length - length % width
+    for start, stop, step in (0, whole, width), (whole, length, least):
+        if start < stop:
+            parts = [x[..., start // x.dtype.lanes : stop // x.dtype.lanes] for x in arrays]
+            lines = (stop - start) // step
+            columns = axes.covering(lines, most := _CUBE_DIM * _LOADS_AHEAD)
+            tile, widths = (most // columns, columns), tuple(step // x.dtype.lanes for x in arrays)
+            count = axes.pieces(math.prod(out.shape[:-1]), tile[0]) * axes.pieces(lines, columns)
+            kernels.copy_rows[count, _CUBE_DIM](*parts, tile, widths)
+
+
+def _whole(array: cl.Array) -> cl.Array:
+    return array[..., : array.shape[-1] // 16 * 16 or None]
+
+
+def _transpose(source: cl.Array, out: cl.Array) -> None:
+    rows, columns = out.shape[-2:]
+    height, width = (
+        operands.line_width(x, _WIDEST_BLOCK) for x in (operands.transposed(source), out)
+    )
+    if out.device.target.vector_bytes:  # whose units' scalars are a vector already
+        width = 1
+    area = _TILE_SIDE**2 * (2 if max(source.dtype.itemsize, out.dtype.itemsize) <= 2 else 1)
+    area = min(area, out.device.target.max_shared_bytes // out.dtype.itemsize)
+    area = 1 << area.bit_length() - 1
+    tile_rows = axes.covering(rows, max(_TILE_SIDE, area // axes.covering(columns, area)))
+    tile = tile_rows, area // tile_rows
+    count = math.prod(out.shape[:-2]) * axes.pieces(rows, tile[0]) * axes.pieces(columns, tile[1])
+    cube_dim = min(_CUBE_DIM, area // (height * width))
+    kernels.transpose_tiles[count, cube_dim](source, out, tile, (height, width))

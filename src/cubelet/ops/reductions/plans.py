@@ -1,0 +1,127 @@
+"""Arranges a reduction's axes for a `Sweep`, and chooses that."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops import axes, operands
+from cubelet.ops.reductions import kernels
+from cubelet.ops.reductions.rules import Rule, Search, widened
+from cubelet.ops.reductions.sweeps import Sweep
+
+_CUBE_DIM = 256
+_CUBES_PER_MULTIPROCESSOR = 32
+_CUBES_OF_A_CPU = 32  # not from its threads, whose number must not change a result
+_STEPS, _SCALAR_STEPS = 4, 8
+_CPU_SPREAD = 16
+_CACHE_LINE_BYTES = 128
+_MOST_CHUNKS_IN_A_PART = 1024  # rounding errors grow with each
+_SCRATCH_SHARE = 128  # of the input, so that two rounds of partial results stay under 1%
+_MOST_RESIDENT_BYTES = 256  # of one unit's registers
+
+
+def reduce(
+    x: cl.Array, out: cl.Array, reduced: Sequence[int], rule: Rule, divisor: int | None
+) -> None:
+    """`out` has the axes of `x`, with a length of 1 on those that are `reduced`."""
+    is_search = isinstance(rule, Search)
+    if not is_search:  # whose positions depend on the order
+        (x,), reduced = axes.forwards([x], reduced), axes.in_memory_order(x, reduced)
+    (x, out), outer_rank = _arranged([x], reduced, out)
+    results = kernels.Results(None, out[None]) if is_search else kernels.Results(out[None])
+    _reduce(x, replace(results, divisor=divisor), outer_rank, rule)
+
+
+def _reduce(x: cl.Array, results: kernels.Results, outer_rank: int, rule: Rule) -> None:
+    sweep = _sweep(x, outer_rank, [x])
+    cubes, chunks = math.prod(sweep.grid(x.shape)), sweep.chunks(x.shape)
+    kept = x.shape[: outer_rank + 1]
+    state_bytes = rule.accumulator.itemsize + cl.i64.itemsize * isinstance(rule, Search)
+    affordable = x.size * x.dtype.itemsize // (_SCRATCH_SHARE * math.prod(kept) * state_bytes)
+    wanted = max(_cubes_wanted(x.device) // cubes, axes.pieces(chunks, _MOST_CHUNKS_IN_A_PART))
+    part_chunks = max(axes.pieces(chunks, max(min(wanted, affordable), 1)), _STEPS)
+    parts = axes.pieces(chunks, part_chunks)
+    if parts <= 1 or results.origins is not None:
+        kernels.reduce[cubes, sweep.cube_dim](x, results, chunks, sweep, rule)
+        return
+
+    def scratch(dtype: cl.DType) -> Any:
+        """With the neighbours that `x` has."""
+        if sweep.lines_are_columns:
+            return cl.empty((parts, *kept), dtype, like=x)
+        return cl.empty((*kept, parts), dtype, like=x).transpose(-1, *range(len(kept)))
+
+    partial = kernels.Results(
+        scratch(rule.accumulator), scratch(cl.i64) if isinstance(rule, Search) else None
+    )
+    kernels.reduce[cubes * parts, sweep.cube_dim](x, partial, part_chunks, sweep, rule)
+    values, origins = (
+        None if y is None else y.transpose(*range(1, y.ndim), 0)
+        for y in (partial.values, partial.positions)
+    )
+    assert values is not None
+    _reduce(values, replace(results, origins=origins), outer_rank, rule)
+
+
+def softmax(x: cl.Array, out: cl.Array, axis: int) -> None:
+    (x, out), outer_rank = _arranged(axes.forwards([x, out], [axis]), [axis])
+    sweep, dtype = _sweep(x, outer_rank, [x, out], may_split=False), widened(x.dtype)
+    steps = axes.covering(axes.pieces(x.shape[-1] * sweep.steps, sweep.chunk_length))
+    kernel = kernels.softmax_in_two_passes
+    if steps * sweep.spread * sweep.width * dtype.itemsize <= _MOST_RESIDENT_BYTES // (
+        4 if x.device.target.vector_bytes else 1
+    ):
+        kernel, sweep = kernels.softmax_in_registers, replace(sweep, steps=steps)
+    kernel[math.prod(sweep.grid(x.shape)), sweep.cube_dim](x, out, sweep, dtype)
+
+
+def _arranged(
+    whole: list[cl.Array], reduced: Sequence[int], *results: cl.Array
+) -> tuple[list[cl.Array], int]:
+    """Views with the axes (outer..., column, reduced...), and how many are outer.
+
+    `results` lack the reduced axes. There is one column, unless neighbours are different results.
+    """
+    x, arrays = whole[0], [*whole, *results]
+    kept = axes.in_memory_order(x, (axis for axis in range(x.ndim) if axis not in reduced))
+    arrays = axes.forwards(arrays, kept)
+    outer, inner = axes.merged_shape(arrays, kept), axes.merged_shape(arrays[: len(whole)], reduced)
+    stepped = [axis for axis in range(x.ndim) if x.shape[axis] > 1]
+    if stepped and axes.in_memory_order(x, stepped)[-1] in kept:
+        outer = outer if outer[1:] else [1, *outer]
+    else:
+        outer = [*outer, 1]
+    shapes = [outer + inner] * len(whole) + [outer] * len(results)
+    views = (y.transpose([*kept, *reduced]) for y in arrays)
+    return [y.reshape(shape) for y, shape in zip(views, shapes, strict=True)], len(outer) - 1
+
+
+def _cubes_wanted(device: cl.Device) -> int:
+    if device.target.vector_bytes:
+        return _CUBES_OF_A_CPU
+    return _CUBES_PER_MULTIPROCESSOR * device.multiprocessors
+
+
+def _sweep(x: cl.Array, outer_rank: int, arrays: list[cl.Array], may_split: bool = True) -> Sweep:
+    target, columns, length = x.device.target, x.shape[outer_rank], x.shape[-1]
+    is_cpu, lines_are_columns = bool(target.vector_bytes), columns > 1
+    cube_dim = target.plane_dim if is_cpu else _CUBE_DIM
+    if lines_are_columns:
+        order = [*range(outer_rank), *range(outer_rank + 1, x.ndim), outer_rank]
+        arrays = [y.transpose(order) for y in arrays]
+    most = 1 if is_cpu else 4 if lines_are_columns else 16  # each column takes registers
+    width = min(operands.line_width(y, most) for y in arrays)
+    across, spread, steps = 1, 1, _STEPS if width > 1 or lines_are_columns else _SCALAR_STEPS
+    if lines_are_columns and is_cpu:
+        across = axes.covering(columns, cube_dim)
+        spread = axes.covering(columns // across, _CPU_SPREAD if may_split else 2)
+    elif lines_are_columns:
+        narrowest = _CACHE_LINE_BYTES // (width * x.dtype.itemsize)
+        widest = max(cube_dim // axes.covering(axes.pieces(length, steps), cube_dim), narrowest)
+        across = axes.covering(columns // width, max(widest, target.plane_dim * may_split))
+    loads = length if lines_are_columns else length // width
+    team = axes.covering(axes.pieces(loads, steps), cube_dim // across)
+    steps = axes.covering(axes.pieces(loads, team), steps)
+    return Sweep(outer_rank, cube_dim, across, team, steps, spread, width, lines_are_columns)

@@ -1,0 +1,22 @@
+"""Arrays with awkward strides."""
+
+import numpy as np
+
+
+def scattered(rng, values):
+    """The same values, in a view with its axes in any order, with gaps, and perhaps reversed."""
+    order, steps = rng.permutation(values.ndim), rng.choice([1, 1, 1, 1, -1, 2], values.ndim)
+    margins = rng.choice([0, 0, 0, 1, 8], values.ndim)
+    extents = np.array(values.shape, int) * abs(steps) + margins
+    whole = np.full(extents[order], 113, values.dtype).transpose(np.argsort(order))
+    view = whole[(*[slice(margin, None) for margin in margins], ...)]
+    view = view[(*[slice(None, None, step) for step in steps], ...)]
+    view[...] = values
+    return view
+
+
+def random_shape(rng, most=40_000):
+    while True:
+        shape = tuple(rng.choice([1, 2, 3, 8, 17, 64, 72, 130, 1100], rng.integers(5)).tolist())
+        if np.prod(shape) <= most:
+            return shape
