@@ -5,7 +5,7 @@ from typing import Any
 
 from cubelet.errors import CompileError
 from cubelet.ir import opcodes as op
-from cubelet.lang import arithmetic
+from cubelet.lang import arithmetic, tracing
 from cubelet.lang.dtypes import u32, u64
 from cubelet.lang.values import UFUNCS, Line, lanewise, line
 
@@ -44,15 +44,19 @@ def philox(seed: Any, counter: Any) -> Line:
     """
     key, (a, b, c, d) = _words(seed, 2), _words(counter, 4)
     for _ in range(10):
-        first, second = _PHILOX_MULTIPLIERS
-        a, b, c, d = (
-            mul_hi(c, second) ^ b ^ key[0],
-            c * second,
-            mul_hi(a, first) ^ d ^ key[1],
-            a * first,
-        )
+        (a_high, a_low), (c_high, c_low) = map(_wide_product, (a, c), _PHILOX_MULTIPLIERS)
+        a, b, c, d = c_high ^ b ^ key[0], c_low, a_high ^ d ^ key[1], a_low
         key = [word + step for word, step in zip(key, _PHILOX_KEY_STEPS, strict=True)]
     return line(a, b, c, d)
+
+
+def _wide_product(word: Any, factor: int) -> tuple[Any, Any]:
+    """The upper and lower words. A GPU's compiler does not see that one product gives both."""
+    target = tracing.current().target
+    if target.vector_bytes or not target.has_native(u64):  # wide lanes would have to be shuffled
+        return mul_hi(word, factor), word * factor
+    product = u64(word) * factor
+    return u32(product >> 32), u32(product)
 
 
 def _words(value: Any, count: int) -> list[Any]:

@@ -2,9 +2,13 @@
 
 import typer
 
-from cubelet.cli.bench import gemm, kernels, launch
+from cubelet.cli.bench import gemm, kernels, launch, memory, quantise, random
 
 app = typer.Typer(help="Time Cubelet beside its peers.", no_args_is_help=True)
 app.command()(gemm.gemm)
 app.command()(kernels.kernels)
 app.command()(launch.launch)
+app.command()(memory.copy)
+app.command()(memory.reduce)
+app.command()(random.random)
+app.command()(quantise.quantise)

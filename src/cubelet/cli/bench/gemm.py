@@ -146,8 +146,5 @@ def _measure(
         "matmul", actual.astype(np.float64), library.on_host(expected), _TOLERANCES[dtype]
     )
 
-    def run(matmul: Callable[..., Any], a: Any, b: Any, out: Any) -> None:
-        matmul(a, b, out=out)
-
-    calls = partial(run, ops.matmul, *ours), partial(run, library.matmul, a, b, out)
-    return cl.benchmark(*calls, device=device, peer_device=peer_device)
+    calls = partial(ops.matmul, *ours[:2], out=ours[2]), partial(library.matmul, a, b, out=out)
+    return timing.compare_checked(*calls, device=device, peer_device=peer_device)

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from functools import partial
 from timeit import timeit
 from typing import Any
 
@@ -21,6 +22,15 @@ def table(title: str, *headers: str) -> Table:
 
 def cells(result: Benchmark) -> list[str]:
     return [duration(result.peer_seconds or 0), duration(result.seconds), f"{result.ratio:.3f}"]
+
+
+def compare_checked(ours: Callable[[], Any], peer: Callable[[], Any], **devices: Any) -> Benchmark:
+    """For results that the suite has checked itself, because the peer's are of another form."""
+
+    def run(call: Callable[[], Any]) -> None:
+        call()
+
+    return cl.benchmark(partial(run, ours), partial(run, peer), **devices)
 
 
 def compare_on_host(ours: Callable[[], Any], peer: Callable[[], Any]) -> Benchmark:

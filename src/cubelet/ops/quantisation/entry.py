@@ -1,0 +1,67 @@
+"""`ops.quantise` and `ops.dequantise`: they check a call, and allocate its result."""
+
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops import operands
+from cubelet.ops.quantisation import planning
+from cubelet.ops.quantisation.quantised import (
+    SCALE_TYPES,
+    VALUE_TYPES,
+    Block,
+    Quantised,
+    block_extents,
+    require_type,
+)
+
+_FLOATS = (cl.f16, cl.bf16, cl.f32, cl.f64)
+_PACKED: dict[cl.DType, cl.DType] = {cl.i4: cl.i4x2, cl.e2m1: cl.e2m1x2}
+
+
+def quantise(
+    x: Any, dtype: Any, *, block: Block = "tensor", scale_dtype: Any = cl.f32
+) -> Quantised:
+    """`x` as values of `dtype`, with a symmetric scale for each block.
+
+    `block` is "tensor", "row", a length along the last axis, or a tuple of extents over the last
+    axes, where None is a whole axis. `block=32, scale_dtype=cl.ue8m0` gives the OCP MX formats.
+    A block that holds a NaN or an infinity, or whose scale overflows, gets a NaN scale.
+    """
+    source = operands.array("x", x)
+    require_type("x", source.dtype, _FLOATS)
+    dtype, scale_dtype = operands.dtype("dtype", dtype), operands.dtype("scale_dtype", scale_dtype)
+    require_type("dtype", dtype, (*VALUE_TYPES, *_PACKED))
+    require_type("scale_dtype", scale_dtype, SCALE_TYPES)
+    extents = block_extents(block, source.shape)
+    q = Quantised._empty(source.shape, extents, _PACKED.get(dtype, dtype), scale_dtype, like=x)
+    if source.size:
+        planning.quantise(x, q.values, q.scales, extents)
+    return q
+
+
+def dequantise(q: Quantised, dtype: Any = None, out: Any = None) -> Any:
+    """Each value times its scale, in `out` or else in the kind of array that was quantised.
+
+    `dtype` is by default that of `out`, or f32.
+    """
+    if not isinstance(q, Quantised):
+        raise cl.ArgumentError(f"argument `q` must be a Quantised, not a {type(q).__name__}")
+    if dtype is not None:
+        require_type("dtype", dtype := operands.dtype("dtype", dtype), _FLOATS)
+    if out is None:
+        out = cl.empty(q.shape, cl.f32 if dtype is None else dtype, like=q._like)
+    else:
+        _require_out(operands.array("out", out), q, dtype)
+    if q.values.size:
+        planning.dequantise(out, q.values, q.scales, q.block)
+    return out
+
+
+def _require_out(out: cl.Array, q: Quantised, dtype: cl.DType | None) -> None:
+    require_type("out", out.dtype, _FLOATS)
+    if dtype is not None and out.dtype is not dtype:
+        raise cl.ArgumentError(f"argument `out` is {out.dtype.name}, but `dtype` is {dtype.name}")
+    operands.require_one_device({"q": q.values, "out": out})
+    operands.require_result(out, q.shape)
+    if out.overlaps(q.values) or out.overlaps(q.scales):
+        raise cl.ArgumentError("argument `out` overlaps `q`")

@@ -1,0 +1,77 @@
+"""A block's scale: how it is chosen, divided by and multiplied by."""
+
+import math
+from typing import Any
+
+import cubelet as cl
+
+_FRACTION_BITS, _BIAS, _INFINITY = 23, 127, 0x7F800000
+_MXINT8_PLACES = 6  # binary places, after its point
+
+
+@cl.func
+def magnitude(line: Any) -> Any:
+    """The bits of the largest size in a line. As integers they keep their order, with NaN last."""
+    sizes = abs(cl.f32(line))
+    if cl.target().supports(cl.hardware.Feature.NAN_EXTREMES):  # one instruction, `abs` included
+        return cl.bitcast(max(sizes), cl.u32)
+    return max(cl.bitcast(cl.f32(line), cl.u32) & 0x7FFFFFFF)
+
+
+@cl.func
+def choose(largest: Any, dtype: cl.DType, scale_dtype: cl.DType) -> Any:
+    """The scale of a block whose `magnitude` is `largest`. It is never zero or infinite."""
+    if scale_dtype is cl.ue8m0:
+        top_exponent = math.floor(math.log2(dtype.part.max)) - _places(dtype, scale_dtype)
+        exponent = max(cl.i32(largest >> _FRACTION_BITS) - top_exponent, 0)
+        return cl.bitcast(cl.u8(cl.select(largest < _INFINITY, exponent, 0xFF)), cl.ue8m0)
+    least = max(scale_dtype.smallest_subnormal, cl.f32.smallest_normal)  # shaders flush below it
+    wanted = cl.fmax(cl.bitcast(largest, cl.f32) / dtype.part.max, least)
+    scale = scale_dtype(wanted)
+    if scale_dtype is not cl.f32:  # rounded up, so that no value is clipped
+        scale = cl.bitcast(cl.bitcast(scale, cl.u16) + cl.u16(cl.f32(scale) < wanted), scale_dtype)
+    return cl.select((largest < _INFINITY) & (wanted <= scale_dtype.max), scale, math.nan)
+
+
+class Divisor:
+    """Divides by a scale, with the work that does not depend on the dividend done once."""
+
+    def __init__(self, scale: Any, dtype: cl.DType) -> None:
+        self.is_power_of_two = scale.dtype is cl.ue8m0
+        if self.is_power_of_two:
+            exponent, places = cl.i32(cl.bitcast(scale, cl.u8)), _places(dtype, cl.ue8m0)
+            self.is_nan = exponent == 0xFF
+            # MXINT8's reciprocal reaches 2**133, so it takes two factors.
+            lift = cl.select(exponent < _BIAS, places, 0) if places else 0
+            self.lift = _power_of_two(lift)
+            self.reciprocal = _power_of_two(_BIAS + places - lift - exponent)
+        else:
+            self.is_nan = cl.isnan(cl.f32(scale))
+            # Tiny numbers are lifted, or their remainders would underflow.
+            self.lift = cl.select(cl.f32(scale) < 2.0**-60, cl.f32(2.0**60), cl.f32(1))
+            self.scale = cl.f32(scale) * self.lift
+            self.reciprocal = 1 / self.scale
+
+    def divide(self, value: Any) -> Any:
+        dividend = cl.f32(value) * self.lift
+        estimate = dividend * self.reciprocal
+        if self.is_power_of_two:
+            return estimate
+        # One correction gives the bits of a division, for a third of its instructions.
+        excess = cl.fma(estimate, self.scale, -dividend)
+        return cl.fma(-excess, self.reciprocal, estimate)
+
+
+def multiply(values: Any, scale: Any, dtype: cl.DType, result_dtype: cl.DType) -> Any:
+    wide = cl.f64 if result_dtype is cl.f64 else cl.f32
+    if places := _places(dtype, scale.dtype):
+        values = values * 2.0**-places
+    return wide(values) * wide(scale)
+
+
+def _places(dtype: cl.DType, scale_dtype: cl.DType) -> int:
+    return _MXINT8_PLACES if dtype is cl.i8 and scale_dtype is cl.ue8m0 else 0
+
+
+def _power_of_two(exponent: Any) -> Any:
+    return cl.bitcast(cl.i32(exponent + _BIAS) << _FRACTION_BITS, cl.f32)
