@@ -4,6 +4,7 @@ import builtins
 import json
 import sys
 import traceback
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated
@@ -54,7 +55,12 @@ def compile(
     call = sample_call(found._function, texts)
     binding = Binding(found._function, call.args, call.kwargs)
     binding.largest_index = INDEX32_LIMIT if index_bits == 64 else 0
-    path = compile_ahead(found._function, found._options, binding, geometry, target).save(out)
+    compiled = compile_ahead(found._function, found._options, binding, geometry, target)
+    with warnings.catch_warnings(record=True) as caught:  # Python would show a line of this file
+        warnings.simplefilter("always")
+        path = compiled.save(out)
+    for warning in caught:
+        typer.echo(f"Warning: {warning.message}", err=True)
     beside = filter(None, json.loads(path.read_bytes())["files"].values())
     console.print(f"Wrote {path}, with {' and '.join(beside)}", soft_wrap=True)
 

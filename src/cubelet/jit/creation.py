@@ -70,8 +70,7 @@ def empty(
             recording.forbid_replay()  # the current device may be another next time
     made = make()
     if poisons_allocations.get():
-        elements = view(made).reshape(-1).view(dtypes.u8)
-        _fill.over(elements.size)(elements, POISON)
+        _fill_all(view(made).reshape(-1).view(dtypes.u8), POISON)
     if recorder := recording.active.get():
         recorder.allocated(made, view(made)._view, view(made)._owner, make)
     return made
@@ -104,8 +103,17 @@ def zeros(
     elements = view(array).reshape(-1)
     if elements.dtype.min > 0:
         raise ArgumentError(f"{elements.dtype.name} has no zero")
-    _fill.over(elements.size)(elements, 0)
+    _fill_all(elements, 0)
     return array
+
+
+def _fill_all(elements: Array, value: int) -> None:
+    """In pieces, where an allocation may be larger than a launch can reach."""
+    most_bytes = elements.device.most_binding_bytes
+    step = (most_bytes - most_bytes % ALLOCATION_ALIGNMENT) // elements.dtype.itemsize
+    for start in range(0, elements.size, step):
+        piece = elements if elements.size <= step else elements[start : start + step]
+        _fill.over(piece.size)(piece, value)
 
 
 @kernel

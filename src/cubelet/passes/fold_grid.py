@@ -31,6 +31,10 @@ def count_cubes_on_device(kernel: ir.Kernel, counts: Tensor) -> None:
         _append_body(kernel, builder, number.ir, [size.ir for size in sizes])
 
     inline(kernel, builder, grids.for_each_cube, counts, kernel.cube_dim, has_barriers, run_cube)
+    users_lines = {op.location for op in ir.walk(kernel.body)}
+    for op in ir.walk(builder.region):  # a bad count is the launch's fault, and no line's
+        if op.location not in users_lines:
+            op.location = None
     kernel.body = builder.region
 
 

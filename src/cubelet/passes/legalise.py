@@ -133,6 +133,8 @@ class _Legaliser:
             return self.inline(floats.saturate, DType.of(to))
         if source.is_float and to is ir.types.BOOL and self.kernel.target.is_shader:
             return self.inline(shaders.truth)
+        if {source, to} == {F32, F64} and self.kernel.target.is_shader:
+            return self.inline(shaders.widen_to_f64 if to is F64 else shaders.round_to_f32)
         return None
 
     def inline(self, polyfill: Callable[..., Any], *options: Any) -> ir.Value:

@@ -19,7 +19,7 @@ def round_by_way_of_f32(value: Any, dtype: DType) -> Any:
     return dtype(select(nearest == value, nearest, odd))
 
 
-def _rounded_off(bits: Any, count: int) -> Any:
+def rounded_off(bits: Any, count: int) -> Any:
     """To nearest even."""
     return bits + ((1 << count - 1) - 1) + (bits >> count & 1) >> count
 
@@ -31,16 +31,16 @@ def _bits_of(number: float) -> Any:
 def narrow(value: Any, dtype: DType) -> Any:
     bits = bitcast(value, u32)
     if dtype is bf16:
-        return bitcast(u16(select(isnan(value), _NAN >> 16, _rounded_off(bits, 16))), bf16)
+        return bitcast(u16(select(isnan(value), _NAN >> 16, rounded_off(bits, 16))), bf16)
     if dtype is tf32:
-        return bitcast(select(isnan(value), 0x7FFFE000, _rounded_off(bits, 13) << 13), tf32)
+        return bitcast(select(isnan(value), 0x7FFFE000, rounded_off(bits, 13) << 13), tf32)
     size = bits & 0x7FFFFFFF
     if dtype is ue8m0:  # ties go up, and below 2**-126 an f32 has no hidden bit
         exponent = select(size < 0x600000, 0, minimum(size + 0x400000 >> _FRACTION_BITS, 254))
         return bitcast(u8(select(isnan(value), 0xFF, select(bits == size, exponent, 0))), ue8m0)
     format, dropped = dtype.element, 24 - dtype.element.precision
     size = minimum(size, _bits_of(2.0**16 if dtype is f16 else dtype.max))  # only f16 overflows
-    normal = _rounded_off(size - (_BIAS - format.bias << _FRACTION_BITS), dropped)
+    normal = rounded_off(size - (_BIAS - format.bias << _FRACTION_BITS), dropped)
     # Beside this number, an f32 has just the places that a subnormal one has.
     anchor = dtype.smallest_subnormal * 2.0**_FRACTION_BITS
     subnormal = bitcast(bitcast(size, f32) + anchor, u32) - _bits_of(anchor)

@@ -93,6 +93,7 @@ class Device(ABC):
     uses_host_memory: bool
     dlpack_device = (1, 0)  # the host
     allocation_limit = (2**63, "address space")  # in bytes, and what the driver calls it
+    most_binding_bytes = 2**63  # that one view may span in a launch
     most_indirect_cubes = 0  # if not 0, its programs also take a `CountInMemory`
 
     @abstractmethod

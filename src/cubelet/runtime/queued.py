@@ -86,7 +86,11 @@ class QueuedDevice(Device, Generic[Handle]):
         mine, theirs = self.target, executable.target
         lacking = [name for name in executable.facts["needs"] if name not in capabilities(mine)]
         if "planes" in executable.facts["needs"] and theirs.plane_dim != mine.plane_dim:
-            lacking = [f"planes of {theirs.plane_dim}"]
+            raise UnsupportedError(
+                f"kernel `{executable.name}` needs planes of {theirs.plane_dim} units, but {self} "
+                f"has planes of {mine.plane_dim}; export it again, on this device or with "
+                f"--target {mine.backend}"
+            )
         if executable.cube_dim > mine.max_cube_dim:
             lacking.append(f"cubes of {executable.cube_dim} units")
         if executable.shared_bytes > mine.max_shared_bytes:

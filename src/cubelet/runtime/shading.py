@@ -1,9 +1,10 @@
 """Lowers a kernel for a shading language, with the parameters that a `QueuedDevice` supplies."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 from cubelet import ir
-from cubelet.errors import UnsupportedError
+from cubelet.errors import Location, UnsupportedError
 from cubelet.ir import opcodes
 from cubelet.passes.dead_code import remove_dead_code
 from cubelet.passes.shaders import floats, jumps, parameters, planes, widening, words
@@ -12,6 +13,8 @@ from cubelet.runtime import records
 from cubelet.runtime.executable import Origin
 from cubelet.runtime.lowering import lower
 from cubelet.runtime.queued import LOG_HEAD_BYTES
+
+_Use: TypeAlias = tuple[ir.ScalarType, Location | None]
 
 
 def lower_shader(
@@ -32,6 +35,7 @@ def lower_shader(
             floats.fuse_products(kernel)
         floats.hide_floats(kernel, has_exact_mode)
 
+    as_written = list(_lacking_types(kernel))
     lower(
         kernel,
         planes.lower_planes,
@@ -46,20 +50,41 @@ def lower_shader(
         remove_dead_code,
         jumps.keep_jumps_local,
     )
+    _require_types(kernel, as_written)
     written = kernel.written()
     positions = [n for n, param in enumerate(kernel.params) if param in written]
     return origins, {"needs": sorted(_needs(kernel)), "written": positions}
 
 
-def _needs(kernel: ir.Kernel) -> set[str]:
-    """Named as in `queued.capabilities`. A type that the target lacks is refused here."""
-    needs, target = set(), kernel.target
+def _wide_types(op: ir.Op) -> list[ir.ScalarType]:
+    return [value.type for value in op.results + op.operands if value.type.bits == 64]
+
+
+def _lacking_types(kernel: ir.Kernel) -> Iterator[_Use]:
     for op in ir.walk(kernel.body):
-        for type in (value.type for value in op.results + op.operands if value.type.bits == 64):
-            if not target.has_native(type):
-                message = f"{target.name} has no {type}, which kernel `{kernel.name}` needs"
-                raise UnsupportedError(message, op.location)
-            needs.add(type.name)
+        yield from ((x, op.location) for x in _wide_types(op) if not kernel.target.has_native(x))
+
+
+def _require_types(kernel: ir.Kernel, as_written: list[_Use]) -> None:
+    """Only what survives lowering is refused. But by then an f64 or an index may be a u64."""
+    if not (found := next(_lacking_types(kernel), None)):
+        return
+    target, name = kernel.target.name, kernel.name
+    if kernel.index_type.bits == 64 and not kernel.target.has_native(ir.types.I64):
+        raise UnsupportedError(
+            f"{target} has no 64-bit integers, which kernel `{name}` needs for 64-bit indices "
+            "(--index-bits 64, or a size that reaches 2**30)"
+        )
+    on_that_line = [use for use in as_written if use[1] == found[1]]
+    type, location = (on_that_line or as_written or [found])[0]
+    raise UnsupportedError(f"{target} has no {type}, which kernel `{name}` needs", location)
+
+
+def _needs(kernel: ir.Kernel) -> set[str]:
+    """Named as in `queued.capabilities`."""
+    needs: set[str] = set()
+    for op in ir.walk(kernel.body):
+        needs.update(type.name for type in _wide_types(op))
         if op.opcode.convergence is ir.Scope.PLANE:
             needs.add("planes")
         if op.opcode in (opcodes.HALF_BITS, opcodes.HALF_VALUE):

@@ -43,21 +43,27 @@ class Linked(NamedTuple):
     is_written: list[bool]  # for each storage binding
 
 
-def link(executable: Executable, groups: Sequence[int]) -> Linked:
+def link(executable: Executable, groups: Sequence[int], writable: Sequence[int]) -> Linked:
     """`groups` numbers each buffer parameter's storage binding, from 0 in order of first use.
 
-    Binding 0 is the uniform buffer of arguments, so group n is binding n + 1.
+    Binding 0 is the uniform buffer of arguments, so group n is binding n + 1. The groups in
+    `writable` are declared so even if the kernel only reads them.
     """
     body = executable.source[executable.source.index(f"\n{BODY_START}") + 1 :]
-    return with_bindings(body, executable.params, executable.facts, groups)
+    return with_bindings(body, executable.params, executable.facts, groups, writable)
 
 
 def with_bindings(
-    body: str, params: Sequence[Any], facts: Mapping[str, Any], groups: Sequence[int]
+    body: str,
+    params: Sequence[Any],
+    facts: Mapping[str, Any],
+    groups: Sequence[int],
+    writable: Sequence[int] = (),
 ) -> Linked:
     accessors = facts["accessors"]
     positions = [n for n, param in enumerate(params) if isinstance(param, ir.Buffer)]
     written = {g for g, n in zip(groups, positions, strict=True) if n in facts["written"]}
+    written.update(writable)
     arguments = f"var<uniform> arguments: array<vec4<u32>, {facts['argument_quads']}>;"
     lines = [f"@group(0) @binding(0) {arguments}"]
     count = len(set(groups))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
@@ -22,12 +23,13 @@ _ROW_BYTES = 16  # a shader may see any binding as an array of vec4<u32>
 
 @dataclass(slots=True, eq=False)
 class _Group:
-    """The buffer parameters that lie in one buffer, and the bytes of it that they cover."""
+    """The buffer parameters that share a binding, and the bytes of a buffer that they cover."""
 
     buffer: Buffer
     low: int
     high: int
     positions: list[int]
+    is_writable: bool = False  # even if none of these is written
 
 
 class WebGpuProgram(QueuedProgram):
@@ -42,7 +44,8 @@ class WebGpuProgram(QueuedProgram):
                 f"kernel `{self.name}` takes {self._argument_bytes:,} bytes of arguments, "
                 f"but {device} allows {device.most_argument_bytes:,}"
             )
-        self._pipelines: dict[tuple[int, ...], Pipeline] = {}
+        self._written = frozenset(executable.facts["written"])
+        self._pipelines: dict[tuple[tuple[int, ...], tuple[int, ...]], Pipeline] = {}
         super().__init__(device, executable)
 
     def converter(self, position: int, argument: Any) -> Converter | None:
@@ -65,42 +68,63 @@ class WebGpuProgram(QueuedProgram):
             self._dispatch(cube_count, values, groups)
 
     def _group(self, values: list[Any]) -> list[_Group]:
-        """Also turns each view among the values into its offset in its buffer."""
-        device = self._device
-        groups: dict[Buffer, _Group] = {}
+        """In order of first use. Also turns each view among the values into its offset."""
+        device, spans = self._device, {}
+        by_buffer: dict[Buffer, _Group] = {}
         for position in self._positions:
             if values[position] is None:
                 buffer, offset, before, after = device.placeholder, 0, 0, _ROW_BYTES
             else:
                 address, before, after = values[position]
                 buffer, offset = device.place(address)
-            values[position], low, high = offset, offset - before, offset + after
-            if group := groups.get(buffer):
+            values[position] = offset
+            spans[position] = low, high = offset - before, offset + after
+            if group := by_buffer.get(buffer):
                 group.low, group.high = min(group.low, low), max(group.high, high)
                 group.positions.append(position)
             else:
-                groups[buffer] = _Group(buffer, low, high, [position])
-        return list(groups.values())
+                by_buffer[buffer] = _Group(buffer, low, high, [position])
+        groups = list(by_buffer.values())
+        if all(buffer.size <= device.most_binding_bytes for buffer in by_buffer):
+            return groups
+        return _by_first_use([part for group in groups for part in self._split(group, spans)])
+
+    def _split(self, group: _Group, spans: dict[int, tuple[int, int]]) -> list[_Group]:
+        """If one binding cannot cover it. WebGPU forbids writable bindings that overlap."""
+        if self._cover(group).size <= self._device.most_binding_bytes:
+            return [group]
+        # It also forbids binding one buffer both read-only and writable.
+        is_writable = not self._written.isdisjoint(group.positions)
+        parts: list[_Group] = []
+        for position in sorted(group.positions, key=spans.__getitem__):
+            view = _Group(group.buffer, *spans[position], [position], is_writable)
+            if parts and self._cover(view).start < parts[-1].high:
+                parts[-1].high = max(parts[-1].high, view.high)
+                bisect.insort(parts[-1].positions, position)
+            else:
+                parts.append(view)
+        for part in parts:
+            self._require_fit(part)
+        return parts
 
     def _dispatch(
         self, cube_count: Dim3 | Place[Buffer], values: list[Any], groups: list[_Group]
     ) -> None:
         """The groups are in order of first use."""
-        device, windows, numbers = self._device, [], {}
+        device, windows, numbers, writable = self._device, [], {}, []
         for number, group in enumerate(groups):
-            if (
-                group.buffer.size <= device.most_binding_bytes
-            ):  # then one bind group serves all views
+            if group.buffer.size <= device.most_binding_bytes:  # one bind group serves all views
                 window = Window(group.buffer, 0, group.buffer.size)
             else:
                 window = self._cover(group)
-                self._require_fit(window.size, group.positions)
             windows.append(window)
+            if group.is_writable:
+                writable.append(number)
             for position in group.positions:
                 numbers[position] = number
                 values[position] -= window.start
-        sharing = tuple([numbers[position] for position in self._positions])
-        pipeline = self._pipelines.get(sharing) or self._link(sharing)
+        choice = tuple([numbers[position] for position in self._positions]), tuple(writable)
+        pipeline = self._pipelines.get(choice) or self._link(*choice)
         device.batches.dispatch(pipeline, tuple(windows), self._layout, values, cube_count)
 
     def _dispatch_gathered(
@@ -115,38 +139,50 @@ class WebGpuProgram(QueuedProgram):
         for window in windows:
             starts.append(_rounded_up(starts[-1] + window.size, device.binding_alignment))
         size = starts.pop()
-        self._require_fit(size, positions)
-        scratch, written = device.scratch.of(size), set(self._executable.facts["written"])
+        if size > device.most_binding_bytes:
+            raise UnsupportedError(
+                f"kernel `{self.name}` needs {len(groups)} storage buffers, but {device} binds at "
+                f"most {device.most_bindings} (max-storage-buffers-per-shader-stage), and the "
+                f"{count} smallest, of {size:,} bytes in all, are too large to share one binding "
+                f"of {device.most_binding_bytes:,}; pass fewer or smaller arrays to each launch"
+            )
+        scratch = device.scratch.of(size)
         for group, window, start in zip(gathered, windows, starts, strict=True):
             device.batches.copy(Place(scratch, start), Place(*window[:2]), window.size)
             for position in group.positions:
                 values[position] += start - window.start
         kept.append(_Group(scratch, 0, size, positions))
-        self._dispatch(cube_count, values, sorted(kept, key=lambda group: group.positions[0]))
+        self._dispatch(cube_count, values, _by_first_use(kept))
         for group, window, start in zip(gathered, windows, starts, strict=True):
-            if written.intersection(group.positions):
+            if not self._written.isdisjoint(group.positions):
                 device.batches.copy(Place(*window[:2]), Place(scratch, start), window.size)
 
     def _cover(self, group: _Group) -> Window:
         start = group.low - group.low % self._device.binding_alignment
         return Window(group.buffer, start, _rounded_up(group.high, _ROW_BYTES) - start)
 
-    def _require_fit(self, byte_count: int, positions: list[int]) -> None:
-        if byte_count <= (limit := self._device.most_binding_bytes):
+    def _require_fit(self, group: _Group) -> None:
+        size, limit = self._cover(group).size, self._device.most_binding_bytes
+        if size <= limit:
             return
-        names = ", ".join(f"`{self._params[position].name}`" for position in positions)
-        verb = "spans" if len(positions) == 1 else "share a binding, and together span"
+        names = ", ".join(f"`{self._params[position].name}`" for position in group.positions)
+        verb = "spans" if len(group.positions) == 1 else "overlap or touch, and together span"
         raise UnsupportedError(
-            f"kernel `{self.name}`: {names} {verb} {byte_count:,} bytes, but {self._device} binds "
-            f"at most {limit:,} at once (max-storage-buffer-binding-size); launch it on slices"
+            f"kernel `{self.name}`: {names} {verb} {size:,} bytes, but {self._device} binds at "
+            f"most {limit:,} at once (max-storage-buffer-binding-size); work on the data in "
+            "smaller pieces, or on another device"
         )
 
-    def _link(self, sharing: tuple[int, ...]) -> Pipeline:
-        source, is_written = linking.link(self._executable, sharing)
-        self._pipelines[sharing] = pipeline = self._device.gpu.pipeline(
+    def _link(self, sharing: tuple[int, ...], writable: tuple[int, ...]) -> Pipeline:
+        source, is_written = linking.link(self._executable, sharing, writable)
+        self._pipelines[sharing, writable] = pipeline = self._device.gpu.pipeline(
             self.name, source, linking.ENTRY, self._argument_bytes, is_written
         )
         return pipeline
+
+
+def _by_first_use(groups: list[_Group]) -> list[_Group]:
+    return sorted(groups, key=lambda group: group.positions[0])
 
 
 def _rounded_up(number: int, step: int) -> int:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,6 +23,7 @@ from cubelet.runtime.device import Compiled
 from cubelet.runtime.lowering import compiling
 
 _USUAL_CUBE_DIM = 256
+_BROWSER_BINDINGS = 8  # WebGPU's default `maxStorageBuffersPerShaderStage`
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,16 @@ class Exportable(Compiled):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes a JSON description for `cl.load`, and the code beside it. Returns the former."""
-        return files.write(path, self._describe(), self.source, self.binary)
+        body = self._describe()
+        bindings = sum("binding" in parameter for parameter in body["parameters"])
+        if bindings > _BROWSER_BINDINGS and self.executable.target == ir.targets.WEBGPU:
+            warnings.warn(
+                f"kernel `{body['name']}` has {bindings} storage bindings, and browsers' default "
+                f"limit is {_BROWSER_BINDINGS}; a page must request a higher "
+                "maxStorageBuffersPerShaderStage, which some adapters lack",
+                stacklevel=2,
+            )
+        return files.write(path, body, self.source, self.binary)
 
 
 def geometry_of(cube_dim: object, cluster_dim: int, over: int | None) -> Geometry:

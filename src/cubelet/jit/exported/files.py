@@ -66,7 +66,10 @@ def read(path: Path) -> tuple[Json, str, bytes]:
     if checksums["description"] != _of_document(document):
         raise damaged(path, "it does not match its checksum")
     kind = "binary" if checksums["binary"] else "source"
-    code = path.with_name(names[kind])
+    name = names.get(kind) if isinstance(names, dict) else None
+    if not isinstance(name, str) or not name or Path(name).name != name:
+        raise damaged(path, f"`files.{kind}` must be the name of a file in the same folder")
+    code = path.with_name(name)
     content = _contents(code)
     text = content.decode("utf-8-sig", "replace").replace("\r\n", "\n") if kind == "source" else ""
     if checksums[kind] != (_of_text(text) if kind == "source" else _of_bytes(content)):
