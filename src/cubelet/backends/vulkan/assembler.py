@@ -46,7 +46,7 @@ _ENUMERANTS = _numbers("""
     SubgroupLocalInvocationId=41 BFloat16KHR=0 NoneKHR=0 MatrixASignedComponentsKHR=1
     MatrixBSignedComponentsKHR=2 MatrixCSignedComponentsKHR=4 MatrixResultSignedComponentsKHR=8
     RoundEven=2 Trunc=3 FAbs=4 SAbs=5 Floor=8 Ceil=9 Sqrt=31 UMin=38 SMin=39 UMax=41 SMax=42 Fma=50
-    FindUMsb=75 DontUnroll=2
+    FindUMsb=75
 """)  # fmt: skip
 _UNTYPED = ("OpType", "OpLabel", "OpExtInstImport")  # their result is their first operand
 _LITERAL_CODES = {"%u32": "<I", "%u64": "<Q", "%f32": "<f", "%f64": "<d"}

@@ -215,7 +215,7 @@ class Generator:
         self._assign(op.params, starts)
         self.code += f"OpBranch {head}", "", f"{head} = OpLabel"
         self._names.update(zip(op.params, self._read(op.params), strict=True))
-        self.code += f"OpLoopMerge {end} {again} {_loop_control(op)}", f"OpBranch {body}"
+        self.code += f"OpLoopMerge {end} {again} None", f"OpBranch {body}"
         self._block(op.regions[0], body)
         self.code += "", f"{again} = OpLabel", f"OpBranch {head}", "", f"{end} = OpLabel"
         return self._read(op.results)
@@ -230,9 +230,3 @@ class Generator:
 def _hint(value: ir.Value) -> str:
     """Letters alone, so that it is never the name of a type or a constant."""
     return "".join(re.findall("[a-z]+", value.name.lower())) or "v" if value.name else "v"
-
-
-def _loop_control(loop: ir.Op) -> str:
-    """Nothing moves past a barrier, so unrolling a loop that has one only takes registers."""
-    scopes = (op.opcode.convergence for op in ir.walk(loop.regions[0]))
-    return "DontUnroll" if ir.Scope.CUBE in scopes else "None"
