@@ -6,6 +6,8 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.axes import pieces, unravelled
 
+_PADDING = 16  # keeps the rows of a tile in different sets of a cache
+
 
 def _share(rows: int, columns: int) -> list[tuple[Any, Any]]:
     """This unit's places in a tile. Neighbouring units take neighbouring columns."""
@@ -16,6 +18,13 @@ def _share(rows: int, columns: int) -> list[tuple[Any, Any]]:
         for lower in range(0, rows, cl.CUBE_DIM // across)
         for further in range(0, columns, across)
     ]
+
+
+def _place(matrices: cl.Tensor, tile: tuple[int, int]) -> tuple[tuple[Any, ...], Any, Any]:
+    """This cube's matrix, and its row and column of tiles."""
+    rest, left = divmod(cl.CUBE_POS, pieces(matrices.shape[-1], tile[1]))
+    matrix, top = divmod(rest, pieces(matrices.shape[-2], tile[0]))
+    return unravelled(matrix, matrices.shape[:-2]), top, left
 
 
 @cl.kernel(checked=False)
@@ -48,10 +57,8 @@ def transpose_tiles(
 
     A unit turns a small block in its registers, so that all memory is accessed in lines.
     """
-    (height, width), (rows, columns) = widths, out.shape[-2:]
-    rest, left = divmod(cl.CUBE_POS, pieces(columns, tile[1]))
-    matrix, top = divmod(rest, pieces(rows, tile[0]))
-    batch, down, across = unravelled(matrix, out.shape[:-2]), tile[0] // height, tile[1] // width
+    (height, width), rows, (batch, top, left) = widths, out.shape[-2], _place(out, tile)
+    down, across = tile[0] // height, tile[1] // width
     source, out = source[(*batch, ...)].T.lines(height), out[(*batch, ...)].lines(width)
     staged = cl.shared(tile, out.dtype).lines(width)
 
@@ -72,3 +79,24 @@ def transpose_tiles(
         line = staged[row, staggered(row // height, j)]
         if (top * tile[0] + row < rows) & (left * across + j < out.shape[1]):
             out[top * tile[0] + row, left * across + j] = line
+
+
+@cl.kernel(checked=False)
+def transpose_in_cache(
+    source: cl.Tensor, out: cl.Tensor, tile: cl.Const[tuple[int, int]], height: cl.Const[int]
+) -> None:
+    """For a cube that is one vector of a CPU. It gathers only from its cache, and only lines."""
+    batch, top, left = _place(out, tile)
+    corner = (*batch, slice(top * tile[0], None), slice(left * tile[1], None))
+    source, out = source[corner][: tile[0], : tile[1]], out[corner][: tile[0], : tile[1]]
+    staged = cl.shared((tile[1], tile[0] + _PADDING), out.dtype, align=64)
+    for column in range(out.shape[1]):
+        for row in range(cl.UNIT_POS, len(out), cl.CUBE_DIM):
+            staged[column, row] = source[row, column]
+    cl.sync_plane()
+    for first in range(0, len(out), height):
+        for column in range(cl.UNIT_POS, out.shape[1], cl.CUBE_DIM):
+            line = staged.lines(height)[column, first // height]
+            for lane in cl.unroll(range(height)):
+                if first + lane < len(out):
+                    out[first + lane, column] = line[lane]

@@ -8,7 +8,7 @@ from cubelet.ops.copies import kernels
 
 _CUBE_DIM = 256
 _LOADS_AHEAD = 4
-_TILE_SIDE = 64
+_TILE_SIDE, _CPU_TILE_SIDE = 64, 128
 _WIDEST_BLOCK = 8  # a unit holds the square of this
 _BITS = {1: cl.u8, 2: cl.u16, 4: cl.u32}
 
@@ -61,17 +61,24 @@ def _whole(array: cl.Array) -> cl.Array:
 
 
 def _transpose(source: cl.Array, out: cl.Array) -> None:
-    rows, columns = out.shape[-2:]
+    target, (*batch, rows, columns) = out.device.target, out.shape
+
+    def count(tile: tuple[int, int]) -> int:
+        return math.prod(batch) * axes.pieces(rows, tile[0]) * axes.pieces(columns, tile[1])
+
+    if target.vector_bytes and 2 * min(rows, columns) >= target.plane_dim:
+        tile, height = (_CPU_TILE_SIDE,) * 2, min(16 // out.dtype.itemsize, _WIDEST_BLOCK)
+        kernels.transpose_in_cache[count(tile), target.plane_dim](source, out, tile, height)
+        return
     height, width = (
         operands.line_width(x, _WIDEST_BLOCK) for x in (operands.transposed(source), out)
     )
-    if out.device.target.vector_bytes:  # whose units' scalars are a vector already
-        width = 1
     area = _TILE_SIDE**2 * (2 if max(source.dtype.itemsize, out.dtype.itemsize) <= 2 else 1)
-    area = min(area, out.device.target.max_shared_bytes // out.dtype.itemsize)
+    if target.vector_bytes:  # whose units' scalars are a vector already
+        height, width, area = 1, 1, _CUBE_DIM * _LOADS_AHEAD
+    area = min(area, target.max_shared_bytes // out.dtype.itemsize)
     area = 1 << area.bit_length() - 1
     tile_rows = axes.covering(rows, max(_TILE_SIDE, area // axes.covering(columns, area)))
     tile = tile_rows, area // tile_rows
-    count = math.prod(out.shape[:-2]) * axes.pieces(rows, tile[0]) * axes.pieces(columns, tile[1])
     cube_dim = min(_CUBE_DIM, area // (height * width))
-    kernels.transpose_tiles[count, cube_dim](source, out, tile, (height, width))
+    kernels.transpose_tiles[count(tile), cube_dim](source, out, tile, (height, width))

@@ -48,6 +48,7 @@ def reduce(
     for chunk in range(first, min(first + part_chunks, sweep.chunks(x.shape))):
         terms, positions = sweep.read(x, seat, chunk, rule.start()[0])
         states = [rule.add(*pair, positions) for pair in zip(states, terms, strict=True)]
+        sweep.keep_pace()
     lanes = sweep.results // sweep.spread
     for number, state in enumerate(sweep.combine(states, rule.merge)):
         column = seat.columns[number // lanes] * lanes + number % lanes
@@ -85,11 +86,13 @@ def softmax_in_two_passes(
     states: list[State] = [(dtype(dtype.min), dtype(0))] * sweep.results
     for chunk in range(chunks):
         states = list(map(_weighed, states, sweep.read(x, seat, chunk, padding)[0]))
+        sweep.keep_pace()
     states = [(peak, 1 / total) for peak, total in sweep.combine(states, _merged)]
     for chunk in reversed(range(chunks)):  # the last is the likeliest to be in the cache
         rows = zip(sweep.read(x, seat, chunk, padding)[0], states, strict=True)
         weights = [[cl.exp(term - peak) * scale for term in row] for row, (peak, scale) in rows]
         sweep.write(out, seat, chunk, weights)
+        sweep.keep_pace()
 
 
 def _weighed(state: State, terms: list[Any]) -> State:

@@ -13,9 +13,9 @@ from cubelet.ops.reductions.sweeps import Sweep
 
 _CUBE_DIM = 256
 _CUBES_PER_MULTIPROCESSOR = 32
-_CUBES_OF_A_CPU = 32  # not from its threads, whose number must not change a result
+_CUBES_OF_A_CPU = 512  # not from its threads, whose number must not change a result
 _STEPS, _SCALAR_STEPS = 4, 8
-_CPU_SPREAD = 16
+_CPU_ACROSS, _CPU_SPREAD = 1024, 4
 _CACHE_LINE_BYTES = 128
 _MOST_CHUNKS_IN_A_PART = 1024  # rounding errors grow with each
 _SCRATCH_SHARE = 128  # of the input, so that two rounds of partial results stay under 1%
@@ -115,8 +115,9 @@ def _sweep(x: cl.Array, outer_rank: int, arrays: list[cl.Array], may_split: bool
     width = min(operands.line_width(y, most) for y in arrays)
     across, spread, steps = 1, 1, _STEPS if width > 1 or lines_are_columns else _SCALAR_STEPS
     if lines_are_columns and is_cpu:
-        across = axes.covering(columns, cube_dim)
-        spread = axes.covering(columns // across, _CPU_SPREAD if may_split else 2)
+        across = axes.covering(columns, _CPU_ACROSS if may_split else _CPU_ACROSS // 2)
+        cube_dim = max(cube_dim, across)
+        spread = axes.covering(columns // across, _CPU_SPREAD if may_split else 1)
     elif lines_are_columns:
         narrowest = _CACHE_LINE_BYTES // (width * x.dtype.itemsize)
         widest = max(cube_dim // axes.covering(axes.pieces(length, steps), cube_dim), narrowest)

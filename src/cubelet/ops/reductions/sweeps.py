@@ -105,6 +105,11 @@ class Sweep:
                 if (row < len(lines)) & (column < lines.shape[1]):
                     lines[row, column] = cl.line(lanes[start : start + self.width])
 
+    def keep_pace(self) -> None:
+        """A CPU would take each plane down its own columns in turn, and not stream whole rows."""
+        if cl.target().vector_bytes and self.across > cl.PLANE_DIM:
+            cl.sync_cube()
+
     def _lines(self, x: cl.Tensor, seat: Seat, chunk: Any) -> tuple[cl.Tensor, Any, Any]:
         """A chunk's matrix of (step, column), this unit's first step, and the terms before it."""
         leading, row = x.shape[self.outer_rank + 1 : -1], 0
