@@ -351,6 +351,7 @@ def test_bad_files(export):
         (text.replace('"version": 1', '"version": 2'), "format version 2"),
         (text.replace('"rank": 2', '"rank": 1'), "add.json is damaged.*checksum"),
         (text.replace('"files"', '"piles"'), "'files' is missing"),
+        (text.replace('"add.o"', "null"), "name of a file in the same folder"),
         (text.replace("add.o", "gone.o"), "cannot read .*gone.o"),
     ]:
         path.write_text(damaged)

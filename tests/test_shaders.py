@@ -59,9 +59,22 @@ def test_the_portable_target_has_planes_of_one_unit(name, tmp_path):
 
 @for_each("dtype", [np.int64, np.float64])
 def test_a_type_that_browsers_lack_is_refused_at_its_line(dtype):
-    with pytest.raises(cl.UnsupportedError, match=r"webgpu has no [uif]64") as caught:
+    with pytest.raises(
+        cl.UnsupportedError, match=f"webgpu has no {cl.dtype(dtype).name}"
+    ) as caught:
         search.compile(ARGUMENTS[0].astype(dtype), ARGUMENTS[1], target="webgpu")
     assert caught.value.filename == __file__
+
+
+def test_exporting_more_bindings_than_browsers_allow_warns(tmp_path):
+    @cl.kernel
+    def total(terms, out):
+        out[0] = sum([x[0] for x in terms])
+
+    terms = tuple(np.zeros(1, np.float32) for _ in range(8))
+    compiled = total.compile(terms, ARGUMENTS[1], target="webgpu")
+    with pytest.warns(UserWarning, match="10 storage bindings"):
+        compiled.save(tmp_path / "total")
 
 
 def test_philox_needs_no_64_bit_type():

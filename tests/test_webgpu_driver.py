@@ -219,6 +219,21 @@ class TestKernels:
             step[1, 5](x, 1)
         np.testing.assert_array_equal(x.numpy(), expected)
 
+    def test_distant_views_of_a_buffer_past_the_binding_limit(self, webgpu, monkeypatch):
+        monkeypatch.setattr(webgpu, "most_binding_bytes", 1_500_000)
+        x, expected = cl.zeros(OWN_BUFFER, cl.i32, webgpu), np.zeros(OWN_BUFFER, np.int32)
+        step[1, 9](x[:9], 4)
+        add[1, 7](x[:7], x[2:9], x[-7:])
+        expected[:9], expected[-7:] = 4, 8
+        np.testing.assert_array_equal(x.numpy(), expected)
+
+    def test_arrays_too_many_and_too_large_to_gather(self, webgpu, monkeypatch):
+        arrays = [cl.zeros(OWN_BUFFER, cl.i32, webgpu) for _ in range(3)]
+        monkeypatch.setattr(webgpu, "most_bindings", 2)
+        monkeypatch.setattr(webgpu, "most_binding_bytes", 3_000_000)
+        with pytest.raises(cl.UnsupportedError, match="max-storage-buffers-per-shader-stage"):
+            add[1, 7](*arrays)
+
     def test_cube_count_in_a_buffer_that_the_kernel_writes(self, webgpu):
         x = cl.asarray(np.array([3, 0, 0, 0], np.int32), device=webgpu)
         step[x[:1], 1](x, 1)

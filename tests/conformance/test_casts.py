@@ -109,6 +109,19 @@ def test_every_16_bit_float_widens_exactly(dtype):
     assert_computes(widen, [x], [x.astype(np.float32)] * 2, np.float32)
 
 
+def test_casts_between_f32_and_f64_keep_subnormals():
+    @cl.kernel
+    def convert(x: cl.Tensor, out: cl.Tensor):
+        out[cl.ABSOLUTE_POS] = x[cl.ABSOLUTE_POS]
+
+    steps = np.array([0, 0.5, 0.51, 1, 1.5, 2.5, 2**23 - 0.5, 2**23 - 1, 2**23 + 1.5])
+    wide = np.concatenate([steps, -steps]) * 2.0**-149
+    for x, dtype in (wide, np.float32), (wide.astype(np.float32), np.float64):
+        out = poisoned(len(x), dtype)
+        convert.over(len(x))(x, out)
+        assert_same(out, x.astype(dtype))
+
+
 def test_a_round_trip_through_a_narrower_type_is_not_dropped():
     def round_trips(x):
         return cl.f32(cl.f16(x)), cl.f32(cl.bf16(x)), cl.f32(cl.i32(x)), cl.i32(cl.i8(cl.i32(x)))

@@ -1,6 +1,7 @@
 """Chooses the kernel, the tile and the lines for a copy."""
 
 import math
+from typing import Any
 
 import cubelet as cl
 from cubelet.ops import axes, operands
@@ -63,7 +64,7 @@ def _whole(array: cl.Array) -> cl.Array:
 def _transpose(source: cl.Array, out: cl.Array) -> None:
     target, (*batch, rows, columns) = out.device.target, out.shape
 
-    def count(tile: tuple[int, int]) -> int:
+    def count(tile: tuple[int, int]) -> Any:
         return math.prod(batch) * axes.pieces(rows, tile[0]) * axes.pieces(columns, tile[1])
 
     if target.vector_bytes and 2 * min(rows, columns) >= target.plane_dim:
