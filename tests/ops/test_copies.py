@@ -128,3 +128,8 @@ X = numbers(2, 3)
 def test_a_bad_argument_is_named(named, call):
     with pytest.raises(cl.ArgumentError, match=f"argument `{named}`"):
         call()
+
+
+def test_padding_past_any_memory():
+    with pytest.raises(cl.OutOfMemoryError, match="address space"):
+        ops.contiguous(np.ones((4, 4)), pad_rows=2**62)

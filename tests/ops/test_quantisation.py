@@ -77,6 +77,8 @@ def check(x, dtype, block, scale_dtype="f32", result=np.float32):
             is_wrong = values != expected
         assert is_wrong.mean() <= (0 if is_exact else 1e-3)
         products = values.astype(float) * steps
+        if result is np.float32:
+            products = products.clip(cl.f32.min, cl.f32.max)
         products = products if result is np.float64 else products.astype(np.float32).astype(result)
     guarded = np.full((*x.shape[:-1], x.shape[-1] + 32), 7, result)
     actual = dequantise(q, out=guarded[..., 16:-16])
@@ -186,6 +188,31 @@ def test_kinds_of_array_and_warm_calls():
             assert source() is None
 
 
+@pytest.mark.parametrize(
+    ("source", "dtype", "scale_dtype"),
+    [("f32", "i8", "f32"), ("f16", "i8", "f16"), ("f16", "e5m2", "bf16"), ("bf16", "i4", "bf16")],
+)
+def test_the_ends_of_a_range_come_back_finite(device, source, dtype, scale_dtype):
+    source = cl.dtype(source)
+    x = np.array([source.min, source.max], source.numpy)
+    assert (dequantise(quantise(x, dtype, scale_dtype=scale_dtype), source) == x).all()
+
+
+def test_what_a_type_cannot_hold_is_still_infinite(fast_device):
+    assert dequantise(quantise(np.float32([7e4]), cl.i8), cl.f16)[0] == np.inf
+    assert dequantise(Quantised(np.array([np.inf], ml_dtypes.float8_e5m2), ONE))[0] == np.inf
+
+
+@pytest.mark.parametrize("dtype", ["i8", "i4"])
+def test_into_strided_arrays(fast_device, dtype):
+    x = np.random.default_rng(0).standard_normal((6, 64), np.float32)
+    expected = quantise(x, dtype, block=32)
+    values = cl.zeros((6, 131), expected.values.dtype)[::-1, 1::2][:, : expected.values.shape[1]]
+    out = Quantised(values, cl.zeros((2, 6)).T, 32)
+    assert quantise(x, dtype, block=32, out=out) is out
+    assert (dequantise(out).numpy() == dequantise(expected)).all()
+
+
 def test_built_from_arrays():
     values = np.arange(24, dtype=np.int8).reshape(6, 4).T
     scales = np.array([1, 2, 3, 4], np.float16)[::-1]
@@ -216,6 +243,9 @@ X, BYTES, ONE = np.ones((4, 8), np.float32), np.ones((4, 8), np.int8), np.ones(1
         ("values", lambda: Quantised(X, ONE)),
         ("scales", lambda: Quantised(BYTES, ONE, "row")),
         ("scales", lambda: Quantised(BYTES, ONE.astype(float))),
+        ("scales", lambda: Quantised(BYTES[:, :4], X[:1, :4], "row")),
+        ("out", lambda: quantise(X, cl.i8, out=X)),
+        ("out", lambda: quantise(X, cl.i8, block="row", out=quantise(X, cl.i8))),
         ("shape", lambda: Quantised(BYTES, ONE, shape=(4, 7))),
         ("q", lambda: dequantise(X)),
         ("dtype", lambda: dequantise(Quantised(BYTES, ONE), cl.i32)),

@@ -351,3 +351,8 @@ def test_a_bad_argument_is_named(op, options, name):
 def test_out_must_be_on_the_named_device():
     with pytest.raises(cl.ArgumentError, match="`device`"):
         random.uniform(4, seed=0, out=cl.empty(4, device="sim"), device="cpu")
+
+
+def test_out_stands_for_the_shape():
+    out = random.uniform(seed=1, out=np.empty((3, 5), np.float16))
+    assert (out == random.uniform((3, 5), seed=1, dtype=cl.f16).numpy()).all()

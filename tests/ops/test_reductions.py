@@ -176,6 +176,7 @@ X = small(2, 3)
         ("axis", lambda: ops.max(X, 1.0)),
         ("axis", lambda: ops.softmax(X, None)),
         ("keepdims", lambda: ops.sum(X, 0, "yes")),
+        ("keepdims", lambda: ops.sum(X, 0, cl.zeros(2))),
         ("x", lambda: ops.max(X * 1j)),
         ("x", lambda: ops.softmax(X.astype(int))),
         ("x", lambda: ops.sum(cl.zeros(4, cl.i4x2))),

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cubelet.errors import ArgumentError
+from cubelet.errors import ArgumentError, OutOfMemoryError
 from cubelet.ir import ScalarType, semantics
 from cubelet.jit import devices, owners, recording
 from cubelet.jit.array import Array, borrow, upload
@@ -57,6 +57,8 @@ def empty(
     extents, element = _extents(shape), dtypes.dtype(dtype).element
     if like is not None and device is not None:
         raise ArgumentError("give `device` or `like`, not both")
+    if math.prod(extents) * element.bytes >= 2**63:
+        raise OutOfMemoryError(f"no address space holds {element.name} of shape {extents}")
     owner = None if like is None else view(like)._owner
     if isinstance(owner, owners.ForeignMemory):
         make = owner.maker(extents, element)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from types import NoneType
 from typing import Any
+
+import numpy as np
 
 import cubelet as cl
 
@@ -47,7 +50,7 @@ def count(name: str, value: Any) -> int:
 
 
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
-    if not isinstance(value, Hashable) or value not in choices:
+    if not isinstance(value, (str, Integral, np.bool_, NoneType)) or value not in choices:
         expected = " or ".join(map(repr, choices))
         raise cl.ArgumentError(f"argument `{name}` is {value!r}; expected {expected}")
 

@@ -19,7 +19,12 @@ _PACKED: dict[cl.DType, cl.DType] = {cl.i4: cl.i4x2, cl.e2m1: cl.e2m1x2}
 
 
 def quantise(
-    x: Any, dtype: Any, *, block: Block = "tensor", scale_dtype: Any = cl.f32
+    x: Any,
+    dtype: Any,
+    *,
+    block: Block = "tensor",
+    scale_dtype: Any = cl.f32,
+    out: Quantised | None = None,
 ) -> Quantised:
     """`x` as values of `dtype`, with a symmetric scale for each block.
 
@@ -33,19 +38,40 @@ def quantise(
     require_type("dtype", dtype, (*VALUE_TYPES, *_PACKED))
     require_type("scale_dtype", scale_dtype, SCALE_TYPES)
     extents = block_extents(block, source.shape)
-    q = Quantised._empty(source.shape, extents, _PACKED.get(dtype, dtype), scale_dtype, like=x)
+    dtype = _PACKED.get(dtype, dtype)
+    if out is None:
+        out = Quantised._empty(source.shape, extents, dtype, scale_dtype, like=x)
+    else:
+        _require_format(out, source, (source.shape, extents, dtype, scale_dtype))
     if source.size:
-        planning.quantise(x, q.values, q.scales, extents)
-    return q
+        planning.quantise(x, out.values, out.scales, extents)
+    return out
 
 
-def dequantise(q: Quantised, dtype: Any = None, out: Any = None) -> Any:
+def _require_format(out: Any, source: cl.Array, expected: tuple[Any, ...]) -> None:
+    _require_quantised("out", out)
+    if (given := (out.shape, out.block, out.values.dtype, out.scales.dtype)) != expected:
+        raise cl.ArgumentError(
+            f"argument `out` has the shape, block and types {given}; expected {expected}"
+        )
+    operands.require_one_device({"x": source, "out": out.values})
+    for part in out.values, out.scales:
+        operands.require_result(part, part.shape)
+        if part.overlaps(source):
+            raise cl.ArgumentError("argument `out` overlaps `x`")
+
+
+def _require_quantised(name: str, q: Any) -> None:
+    if not isinstance(q, Quantised):
+        raise cl.ArgumentError(f"argument `{name}` must be a Quantised, not a {type(q).__name__}")
+
+
+def dequantise(q: Quantised, dtype: Any = None, *, out: Any = None) -> Any:
     """Each value times its scale, in `out` or else in the kind of array that was quantised.
 
     `dtype` is by default that of `out`, or f32.
     """
-    if not isinstance(q, Quantised):
-        raise cl.ArgumentError(f"argument `q` must be a Quantised, not a {type(q).__name__}")
+    _require_quantised("q", q)
     if dtype is not None:
         require_type("dtype", dtype := operands.dtype("dtype", dtype), _FLOATS)
     if out is None:

@@ -1,5 +1,6 @@
 """The format: its types, its shapes, and the object that holds an array in it."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -39,7 +40,8 @@ class Quantised:
         shape = _logical_shape(shape, stored)
         block = block_extents(block, shape)
         grid = scales_shape(shape, block)
-        if [n for n in factors.shape if n != 1] != [n for n in grid if n != 1]:
+        is_squeezed = factors.shape == tuple(n for n in grid if n != 1)
+        if factors.shape != grid and not is_squeezed and not factors.size == math.prod(grid) == 1:
             raise cl.ArgumentError(
                 f"argument `scales` has shape {factors.shape}; "
                 f"expected {grid}, for blocks of {block} in {shape}"

@@ -66,7 +66,14 @@ def multiply(values: Any, scale: Any, dtype: cl.DType, result_dtype: cl.DType) -
     wide = cl.f64 if result_dtype is cl.f64 else cl.f32
     if places := _places(dtype, scale.dtype):
         values = values * 2.0**-places
-    return wide(values) * wide(scale)
+    products = wide(values) * wide(scale)
+    if wide is cl.f64 or scale.dtype is cl.ue8m0:
+        return products
+    # A scale that was rounded up must not take the greatest finite input to infinity.
+    is_near = abs(wide(scale)) <= result_dtype.max / dtype.part.max * (1 + cl.bf16.eps)
+    bound = cl.select(is_near, wide(result_dtype.max), math.inf)
+    clamped = cl.maximum(cl.minimum(products, bound), -bound)
+    return cl.select(cl.isinf(values), products, clamped) if dtype is cl.e5m2 else clamped
 
 
 def _places(dtype: cl.DType, scale_dtype: cl.DType) -> int:

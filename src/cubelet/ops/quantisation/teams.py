@@ -13,7 +13,7 @@ _CUBE_DIM, _LARGEST_TEAM = 256, 512
 _USUAL_STEPS = 4  # loads in flight, and lines to share the cost of a scale
 _MOST_STEPS, _MOST_HELD = 8, 64  # lines and elements; more would crowd other cubes out
 _CACHED_ELEMENTS = 1 << 16  # what a CPU core reads twice for the price of once
-_LONE_ELEMENTS = 1 << 10  # a piece for one unit; its size, in scratch, is under 1% of it
+_LONE_ELEMENTS = 1 << 8  # a piece for one unit; its size, in scratch, is under 1% of it
 
 
 def plan(

@@ -1,7 +1,7 @@
 """The ops that fill an array.
 
 Element n, in row-major order, is the one at `offset + n` in the stream of `seed`. The result is
-`out` if that is given, and else a new `cl.Array` on `device`. `dtype` defaults to that of `out`.
+`out` if that is given, and else a new `cl.Array` on `device`. `out` implies `shape` and `dtype`.
 """
 
 import math
@@ -18,7 +18,7 @@ from cubelet.ops.random.stream import Distribution
 
 
 def uniform(
-    shape: Any,
+    shape: Any = None,
     *,
     seed: int,
     low: float = 0,
@@ -34,7 +34,7 @@ def uniform(
 
 
 def normal(
-    shape: Any,
+    shape: Any = None,
     *,
     seed: int,
     mean: float = 0,
@@ -50,7 +50,7 @@ def normal(
 
 
 def bernoulli(
-    shape: Any,
+    shape: Any = None,
     *,
     seed: int,
     p: float = 0.5,
@@ -65,7 +65,7 @@ def bernoulli(
 
 
 def integers(
-    shape: Any,
+    shape: Any = None,
     *,
     seed: int,
     low: int = 0,
@@ -89,6 +89,8 @@ def _chosen(dtype: Any, out: Any, default: cl.DType, choices: tuple[cl.DType, ..
 def _generate(
     distribution: Distribution, shape: Any, seed: Any, offset: Any, device: Any, out: Any
 ) -> Any:
+    if shape is None and out is not None:
+        shape = operands.array("out", out).shape
     shape, seed, dtype = checks.shape(shape), checks.unsigned("seed", seed), distribution.dtype
     offset = checks.integer("offset", offset, 0, max(2**64 - math.prod(shape), 0))
     if out is None:
