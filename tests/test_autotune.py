@@ -30,6 +30,9 @@ def whole(x, out):
 
 def slow(x, out):
     time.sleep(0.01)
+    if cl.view(x).device.target.is_shader:  # whose clock does not run until a batch is submitted
+        for _ in range(50):
+            whole(x, cl.empty(len(x), like=x))
     whole(x, out)
 
 

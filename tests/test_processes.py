@@ -56,6 +56,30 @@ def test_an_unknown_device_in_the_environment_is_named():
     assert "CUBELET_DEVICE: device is 'gpu'; expected one of" in result.stderr
 
 
+FRAGMENTED = """
+import ctypes, mmap
+from cubelet.backends.cpu import llvm
+
+def pages(count):
+    return [mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE, 0) for _ in range(count)]
+
+source = "define double @f(double %x) { %y = fmul double %x, 2.5 ret double %y }"
+code = llvm.object_code(source, llvm.host_architectures()[0])
+for holes in range(6):
+    above, chasm, below = pages(50_000), mmap.mmap(-1, 1 << 33, mmap.MAP_PRIVATE, 0), pages(1000)
+    del above[:holes]
+    (address,) = llvm.load(code, ["f"], {})
+    assert ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(address)(2) == 5
+    del above, chasm, below
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on how Linux places mappings")
+def test_cpu_code_loads_when_free_pages_lie_far_apart():
+    result = python("-c", FRAGMENTED)
+    assert result.returncode == 0, result.stderr
+
+
 def test_demo():
     result = python("-m", "cubelet", "demo")
     assert result.returncode == 0 and result.stdout.count("matches NumPy") == 2

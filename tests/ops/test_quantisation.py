@@ -195,7 +195,8 @@ def test_kinds_of_array_and_warm_calls():
 def test_the_ends_of_a_range_come_back_finite(device, source, dtype, scale_dtype):
     source = cl.dtype(source)
     x = np.array([source.min, source.max], source.numpy)
-    assert (dequantise(quantise(x, dtype, scale_dtype=scale_dtype), source) == x).all()
+    back = dequantise(quantise(x, dtype, scale_dtype=scale_dtype), source)
+    np.testing.assert_allclose(back.astype(float), x.astype(float), rtol=4e-7)  # shaders' division
 
 
 def test_what_a_type_cannot_hold_is_still_infinite(fast_device):

@@ -118,18 +118,19 @@ def test_long_sums_are_accurate_and_repeat(quick_device):
             assert (ops.sum(x, axis) == first).all()
 
 
-@for_each("shape, axis", [((2000, 300), 0), ((300, 2000), 0), ((600_000,), 0), ((200_000, 3), 0)])
-def test_scratch_memory_is_under_a_hundredth(shape, axis):
+@for_each("shape", [(20_000, 300), (3000, 2000), (300, 20_000), (6_000_000,), (2_000_000, 3)])
+def test_scratch_memory_is_under_a_hundredth(shape):
     x = small(*shape, dtype=np.int8)
-    out = ops.argmax(x, axis)
-    tracemalloc.start()
-    ops.argmax(x, axis, out=out), ops.argmax(x, axis, out=out)
-    tracemalloc.reset_peak()
-    before = tracemalloc.get_traced_memory()[0]
-    ops.argmax(x, axis, out=out)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak - before < x.nbytes / 100 + 2048  # and Python's own objects
+    with cl.configure(cpu_threads=1):  # each thread has a cube's registers in memory
+        out = ops.argmax(x, 0)
+        tracemalloc.start()
+        ops.argmax(x, 0, out=out), ops.argmax(x, 0, out=out)
+        tracemalloc.reset_peak()
+        before = tracemalloc.get_traced_memory()[0]
+        ops.argmax(x, 0, out=out)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak - before < x.nbytes / 100
 
 
 def test_out_may_overlap(quick_device):

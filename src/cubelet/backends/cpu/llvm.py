@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -90,7 +91,10 @@ def _optimise(module: Any, target: Any) -> None:
 
 @functools.cache
 def _jit() -> Any:
-    return binding.create_lljit_compiler(_target_machine(machine(host_architectures()[0])))
+    # The older linker maps code and constants apart, and aborts if they land over 2 GiB apart.
+    # Windows has only that one.
+    host = _target_machine(machine(host_architectures()[0]))
+    return binding.create_lljit_compiler(host, use_jit_link=sys.platform != "win32")
 
 
 def load(code: bytes, exports: list[str], imports: dict[str, int]) -> list[int]:
