@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from types import NoneType
@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 import cubelet as cl
+
+FLOATS = cl.f16, cl.bf16, cl.f32, cl.f64
 
 
 def array(name: str, value: Any) -> cl.Array:
@@ -36,15 +38,23 @@ def require_one_device(arrays: dict[str, cl.Array]) -> None:
             )
 
 
-def dtype(name: str, value: Any) -> cl.DType:
+def dtype(name: str, value: Any, choices: Collection[cl.DType] | None = None) -> cl.DType:
     try:
-        return cl.dtype(value)
+        chosen = cl.dtype(value)
     except cl.ArgumentError as error:
         raise cl.ArgumentError(f"argument `{name}`: {error}") from None
+    if choices is not None and chosen not in choices:
+        expected = ", ".join(choice.name for choice in choices)
+        raise cl.ArgumentError(f"argument `{name}` is {chosen.name}; expected one of {expected}")
+    return chosen
+
+
+def is_integer(value: Any, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
 
 def count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
+    if not is_integer(value, 1):
         raise cl.ArgumentError(f"argument `{name}` is {value!r}; expected a positive integer")
     return int(value)
 

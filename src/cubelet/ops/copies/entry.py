@@ -103,9 +103,9 @@ def _in_groups(images: cl.Array, layout: str) -> cl.Array:
     last = images.ndim - 1
     if layout == "interleaved":
         return images.transpose(0, 1, last, *range(2, last))
-    return (images if layout == "channels_first" else images.transpose(0, last, *range(1, last)))[
-        :, None
-    ]
+    if layout == "channels_last":
+        images = images.transpose(0, last, *range(1, last))
+    return images[:, None]
 
 
 def _copy_channels(source: cl.Array, out: cl.Array, channels: int) -> None:

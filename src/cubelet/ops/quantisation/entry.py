@@ -11,10 +11,8 @@ from cubelet.ops.quantisation.quantised import (
     Block,
     Quantised,
     block_extents,
-    require_type,
 )
 
-_FLOATS = (cl.f16, cl.bf16, cl.f32, cl.f64)
 _PACKED: dict[cl.DType, cl.DType] = {cl.i4: cl.i4x2, cl.e2m1: cl.e2m1x2}
 
 
@@ -33,10 +31,9 @@ def quantise(
     A block that holds a NaN or an infinity, or whose scale overflows, gets a NaN scale.
     """
     source = operands.array("x", x)
-    require_type("x", source.dtype, _FLOATS)
-    dtype, scale_dtype = operands.dtype("dtype", dtype), operands.dtype("scale_dtype", scale_dtype)
-    require_type("dtype", dtype, (*VALUE_TYPES, *_PACKED))
-    require_type("scale_dtype", scale_dtype, SCALE_TYPES)
+    operands.dtype("x", source.dtype, operands.FLOATS)
+    dtype = operands.dtype("dtype", dtype, (*VALUE_TYPES, *_PACKED))
+    scale_dtype = operands.dtype("scale_dtype", scale_dtype, SCALE_TYPES)
     extents = block_extents(block, source.shape)
     dtype = _PACKED.get(dtype, dtype)
     if out is None:
@@ -73,7 +70,7 @@ def dequantise(q: Quantised, dtype: Any = None, *, out: Any = None) -> Any:
     """
     _require_quantised("q", q)
     if dtype is not None:
-        require_type("dtype", dtype := operands.dtype("dtype", dtype), _FLOATS)
+        dtype = operands.dtype("dtype", dtype, operands.FLOATS)
     if out is None:
         out = cl.empty(q.shape, cl.f32 if dtype is None else dtype, like=q._like)
     else:
@@ -84,7 +81,7 @@ def dequantise(q: Quantised, dtype: Any = None, *, out: Any = None) -> Any:
 
 
 def _require_out(out: cl.Array, q: Quantised, dtype: cl.DType | None) -> None:
-    require_type("out", out.dtype, _FLOATS)
+    operands.dtype("out", out.dtype, operands.FLOATS)
     if dtype is not None and out.dtype is not dtype:
         raise cl.ArgumentError(f"argument `out` is {out.dtype.name}, but `dtype` is {dtype.name}")
     operands.require_one_device({"q": q.values, "out": out})

@@ -1,9 +1,7 @@
 """The format: its types, its shapes, and the object that holds an array in it."""
 
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any, TypeAlias
 
 import cubelet as cl
@@ -35,8 +33,8 @@ class Quantised:
     ) -> None:
         stored, factors = operands.array("values", values), operands.array("scales", scales)
         operands.require_one_device({"values": stored, "scales": factors})
-        require_type("values", stored.dtype, VALUE_TYPES)
-        require_type("scales", factors.dtype, SCALE_TYPES)
+        operands.dtype("values", stored.dtype, VALUE_TYPES)
+        operands.dtype("scales", factors.dtype, SCALE_TYPES)
         shape = _logical_shape(shape, stored)
         block = block_extents(block, shape)
         grid = scales_shape(shape, block)
@@ -64,19 +62,15 @@ class Quantised:
         vars(self).update(zip(self.__dataclass_fields__, fields, strict=True))
 
 
-def require_type(name: str, dtype: cl.DType, choices: Collection[cl.DType]) -> None:
-    if dtype not in choices:
-        expected = ", ".join(choice.name for choice in choices)
-        raise cl.ArgumentError(f"argument `{name}` is {dtype.name}; expected one of {expected}")
-
-
 def block_extents(block: Any, shape: Shape) -> Shape:
     given = block
     if isinstance(block, str) and block in ("tensor", "row"):
         block = (None,) * (len(shape) if block == "tensor" else 1)
-    elif _is_count(block, 1):
+    elif operands.is_integer(block, 1):
         block = (block,)
-    if not isinstance(block, (tuple, list)) or not all(n is None or _is_count(n, 1) for n in block):
+    if not isinstance(block, (tuple, list)) or not all(
+        n is None or operands.is_integer(n, 1) for n in block
+    ):
         raise cl.ArgumentError(
             f"argument `block` is {given!r}; expected 'tensor', 'row', a positive integer, "
             "or a tuple of positive integers and None"
@@ -98,11 +92,7 @@ def scales_shape(shape: Shape, block: Shape) -> Shape:
 def _logical_shape(shape: Any, values: cl.Array) -> Shape:
     if shape is None:
         return *values.shape[:-1], *(n * values.dtype.lanes for n in values.shape[-1:])
-    is_shape = isinstance(shape, (tuple, list)) and all(_is_count(n, 0) for n in shape)
+    is_shape = isinstance(shape, (tuple, list)) and all(operands.is_integer(n, 0) for n in shape)
     if not is_shape or values_shape(shape, values.dtype) != values.shape:
         raise cl.ArgumentError(f"argument `shape` is {shape!r}, but `values` is {values!r}")
     return tuple(map(int, shape))
-
-
-def _is_count(value: Any, least: int) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least

@@ -1,6 +1,7 @@
 """The heuristics: how wide a line is, how many units take a block, and when it is cut."""
 
 import math
+from dataclasses import replace
 
 import cubelet as cl
 from cubelet.ops.axes import covering, in_memory_order, pieces
@@ -39,7 +40,7 @@ def plan(
         stored_bytes = width * x.dtype.itemsize if is_written else width // lanes
         team = _holding_team(target, rows, lines, width, _SECTOR_BYTES // stored_bytes)
         if not may_cut:
-            team = Team(team.down, team.across, width, None, team.cube_dim)
+            team = replace(team, steps=None)
         limit = 0
 
     if team.steps:

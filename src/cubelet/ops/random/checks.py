@@ -2,7 +2,6 @@
 
 import numbers
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,20 +9,12 @@ import numpy as np
 import cubelet as cl
 from cubelet.ops import operands
 
-FLOATS = cl.f16, cl.bf16, cl.f32, cl.f64
 INTEGERS = cl.i4, cl.i8, cl.i16, cl.i32, cl.i64, cl.u4, cl.u8, cl.u16, cl.u32, cl.u64
-REALS = cl.bool_, *INTEGERS, *FLOATS
+REALS = cl.bool_, *INTEGERS, *operands.FLOATS
 
 
 def refusal(name: str, value: Any, expected: str) -> cl.ArgumentError:
     return cl.ArgumentError(f"argument `{name}` is {value!r}; expected {expected}")
-
-
-def dtype(name: str, value: Any, choices: Sequence[cl.DType]) -> cl.DType:
-    chosen = operands.dtype(name, value)
-    if chosen not in choices:
-        raise refusal(name, chosen, "one of " + ", ".join(choice.name for choice in choices))
-    return chosen
 
 
 def shape(value: Any) -> tuple[int, ...]:

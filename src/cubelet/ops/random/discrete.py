@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops import operands
 from cubelet.ops.random import checks
 from cubelet.ops.random.stream import Distribution, Draw, scalar, word_for
 
@@ -16,7 +17,7 @@ class Bernoulli(Distribution):
     dtype: cl.DType
 
     def __init__(self, p: Any = 0.5, dtype: Any = cl.bool_) -> None:
-        self.dtype = checks.dtype("dtype", dtype, checks.REALS)
+        self.dtype = operands.dtype("dtype", dtype, checks.REALS)
         self.p = scalar(cl.f32, checks.real("p", p, 0, 1))
 
     def _sample(self, draw: Draw) -> Any:
@@ -33,7 +34,7 @@ class Integers(Distribution):
     dtype: cl.DType
 
     def __init__(self, low: Any, high: Any, dtype: Any = cl.i32) -> None:
-        self.dtype = kind = checks.dtype("dtype", dtype, checks.INTEGERS)
+        self.dtype = kind = operands.dtype("dtype", dtype, checks.INTEGERS)
         low = checks.integer("low", low, kind.min, kind.max)
         high = checks.integer("high", high, kind.min + 1, kind.max + 1)
         if isinstance(low, int) and isinstance(high, int) and high <= low:

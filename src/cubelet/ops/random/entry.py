@@ -29,7 +29,7 @@ def uniform(
     out: Any = None,
 ) -> Any:
     """Floats in [low, high), by default f32. Every device gives the same bits."""
-    distribution = Uniform(low, high, _chosen(dtype, out, cl.f32, checks.FLOATS))
+    distribution = Uniform(low, high, _chosen(dtype, out, cl.f32, operands.FLOATS))
     return _generate(distribution, shape, seed, offset, device, out)
 
 
@@ -45,7 +45,7 @@ def normal(
     out: Any = None,
 ) -> Any:
     """Normally distributed floats, by default f32. All are finite."""
-    distribution = Normal(mean, std, _chosen(dtype, out, cl.f32, checks.FLOATS))
+    distribution = Normal(mean, std, _chosen(dtype, out, cl.f32, operands.FLOATS))
     return _generate(distribution, shape, seed, offset, device, out)
 
 
@@ -82,7 +82,7 @@ def integers(
 
 def _chosen(dtype: Any, out: Any, default: cl.DType, choices: tuple[cl.DType, ...]) -> Any:
     if dtype is None and out is not None:
-        return checks.dtype("out", operands.array("out", out).dtype, choices)
+        return operands.dtype("out", operands.array("out", out).dtype, choices)
     return default if dtype is None else dtype
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops import operands
 from cubelet.ops.random import checks
 from cubelet.ops.random.stream import BLOCK, Distribution, Draw, real_for, scalar, word_for
 
@@ -34,7 +35,7 @@ class Normal(Distribution):
     dtype: cl.DType
 
     def __init__(self, mean: Any = 0, std: Any = 1, dtype: Any = cl.f32) -> None:
-        self.dtype = kind = checks.dtype("dtype", dtype, checks.FLOATS)
+        self.dtype = kind = operands.dtype("dtype", dtype, operands.FLOATS)
         self.mean = scalar(real_for(kind), checks.real("mean", mean, kind.min, kind.max))
         self.std = scalar(real_for(kind), checks.real("std", std, 0, kind.max))
 

@@ -12,6 +12,7 @@ from fractions import Fraction
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops import operands
 from cubelet.ops.random import checks
 from cubelet.ops.random.stream import Distribution, Draw, real_for, scalar, word_for
 
@@ -28,7 +29,7 @@ class Uniform(Distribution):
     dtype: cl.DType
 
     def __init__(self, low: Any = 0, high: Any = 1, dtype: Any = cl.f32) -> None:
-        self.dtype = checks.dtype("dtype", dtype, checks.FLOATS)
+        self.dtype = operands.dtype("dtype", dtype, operands.FLOATS)
         bounds = _bound("low", low, self.dtype), _bound("high", high, self.dtype)
         self.first, self.count, self.step, self.exponent = _grid(*bounds, self.dtype)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from numbers import Integral
 from typing import Any, TypeAlias
 
 import cubelet as cl
@@ -111,7 +110,7 @@ def _axes(given: Axes, rank: int) -> list[int]:
 
 
 def _axis(given: Any, rank: int) -> int:
-    if isinstance(given, bool) or not isinstance(given, Integral) or not -rank <= int(given) < rank:
+    if not operands.is_integer(given, -rank) or given >= rank:
         expected = f"an integer from {-rank} to {rank - 1}" if rank else "none, as `x` has no axes"
         raise cl.ArgumentError(f"argument `axis` is {given!r}; expected {expected}")
     return int(given) % rank

@@ -51,8 +51,10 @@ def hide_floats(kernel: ir.Kernel, has_exact_mode: bool) -> None:
         )
 
     def is_at_risk(op: ir.Op, operand: ir.Value) -> bool:
-        if op in seen or not operand.type.is_float:
-            return op.opcode is opcodes.HALF_VALUE and op not in seen
+        if op in seen:
+            return False
+        if not operand.type.is_float:
+            return op.opcode is opcodes.HALF_VALUE
         if operand.op and {op.opcode, operand.op.opcode} <= _CONVERSIONS:
             return True
         if op.opcode is opcodes.DIV and isinstance(operand, ir.Constant) and not operand.number:
