@@ -6,10 +6,10 @@ from functools import partial
 from timeit import timeit
 from typing import Any
 
-import numpy as np
 from rich.table import Table
 
 import cubelet as cl
+from cubelet import testing
 from cubelet.jit.tuning.benchmark import Benchmark
 
 _HOST_ROUNDS, _CALLS_IN_A_ROUND = 63, 200
@@ -45,12 +45,13 @@ def compare_on_host(ours: Callable[[], Any], peer: Callable[[], Any]) -> Benchma
     return Benchmark(own, theirs, statistics.median(b / a for a, b in rounds))
 
 
-def require_close(what: str, actual: Any, expected: Any, tolerance: float) -> None:
-    """Element by element, to `tolerance` of the element's own size plus a typical one's."""
-    allowed = tolerance * (np.abs(expected) + np.abs(expected).mean())
-    wrong = np.count_nonzero(~(np.abs(actual - expected) <= allowed))
-    if wrong:
-        raise cl.Error(f"{what}: {wrong:,} of {expected.size:,} elements are wrong")
+def require_close(
+    what: str, actual: Any, expected: Any, rtol: float, atol: float | None = None
+) -> None:
+    try:
+        testing.assert_close(actual, expected, rtol=rtol, atol=atol)
+    except AssertionError as error:
+        raise cl.Error(f"{what}: {error}") from None
 
 
 def duration(seconds: float) -> str:
