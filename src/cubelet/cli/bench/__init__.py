@@ -2,10 +2,13 @@
 
 import typer
 
-from cubelet.cli.bench import gemm, kernels, launch, memory, quantise, random
+from cubelet.cli.bench import kernels, launch, memory, quantise, random
+from cubelet.cli.bench.gemm.chain import chain
+from cubelet.cli.bench.gemm.command import gemm
 
 app = typer.Typer(help="Time Cubelet beside its peers.", no_args_is_help=True)
-app.command()(gemm.gemm)
+app.command()(gemm)
+app.command()(chain)
 app.command()(kernels.kernels)
 app.command()(launch.launch)
 app.command()(memory.copy)

@@ -1,0 +1,1 @@
+"""`cubelet bench gemm` and `chain`: a profiler for matrix products."""

@@ -1,0 +1,100 @@
+"""Checks and times one case, with each algorithm that it asks for."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import cubelet as cl
+from cubelet import ops
+from cubelet.cli.bench import timing
+from cubelet.cli.bench.gemm.cases import ALL, DEFAULT, VARIANTS, Case
+from cubelet.cli.bench.gemm.peers import Peer
+from cubelet.cli.bench.report import Row
+
+_CHECKED_ROWS = 64
+_REFUSALS = cl.ArgumentError, cl.UnsupportedError
+
+
+def checked_rows(count: int) -> tuple[Any, ...]:
+    """An index for a sample of the rows, the last among them."""
+    step = count // _CHECKED_ROWS | 1  # odd, so that it meets every row of a tile
+    return ..., slice((count - 1) % step, None, step), slice(None)
+
+
+def _gelu(x: Any, erf: Callable[[Any], Any] = cl.erf) -> Any:
+    return 0.5 * x * (1 + erf(x * 2**-0.5))
+
+
+def measure(case: Case, peer: Peer) -> Iterator[Row]:
+    problem = _Problem(case, peer)
+
+    def row(algorithm: object, outcome: Any) -> Row:
+        return Row(case.labels | {"algorithm": str(algorithm)}, case.size.multiply_adds, outcome)
+
+    try:
+        choices = _choices(case.algorithm, problem.offers())
+    except _REFUSALS as error:
+        choices = [(case.algorithm, error.message)]
+    for algorithm, obstacle in choices:
+        yield row(algorithm, obstacle or problem.timed(algorithm))
+
+
+def _choices(wanted: str | ops.Algorithm, offers: list[Any]) -> list[tuple[Any, str | None]]:
+    """Algorithms, each with the reason that it cannot run, if there is one."""
+    if isinstance(wanted, ops.Algorithm):
+        return [(wanted, None)]
+    if wanted == VARIANTS and not offers[0].obstacle:
+        return [(x, None) for offer in offers if not offer.obstacle for x in offer.variants]
+    if wanted == DEFAULT:
+        offers = offers[:1]
+    elif wanted not in (ALL, VARIANTS):
+        offers = [offer for offer in offers if offer.name == wanted]
+    return [(x.name if x.obstacle else x.variants[0], x.obstacle) for x in offers]
+
+
+class _Problem:
+    def __init__(self, case: Case, peer: Peer) -> None:
+        (m, n, k, batch), dtype = case.size, case.numbers.dtype
+        self._case, self._peer, self._rows = case, peer, checked_rows(m)
+        self._poisoned = partial(peer.poisoned, (*batch, m, n), dtype)
+        a = peer.matrices((*batch, m, k), dtype, case.layout[0])
+        b = peer.matrices((*batch, k, n), dtype, case.layout[1], scale=k**-0.5)
+        self._options: dict[str, Any] = {"split_k": case.split_k, "split_k_mode": case.split_k_mode}
+        sums = peer.cast(a[self._rows], cl.f64) @ peer.cast(b, cl.f64)
+        if case.epilogue == "none":
+            self._expected = cl.view(sums).numpy()
+            self._theirs = partial(peer.functions.matmul, a, b, out=self._poisoned())
+        else:
+            bias = peer.matrices((n,), dtype)
+            sums += peer.cast(bias, cl.f64)
+            self._expected = _gelu(cl.view(sums).numpy(), np.vectorize(math.erf))
+            self._theirs = partial(peer.bias_gelu, a, b, bias, self._poisoned())
+            self._options |= {"bias": peer.for_cubelet(bias), "epilogue": _gelu}
+        self._operands = peer.for_cubelet(a), peer.for_cubelet(b)
+
+    def offers(self) -> list[Any]:
+        return ops.matmul_algorithms(*self._operands, **self._options)
+
+    def timed(self, algorithm: ops.Algorithm) -> Any:
+        """The times, or the reason that the algorithm refused. A wrong result is an error."""
+        case, peer = self._case, self._peer
+        out = peer.for_cubelet(self._poisoned())
+        ours = partial(ops.matmul, *self._operands, out=out, **self._options)
+        if isinstance(case.algorithm, ops.Algorithm):
+            ours = partial(ours, algorithm=algorithm)
+        elif case.algorithm != DEFAULT:  # an offered variant has its own split, perhaps evened out
+            ours = partial(ours, algorithm=algorithm, split_k=None)
+        try:
+            ours()
+        except _REFUSALS as error:
+            return error.message
+        work = f"{case}, by {algorithm}"
+        actual, tolerance = cl.view(out)[self._rows], case.numbers.tolerance
+        timing.require_close(work, actual, self._expected, tolerance, atol=tolerance)
+        devices = {"device": peer.device, "peer_device": peer.own_device}
+        return timing.compare_checked(ours, self._theirs, **devices)

@@ -1,0 +1,97 @@
+"""The libraries that make the operands, work out the answers, and are timed beside Cubelet."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+import cubelet as cl
+from cubelet.cli.bench import timing
+
+_SEED = 0
+
+
+class Peer:
+    """NumPy, unless a subclass says otherwise."""
+
+    name, default_dtype = "NumPy", "f32"
+    functions: Any = np
+
+    def __init__(self, device: cl.Device) -> None:
+        self.device = self.own_device = device
+        self._generator: Any = np.random.default_rng(_SEED)
+
+    def matrices(
+        self, shape: tuple[int, ...], dtype: cl.DType, order: str = "n", scale: float = 1
+    ) -> Any:
+        """Normal values, stored row by row if `order` is n, and column by column if it is t."""
+        if order == "t":
+            return self.matrices((*shape[:-2], shape[-1], shape[-2]), dtype, scale=scale).mT
+        return self.cast(self._normal(shape) * scale, dtype)
+
+    def poisoned(self, shape: tuple[int, ...], dtype: cl.DType) -> Any:
+        return np.full(shape, np.nan, dtype.numpy)
+
+    def for_cubelet(self, x: Any) -> Any:
+        return x
+
+    def cast(self, x: Any, dtype: cl.DType) -> Any:
+        return x.astype(dtype.numpy)
+
+    def relu_in_place(self, x: Any) -> None:
+        np.maximum(x, 0, out=x)
+
+    def bias_gelu(self, a: Any, b: Any, bias: Any, out: Any) -> Any:
+        """With GELU's tanh form, since NumPy has no erf."""
+        x = np.add(np.matmul(a, b, out=out), bias, out=out)
+        return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+    def _normal(self, shape: tuple[int, ...]) -> Any:
+        return self._generator.standard_normal(shape)
+
+
+class _Torch(Peer):
+    name, default_dtype = "cuBLAS", "bf16"
+
+    def __init__(self, device: cl.Device) -> None:
+        self.functions, self.device = timing.cuda_torch(), device
+        self._place = "cuda" if device.target.is_shader else device.name
+        self.own_device = cl.view(self.poisoned((1,), cl.f32)).device
+        self._generator = self.functions.Generator(self._place).manual_seed(_SEED)
+
+    def poisoned(self, shape: tuple[int, ...], dtype: cl.DType) -> Any:
+        return self.functions.full(shape, math.nan, dtype=self._dtype(dtype), device=self._place)
+
+    def for_cubelet(self, x: Any) -> Any:
+        if not self.device.target.is_shader:  # a shader cannot use PyTorch's memory
+            return x
+        if x.is_contiguous():
+            return cl.asarray(x, self.device)
+        return cl.asarray(x.mT, self.device).transpose(*range(x.ndim - 2), -1, -2)
+
+    def cast(self, x: Any, dtype: cl.DType) -> Any:
+        return x.to(self._dtype(dtype))
+
+    def relu_in_place(self, x: Any) -> None:
+        x.relu_()
+
+    def bias_gelu(self, a: Any, b: Any, bias: Any, out: Any) -> Any:
+        multiply_add = self.functions.addmm if a.ndim == 2 else self.functions.baddbmm
+        return self.functions.nn.functional.gelu(multiply_add(bias, a, b, out=out))
+
+    def _normal(self, shape: tuple[int, ...]) -> Any:
+        return self.functions.randn(shape, generator=self._generator, device=self._place)
+
+    def _dtype(self, dtype: cl.DType) -> Any:
+        return getattr(self.functions, dtype.numpy.name)
+
+
+@contextmanager
+def beside(device: cl.Device) -> Iterator[Peer]:
+    peer = Peer(device) if device.uses_host_memory else _Torch(device)
+    try:
+        yield peer
+    except getattr(peer.functions, "OutOfMemoryError", MemoryError) as error:
+        raise cl.OutOfMemoryError(str(error)) from None
