@@ -43,8 +43,8 @@ __all__ = [
     "plane_inclusive_prod", "plane_inclusive_sum", "plane_max", "plane_min", "plane_prod",
     "plane_shuffle", "plane_shuffle_down", "plane_shuffle_up", "plane_shuffle_xor", "plane_sum",
     "popcount", "power", "profile", "radians", "reciprocal", "replayed", "reverse_bits", "rint",
-    "rsqrt", "select", "settings", "shared", "sign", "signbit", "sin", "sinh", "sqrt", "square",
-    "sync_cube", "sync_plane", "sync_storage", "synchronize", "tan", "tanh", "target", "tf32",
-    "trailing_zeros", "trunc", "u4", "u4x2", "u8", "u16", "u32", "u64", "ue8m0", "uniform",
-    "unpack", "unroll", "view", "zeros",
+    "rsqrt", "select", "settings", "shared", "sign", "signbit", "sin", "sinh", "span", "sqrt",
+    "square", "sync_cube", "sync_plane", "sync_storage", "synchronize", "tan", "tanh", "target",
+    "tf32", "trailing_zeros", "trunc", "u4", "u4x2", "u8", "u16", "u32", "u64", "ue8m0",
+    "uniform", "unpack", "unroll", "view", "zeros",
 ]  # fmt: skip

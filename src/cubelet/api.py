@@ -12,7 +12,9 @@ from cubelet.errors import (
 )
 from cubelet.ir import Target
 from cubelet.jit.array import Array
-from cubelet.jit.creation import asarray, empty, empty_together, pack, pinned, unpack, view, zeros
+from cubelet.jit.creation import (
+    asarray, empty, empty_together, pack, pinned, span, unpack, view, zeros,
+)  # fmt: skip
 from cubelet.jit.devices import device, devices, synchronize, target
 from cubelet.jit.exported.loading import load
 from cubelet.jit.kernel import Kernel, kernel

@@ -1,6 +1,24 @@
-"""Arrays with awkward strides."""
+"""Arrays with awkward strides, and exact products."""
+
+import itertools
 
 import numpy as np
+
+LAYOUTS = list(itertools.product("CF", repeat=2))
+
+
+def small(*shape, dtype=np.float32, order="C", low=-2):
+    """Integers so small that every type sums them exactly."""
+    values = np.random.default_rng([*shape, low + 9]).integers(low, 3, shape)
+    return values.astype(dtype, order=order)
+
+
+def wide(*arrays):
+    return [array.astype(np.float64) for array in arrays]
+
+
+def product(a, b):
+    return np.matmul(*wide(a, b))
 
 
 def scattered(rng, values):

@@ -1,6 +1,5 @@
 """`ops.matmul` against NumPy: exactly on small integers, and against float64 on random data."""
 
-import itertools
 import math
 
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 
 import cubelet as cl
 from cubelet import ops
-from cubelet.ops.matmul import algorithms
 
 from ..conformance.support import (
     FLOATS,
@@ -20,24 +18,9 @@ from ..conformance.support import (
     guarded,
     poisoned,
 )  # fmt: skip
+from .support import LAYOUTS, product, small
 
 pytestmark = pytest.mark.usefixtures("device")
-
-LAYOUTS = list(itertools.product("CF", repeat=2))
-
-
-def small(*shape, dtype=np.float32, order="C", low=-2):
-    """Integers so small that every type sums them exactly."""
-    values = np.random.default_rng([*shape, low + 9]).integers(low, 3, shape)
-    return values.astype(dtype, order=order)
-
-
-def wide(*arrays):
-    return [array.astype(np.float64) for array in arrays]
-
-
-def product(a, b):
-    return np.matmul(*wide(a, b))
 
 
 @for_each("dtype", FLOATS | INTEGERS)
@@ -179,31 +162,6 @@ def test_arrays_give_an_array(device):
 
 
 @for_each("a_order, b_order", LAYOUTS)
-@for_each("dtype", [np.float16, bfloat16])
-def test_group_mma_takes_every_layout(hopper, dtype, a_order, b_order):
-    a, b = small(264, 136, dtype=dtype, order=a_order), small(136, 328, dtype=dtype, order=b_order)
-    whole = poisoned((280, 344), dtype)
-    ops.matmul(a, b, out=whole[8:-8, 8:-8], algorithm="group_mma")
-    assert (whole == np.pad(product(a, b), 8, constant_values=POISON)).all()
-
-
-@for_each("tiling", [(64, 1), (128, 1), (128, 2), (256, 1), (256, 2)])
-@for_each("b_order", "CF")
-def test_group_mma_wraps_its_ring_in_every_tiling(hopper, monkeypatch, tiling, b_order):
-    monkeypatch.setattr(algorithms, "_tiling", lambda *_: tiling)
-    a, b = small(392, 600, dtype=np.float16), small(600, 520, dtype=np.float16, order=b_order)
-    assert (ops.matmul.__wrapped__(a, b, algorithm="group_mma") == product(a, b)).all()
-
-
-@for_each("out_dtype", [np.float32, np.int16, np.float16])
-def test_group_mma_writes_any_type_and_pitch(hopper, out_dtype):
-    a, b = small(70, 64, dtype=np.float16), small(64, 77, dtype=np.float16, order="F")
-    with guarded(70, 77, dtype=out_dtype) as out:
-        ops.matmul(a, b, out=out, algorithm="group_mma")
-        assert (out == product(a, b)).all()
-
-
-@for_each("a_order, b_order", LAYOUTS)
 @for_each("dtype", [np.float32, np.float64])
 def test_packed_panels_cross_every_edge_of_their_blocks(device, dtype, a_order, b_order):
     if device.target.backend != "cpu" or device.name.startswith("sim"):
@@ -256,6 +214,19 @@ def test_a_large_problem(device):
         ("precision", {"precision": "fast"}),
         ("algorithm", {"algorithm": "best"}),
         ("algorithm", {"algorithm": "group_mma"}),
+        ("algorithm", {"algorithm": 3}),
+        ("algorithm", {"algorithm": "register_tiles size=3"}),
+        ("algorithm", {"algorithm": "register_tiles cluster=2"}),
+        ("algorithm", {"algorithm": "register_tiles tile=96x96x8"}),
+        ("algorithm", {"algorithm": "register_tiles tile=4096x4096x64"}),
+        ("tile", {"algorithm": "register_tiles tile=64x64"}),
+        ("loader", {"algorithm": "register_tiles loader=best"}),
+        ("split_k", {"split_k": 0}),
+        ("split_k", {"split_k": 2.0}),
+        ("split_k_mode", {"split_k_mode": "atomic"}),
+        ("out", {"out": (small(2, 3),) * 2, "epilogue": lambda x: (x, x)}),
+        ("out", {"epilogue": lambda x: (x, x)}),
+        ("out", {"out_dtype": (cl.f32, cl.f32)}),
     ],
 )
 def test_a_bad_argument_is_named_and_nothing_is_written(named, changes):

@@ -36,6 +36,9 @@ class Operand:
         row, column = self.cells[number]
         return self.rows.start(lane) + row, self.columns.start(lane) + column
 
+    def transposed(self) -> Operand:
+        return Operand(self.element, self.columns, self.rows, tuple((j, i) for i, j in self.cells))
+
     @property
     def per_register(self) -> int:
         return max(32 // self.element.width, 1)

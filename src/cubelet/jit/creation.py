@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from cubelet.lang.tensors import Tensor
 from cubelet.lang.topology import ABSOLUTE_POS
 from cubelet.lang.values import describe
 from cubelet.runtime.device import Device
-from cubelet.runtime.memory import ALLOCATION_ALIGNMENT
+from cubelet.runtime.memory import ALLOCATION_ALIGNMENT, View
 
 POISON = 0xFF
 # While candidates are on trial, so that a result cannot be right by inheriting old memory.
@@ -36,6 +36,31 @@ def view(array: Any) -> Array:
             f"expected a NumPy array, a PyTorch tensor or a cl.Array, got {describe(array)}"
         )
     return borrowed
+
+
+def span(arrays: Sequence[Any]) -> Array | None:
+    """One axis over several arrays of one type and all that lies between, for `Tensor.strided`.
+
+    Only a kernel may use it, and only on the arrays' own elements. It is None unless the arrays
+    share an allocation, or lie in a processor's own address space, as on `cpu` and `cuda`.
+    """
+    views = [view(array) for array in arrays]
+    if len({(x.dtype, x.device) for x in views}) != 1:
+        raise ArgumentError("a span takes one array or more, of one type and on one device")
+    views = [x for x in views if x.size] or views[:1]
+    element, device = views[0].dtype.element, views[0].device
+    starts, ends = zip(*(x._view.span() for x in views), strict=True)
+    owner, holders = views[0]._owner, [x._owner for x in views]
+    if len({holder.root for holder in holders}) > 1:
+        is_lent = not device.uses_host_memory and not all(holder.device for holder in holders)
+        if is_lent or device.target.is_shader or device.target.is_simulated:
+            return None
+        owner = owners.SpannedMemory(holders)
+    if any((start - starts[0]) % element.bytes for start in starts):
+        return None
+    recording.forbid_replay()  # the arrays may lie otherwise next time
+    length = (max(ends) - min(starts)) // element.bytes
+    return Array(View(min(starts), element, (length,), (1,)), owner)
 
 
 def asarray(values: Any, device: str | Device | None = None) -> Array:

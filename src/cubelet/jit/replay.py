@@ -23,7 +23,7 @@ _MOST_REPLAYS_OF_A_KEY = 4
 class Replay:
     """A finished recording. It keeps none of the arrays that it was made with."""
 
-    def __init__(self, recorder: Recorder, result: int | None) -> None:
+    def __init__(self, recorder: Recorder, result: int | tuple[int, ...] | None) -> None:
         assert recorder.device is not None
         sources, inputs = recorder.sources, recorder.inputs
         given = sources[: len(sources) - len(recorder.allocations)]
@@ -91,7 +91,9 @@ class Replay:
                 span.launch(device, program, cube_count, values, stream)
         if self.follows_current_device:
             device.synchronize(stream)
-        return None if self.result is None else inputs[self.result]
+        if type(self.result) is int:
+            return inputs[self.result]
+        return self.result and tuple(inputs[place] for place in self.result)  # type: ignore[union-attr]
 
 
 def _after_write(arrays: tuple[Array]) -> None:
@@ -131,14 +133,16 @@ class Replays(dict[Hashable, list[Replay]]):
             result = call()
         finally:
             recording.active.reset(token)
-        places = [
-            source.input + 1 for source in recorder.sources if inputs[source.input + 1] is result
-        ]
-        if recorder.is_repeatable and recorder.steps and (result is None or places):
+        known = {
+            id(inputs[source.input + 1]): source.input + 1 for source in recorder.sources[::-1]
+        }
+        results = result if type(result) is tuple else (result,)
+        places = tuple(known.get(id(array), 0) for array in results)
+        if recorder.is_repeatable and recorder.steps and (result is None or all(places)):
             dependencies = Dependencies()
             dependencies.watch(call)
             recorder.guards.append(dependencies.guards())
-            replay = Replay(recorder, places[0] if places else None)
+            replay = Replay(recorder, places if results is result else places[0] or None)
             if len(self) >= _MOST_KEYS:
                 self.clear()
             self[key] = [replay, *self.get(key, ())][:_MOST_REPLAYS_OF_A_KEY]
@@ -149,7 +153,7 @@ def replayed(function: _F) -> _F:
     """Makes a host function that only allocates arrays and launches kernels cheap to call again.
 
     What it does may depend on its arrays' shapes, strides, types, overlap and 16-byte alignment,
-    and on the values of its other arguments. It returns None or one array.
+    and on the values of its other arguments. It returns None, an array or a tuple of arrays.
     """
     replays = Replays(function)
 

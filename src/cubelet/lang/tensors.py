@@ -110,6 +110,25 @@ class Tensor(DeviceSequence):
             self.buffer, shape, strides, origin, True, self.line_width, None, self, layout
         )
 
+    def strided(self, shape: Sequence[Any], strides: Sequence[Any], offset: Any = 0) -> Tensor:
+        """A view of a one-axis tensor, with any shape and strides. It must lie inside this one."""
+        if self.ndim != 1 or self.line_width or self.layout or len(shape) != len(strides):
+            raise CompileError("strided() takes one axis of scalars, and a stride for each extent")
+        shape, strides = (tuple(_integer(resolved(n)) for n in x) for x in (shape, strides))
+        offset, is_valid = _integer(resolved(offset)), self.is_valid
+        if tracing.current().is_checked:
+            reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
+            low = offset + sum(maths.minimum(reach, 0) for reach in reaches)
+            high = offset + sum(maths.maximum(reach, 0) for reach in reaches)
+            is_stray = reduce(
+                operator.and_, (n > 0 for n in shape), (low < 0) | (high >= self.size)
+            )
+            arithmetic.fault_if(arithmetic.truth(unwrap(is_stray)), f"strided() leaves {self!r}")
+            is_valid = is_valid & (is_stray == 0)
+        (step,) = self.strides
+        steps, start = tuple(stride * step for stride in strides), self.offset + offset * step
+        return replace(self, shape=shape, strides=steps, offset=start, is_valid=is_valid)
+
     @property
     def flat(self) -> Tensor:
         """All elements along one axis, in row-major order."""

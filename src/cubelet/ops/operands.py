@@ -117,6 +117,11 @@ def line_width(operand: cl.Array, most: int = 16) -> int:
     return math.gcd(most, 16 // size, operand.address // size, operand.shape[-1], *pitches)
 
 
+def distinct(array: cl.Array, rank: int | None = None) -> cl.Array:
+    """Shortens to one element those axes that only repeat: among all, or the first `rank`."""
+    return array[tuple(slice(None if stride else 1) for stride in array.strides[:rank])]
+
+
 def without_repeats(operand: cl.Array, rank: int) -> tuple[cl.Array, tuple[int, ...]]:
     """Drops those of the first `rank` axes that only repeat, and lists the ones that are left."""
     axes = tuple(n for n in range(rank) if operand.shape[n] > 1 and operand.strides[n])

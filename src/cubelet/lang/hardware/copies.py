@@ -1,14 +1,14 @@
 """Moving tiles: between global and shared memory, and out of registers as 8x8 matrices."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cubelet import ir
 from cubelet.errors import ArgumentError, CompileError
 from cubelet.ir import opcodes as op
-from cubelet.lang import tracing
-from cubelet.lang.dtypes import i32
+from cubelet.lang import arithmetic, tracing
+from cubelet.lang.dtypes import bool_, i32
 from cubelet.lang.functions import compile_time_int
 from cubelet.lang.hardware.barriers import TransactionBarrier
 from cubelet.lang.tensors import Tensor
@@ -117,9 +117,12 @@ def fence_async() -> None:
     tracing.emit(op.FENCE_ASYNC)
 
 
-def copy_async(destination: Tensor, to: Any, source: Tensor, index: Any) -> None:
+def copy_async(
+    destination: Tensor, to: Any, source: Tensor, index: Any, *, where: Any = None
+) -> None:
     """Starts `destination[to] = source.get(index)`, from global memory to shared.
 
+    With `where`, it copies `source[index] if where else 0`, so an unchecked kernel tests no bounds.
     It is asynchronous for an aligned element or line of 4, 8 or 16 bytes, on a target with
     `ASYNC_COPIES`. Any other copy is made at once.
     """
@@ -129,9 +132,16 @@ def copy_async(destination: Tensor, to: Any, source: Tensor, index: Any) -> None
     if (destination.dtype, destination.line_width) != (source.dtype, source.line_width):
         raise CompileError(f"{destination!r} cannot take a copy from {source!r}")
     targets = destination._element(to, is_checked=True)._runs()
-    origins = source._element(index, is_checked=False)._runs()
+    element = source._element(index, is_checked=False)
+    if where is not None and tracing.current().is_checked:
+        is_stray = bool_(where) & (element.is_valid == 0)
+        arithmetic.fault_if(is_stray.ir, f"copy_async's index is out of bounds for {source!r}")
+        where = bool_(where) & element.is_valid
+    if where is not None:
+        element = replace(element, is_valid=bool_(where))
+    origins = element._runs()
     if len(targets) > 1 or len(origins) > 1:
-        destination[to] = source.get(index)
+        destination[to] = element[()]
         return
     buffers = [destination.buffer, source.buffer]
     tracing.emit(

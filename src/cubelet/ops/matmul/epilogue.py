@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.operands import Broadcast
@@ -18,25 +20,36 @@ class Epilogue:
 
     alpha: Any
     beta: Any
-    c: Broadcast | None
-    bias: Broadcast | None
+    c: Any
+    bias: Any
     function: cl.Const[Any]
     arguments: tuple[Any, ...]
-    out_dtype: cl.DType
+    out_dtypes: tuple[cl.DType, ...]
 
     @classmethod
     def of(cls, problem: Problem) -> Epilogue:
-        c, bias, *arguments = (
-            Broadcast.of(term) if isinstance(term, cl.Array) else term
-            for term in (problem.c, problem.bias, *problem.arguments)
+        terms = problem.with_terms(lists.as_argument if problem.is_listed else Broadcast.of)
+        dtypes = tuple(out.dtype for out in problem.outs)
+        return cls(
+            terms.alpha, terms.beta, terms.c, terms.bias, terms.function, terms.arguments, dtypes
         )
-        function, out_dtype = problem.function, problem.out.dtype
-        return cls(problem.alpha, problem.beta, c, bias, function, tuple(arguments), out_dtype)
 
     @cl.func
-    def __call__(self, place: Place, row: Any, column: Any, total: Any) -> Any:
+    def __call__(self, place: Place, row: Any, column: Any, total: Any) -> list[Any]:
+        """A value for each output."""
+        value = self.unrounded(place, row, column, total)
+        values = value if isinstance(value, (tuple, list)) else [value]
+        if len(values) != len(self.out_dtypes):
+            counts = (
+                f"{len(self.out_dtypes)} outputs, but the epilogue returns {len(values)} values"
+            )
+            raise cl.ArgumentError(f"argument `out` or `out_dtype` is for {counts}")
+        return [_rounded(*pair) for pair in zip(values, self.out_dtypes, strict=True)]
+
+    @cl.func
+    def unrounded(self, place: Place, row: Any, column: Any, total: Any) -> Any:
         def read(term: Any) -> Any:
-            if not isinstance(term, Broadcast):
+            if not hasattr(term, "get"):
                 return term
             element = term.get((*place.batch, place.row + row, place.column + column))
             return (
@@ -49,9 +62,27 @@ class Epilogue:
             value = operator.add(*_in_common(value, scale * term))
         if self.bias is not None:
             value = operator.add(*_in_common(value, read(self.bias)))
-        if self.function is not None:
-            value = self.function(value, *[read(argument) for argument in self.arguments])
-        return _rounded(value, self.out_dtype)
+        if self.function is None:
+            return value
+        return self.function(value, *[read(argument) for argument in self.arguments])
+
+
+def output_count(problem: Problem) -> int | None:
+    """The length of the tuple that the epilogue returns, or None if it returns one number."""
+    returned: list[Any] = []
+    if problem.function is not None:
+        origin = Place((0,) * len(problem.batch_shape), 0, 0)
+        _trace.compile(
+            Epilogue.of(problem), origin, problem.accumulator(0), returned.append, target="sim"
+        )
+    return returned[0] if returned else None
+
+
+@cl.kernel
+def _trace(epilogue: Epilogue, place: Place, total: Any, note: Callable[[int], None]) -> None:
+    value = epilogue.unrounded(place, 0, 0, total)
+    if isinstance(value, (tuple, list)) and value:
+        note(len(value))
 
 
 def _in_common(a: Any, b: Any) -> tuple[Any, Any]:
@@ -66,7 +97,7 @@ def _in_common(a: Any, b: Any) -> tuple[Any, Any]:
 def _rounded(value: Any, dtype: cl.DType) -> Any:
     """To an integer type: to nearest even, saturating, where a plain cast truncates or wraps."""
     if value is None or isinstance(value, (tuple, list)):
-        raise cl.CompileError(f"an epilogue must return one number, not {value!r}")
+        raise cl.CompileError(f"an epilogue must return a number or a tuple of them, not {value!r}")
     if dtype.is_integer:
         value = cl.line(value)[0]  # gives a literal its type
         if value.dtype.is_float:

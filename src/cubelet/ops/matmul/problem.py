@@ -2,50 +2,93 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import cubelet as cl
+from cubelet.ops.matmul.lists import MatrixList, changed, members
 from cubelet.ops.operands import transposed
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
 class Problem:
-    """All arrays have the same batch axes, and all but `a` and `b` have the shape of `out`."""
+    """All arrays have the same batch axes, and all but `a` and `b` have the shape of the result.
 
-    a: cl.Array  # (..., M, K)
-    b: cl.Array  # (..., N, K), so that the two operands load alike
-    out: cl.Array
+    In a product of lists each array is a `MatrixList`, whose sizes are its members' largest.
+    """
+
+    a: Any  # (..., M, K)
+    b: Any  # (..., N, K), so that the two operands load alike
+    outs: tuple[Any, ...]
     accumulator: cl.DType
-    alpha: Any  # None stands for 1
-    beta: Any
-    c: cl.Array | None
-    bias: cl.Array | None
-    function: Any
-    arguments: tuple[Any, ...]
+    alpha: Any = None  # None stands for 1
+    beta: Any = None
+    c: Any = None
+    bias: Any = None
+    function: Any = None
+    arguments: tuple[Any, ...] = ()
+    then: Problem | None = None  # takes the result as its `a`, so `outs` only describes that
+
+    @cached_property
+    def device(self) -> cl.Device:
+        return members(self.outs[0])[0].device
+
+    @property
+    def target(self) -> cl.Target:
+        return self.device.target
+
+    @property
+    def is_listed(self) -> bool:
+        return not isinstance(self.a, cl.Array)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        return self.out.shape[:-2]
+        return tuple(self.a.shape[:-2])
 
-    @property
+    @cached_property
+    def batch_size(self) -> int:
+        return math.prod(self.batch_shape)
+
+    @cached_property
     def sizes(self) -> tuple[int, int, int]:
         """M, N and K."""
-        return self.a.shape[-2], self.b.shape[-2], self.a.shape[-1]
+        m, n = self.outs[0].shape[-2:]
+        return m, n, self.a.shape[-1]
+
+    def with_terms(self, change: Callable[[Any], Any]) -> Problem:
+        """Changes each array that the epilogue reads."""
+        c, bias, *arguments = (
+            change(term) if isinstance(term, (cl.Array, MatrixList)) else term
+            for term in (self.c, self.bias, *self.arguments)
+        )
+        return replace(self, c=c, bias=bias, arguments=tuple(arguments))
 
     def transposed(self) -> Problem:
-        """The same product, stated for the transpose of `out`."""
-
-        def flip(term: Any) -> Any:
-            return transposed(term) if isinstance(term, cl.Array) else term
-
-        terms = {name: flip(getattr(self, name)) for name in ("out", "c", "bias")}
+        """The same product, stated for the transpose of the result."""
+        turned = partial(changed, change=transposed)
         return replace(
-            self, a=self.b, b=self.a, arguments=tuple(map(flip, self.arguments)), **terms
+            self.with_terms(turned), a=self.b, b=self.a, outs=tuple(map(turned, self.outs))
         )
 
 
-def is_k_major(operand: cl.Array) -> bool:
+def remembered(fact: Callable[[Problem], _T]) -> Callable[[Problem], _T]:
+    """Works a fact out once for a problem, however many variants ask for it."""
+
+    def look_up(problem: Problem) -> _T:
+        known: dict[Any, _T] = vars(problem).setdefault("_facts", {})
+        return known[fact] if fact in known else known.setdefault(fact, fact(problem))
+
+    return look_up
+
+
+def is_k_major(operand: Any) -> bool:
     """Whether neighbours along K are the nearer ones in memory."""
+    if not isinstance(operand, cl.Array):
+        return 2 * sum(map(is_k_major, members(operand))) >= len(members(operand))
     (rows, depth), (row_stride, k_stride) = operand.shape[-2:], map(abs, operand.strides[-2:])
     return k_stride == 1 if 1 in (rows, depth) else k_stride <= row_stride

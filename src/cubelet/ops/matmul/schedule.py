@@ -1,69 +1,158 @@
-"""Level 1, the schedule: which cube computes which tile of the result."""
+"""Level 1, the schedule: which cube computes which tile of the result, and which slice of K."""
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import cubelet as cl
+from cubelet.ops.axes import pieces, unravelled
+from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.problem import Problem
 
+ORDERS = ("bands", "snake", "rows", "columns")
 _BAND_TILES = 16
 
 
 class Place(NamedTuple):
-    """Where a tile starts in the result."""
+    """Where a tile starts in the result, and the stretch of K that it sums."""
 
     batch: tuple[Any, ...]
     row: Any
     column: Any
+    first_k: Any = 0
+    end_k: Any = 0
+    slice: Any = 0
+    tile: Any = 0  # the same number in each slice
+
+    def last_k(self, depth: int) -> Any:
+        """Where the last stage starts, which is the only one that K may not fill."""
+        return cl.maximum(self.end_k - 1, 0) // depth * depth
 
 
 @dataclass(frozen=True)
-class Schedule:
+class Order:
+    """Tiles are numbered down the columns of a band of rows.
+
+    Those in flight together then share their operands in the cache.
+    """
+
+    band_rows: int
+    turns_back: cl.Const[bool]  # a band starts at the columns where the last one ended
+
+    @classmethod
+    def named(cls, name: str, rows: int, cluster_dim: int) -> Order:
+        band_rows = {"rows": 1, "columns": rows}.get(name, _BAND_TILES // cluster_dim)
+        return cls(band_rows, name == "snake")
+
+    def row_and_column(self, number: Any, rows: Any, columns: Any) -> tuple[Any, Any]:
+        band, within = _divided(number, self.band_rows * columns)
+        column, row = _divided(within, cl.minimum(self.band_rows, rows - band * self.band_rows))
+        if self.turns_back:
+            column = cl.select(band % 2 == 0, column, columns - 1 - column)
+        return band * self.band_rows + row, column
+
+
+def _divided(number: Any, divisor: Any) -> Any:
+    """The bounds change nothing, but spare the code for signs and for a divisor of 0."""
+    return divmod(cl.maximum(number, 0), cl.maximum(divisor, 1))
+
+
+@dataclass(frozen=True)
+class _Numbered:
+    first: int
+    count: int
+
+    @cl.func
+    def numbers(self) -> Any:
+        """Of this cube's tiles."""
+        cluster, clusters = cl.CUBE_POS_X // cl.CLUSTER_DIM, cl.CUBE_COUNT_X // cl.CLUSTER_DIM
+        return range(self.first + cluster, self.count, clusters)
+
+
+@dataclass(frozen=True)
+class Schedule(_Numbered):
     """Clusters take tiles in turn, and the cubes of one take tiles that lie above each other.
 
-    Tiles are numbered down the columns of a band of rows, so that those in flight together share
-    their operands in the cache.
+    If K is split, every tile's first slice comes before any tile's second.
     """
 
     batch_shape: tuple[int, ...]
     rows: int  # of clusters' tiles
     columns: int
+    k: int
+    order: Order
     tile_shape: cl.Const[tuple[int, int]]
+    slicing: tuple[int, int] | None = None  # the tiles and the depth of a slice
 
     @classmethod
-    def of(cls, problem: Problem, tile_shape: tuple[int, int], cluster_dim: int = 1) -> Schedule:
-        m, n, _ = problem.sizes
-        rows, columns = -(-m // (tile_shape[0] * cluster_dim)), -(-n // tile_shape[1])
-        return cls(problem.batch_shape, rows, columns, tile_shape)
+    def of(
+        cls, problem: Problem, tile_shape: tuple[int, int], order: str, cluster_dim: int = 1
+    ) -> Schedule:
+        m, n, k = problem.sizes
+        rows, columns = pieces(m, tile_shape[0] * cluster_dim), pieces(n, tile_shape[1])
+        count, ordered = problem.batch_size * rows * columns, Order.named(order, rows, cluster_dim)
+        return cls(0, count, problem.batch_shape, rows, columns, k, ordered, tile_shape)
 
-    @property
-    def count(self) -> int:
-        return math.prod(self.batch_shape) * self.rows * self.columns
-
-    @cl.func
-    def numbers(self) -> Any:
-        """Of this cube's tiles."""
-        return range(cl.CUBE_POS_X // cl.CLUSTER_DIM, self.count, cl.CUBE_COUNT_X // cl.CLUSTER_DIM)
+    def split(self, slices: int, depth: int) -> Schedule:
+        return replace(self, count=self.count * slices, slicing=(self.count, depth))
 
     def place(self, number: Any) -> Place:
-        batch = []
+        batch, slice_, first_k, end_k = (), 0, 0, self.k
+        if self.slicing is not None:
+            slice_, number = _divided(number, self.slicing[0])
+            first_k = slice_ * self.slicing[1]
+            end_k = cl.minimum(first_k + self.slicing[1], self.k)
+        tile = number * cl.CLUSTER_DIM + cl.CUBE_POS_CLUSTER
         if self.batch_shape:
-            rest, number = divmod(number, self.rows * self.columns)
-            for extent in reversed(self.batch_shape):
-                rest, position = divmod(rest, extent)
-                batch.append(position)
-        band_rows = _BAND_TILES // cl.CLUSTER_DIM
-        band, within = divmod(number, band_rows * self.columns)
-        column, row = divmod(within, cl.minimum(band_rows, self.rows - band * band_rows))
-        row = (band * band_rows + row) * cl.CLUSTER_DIM + cl.CUBE_POS_CLUSTER
-        return Place(tuple(reversed(batch)), row * self.tile_shape[0], column * self.tile_shape[1])
+            matrix, number = _divided(number, self.rows * self.columns)
+            batch = unravelled(matrix, self.batch_shape)
+        row, column = self.order.row_and_column(number, self.rows, self.columns)
+        row = (row * cl.CLUSTER_DIM + cl.CUBE_POS_CLUSTER) * self.tile_shape[0]
+        return Place(batch, row, column * self.tile_shape[1], first_k, end_k, slice_, tile)
 
 
 @dataclass(frozen=True)
 class BlockSchedule(Schedule):
     """A schedule whose tiles are sized at run time, so that they can divide the work evenly."""
 
+    tile_shape: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class ListSchedule(_Numbered):
+    """The tiles of one product after those of another."""
+
+    products: Any  # for each: its first tile's number, its rows and columns of tiles, and K
+    order: Order
+    tile_shape: cl.Const[tuple[int, int]]
+
+    @classmethod
+    def of(cls, problem: Problem, tile_shape: tuple[int, int], order: str) -> ListSchedule:
+        grids = [
+            (pieces(len(a), tile_shape[0]), pieces(len(b), tile_shape[1]), a.shape[1])
+            for a, b in zip(lists.members(problem.a), lists.members(problem.b), strict=True)
+        ]
+        *firsts, count = [0, *itertools.accumulate(rows * columns for rows, columns, _ in grids)]
+        products = [(first, *grid) for first, grid in zip(firsts, grids, strict=True)]
+        ordered = Order.named(order, max(grid[0] for grid in grids), 1)
+        return cls(0, count, lists.table(products, problem.device), ordered, tile_shape)
+
+    @cl.func
+    def place(self, number: Any) -> Place:
+        low, high = cl.index(0), len(self.products)
+        while high - low > 1:
+            middle = (low + high) // 2
+            if self.products[middle, 0] <= number:
+                low = middle
+            else:
+                high = middle
+        first, rows, columns, k = [cl.index(self.products[low, n]) for n in range(4)]
+        row, column = self.order.row_and_column(number - first, rows, columns)
+        return Place((low,), row * self.tile_shape[0], column * self.tile_shape[1], 0, k)
+
+
+@dataclass(frozen=True)
+class BlockListSchedule(ListSchedule):
     tile_shape: tuple[int, int]

@@ -1,0 +1,158 @@
+"""Hopper's algorithms: the copy engine feeds group MMAs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops.axes import pieces
+from cubelet.ops.matmul.algorithms import repacking
+from cubelet.ops.matmul.algorithms.costs import Speeds
+from cubelet.ops.matmul.algorithms.family import Family, Plan, Variant, schedule_of, shortfall
+from cubelet.ops.matmul.epilogue import Epilogue
+from cubelet.ops.matmul.loaders.boxes import SWIZZLE_BYTES, BoxLoader, box_side
+from cubelet.ops.matmul.pipelines.specialised import SpecialisedPipeline
+from cubelet.ops.matmul.problem import Problem, is_k_major, remembered
+from cubelet.ops.matmul.tiles.groups import BLOCK_ROWS
+from cubelet.ops.matmul.writers.boxes import SHARED_BYTES_OF_A_GROUP, BoxWriter
+from cubelet.ops.matmul.writers.chains import GroupChain
+from cubelet.ops.matmul.writers.lines import LineWriter
+
+hw = cl.hardware
+
+_MOST_BATCH_AXES = 3  # a tensor map has five axes
+_MOST_STAGES = 16
+_MOST_SUMS = 192  # in a unit's registers
+_BARRIER_BYTES = 1024
+_CHAINED_COLUMNS = 64
+_SHARED_TILES = (128, 256), (256, 128), (128, 192), (128, 128), (128, 64), (128, 32), (64, 256)
+_SMALL_TILES = (64, 128), (64, 64), (64, 32), (64, 16)
+_TURN_TILES = (128, 192), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64)
+
+
+@dataclass(frozen=True)
+class GroupFamily(Family):
+    takes_turns: bool
+    settings = "tile", "stages", "cluster", "order"
+
+    def obstacle(self, problem: Problem) -> str | None:
+        if not problem.target.supports(hw.Feature.GROUP_MMA, hw.Feature.TENSOR_MAPS):
+            return f"{problem.target.name} has no group MMA"
+        if problem.a.dtype not in (cl.f16, cl.bf16) or problem.accumulator is not cl.f32:
+            return "it takes f16 or bf16, and accumulates in f32"
+        if problem.is_listed:
+            return "a tensor map cannot describe a list of matrices"
+        if len(problem.batch_shape) > _MOST_BATCH_AXES:
+            return f"it takes at most {_MOST_BATCH_AXES} batch axes"
+        if not all(0 < size < 2**31 - 2**10 for size in problem.sizes + problem.batch_shape):
+            return "a tensor map's axes are from 1 to 2**31 - 1025 long"
+        if problem.then and BoxLoader.of(problem.then.b, _CHAINED_COLUMNS).boxes.batch_axes:
+            return "all matrices of a batch must share the second product's B"
+        return None
+
+    def variants(self, problem: Problem) -> Iterator[Variant]:
+        depth = box_side(problem.a.dtype)
+        for rows, columns in _TURN_TILES if self.takes_turns else _SHARED_TILES + _SMALL_TILES:
+            yield Variant((rows, columns, depth))
+            if columns >= 128 and problem.sizes[0] > rows >= 128:
+                yield Variant((rows, columns, depth), cluster=2)
+
+    def flaw(self, problem: Problem, variant: Variant) -> str | None:
+        (rows, columns, depth), side = variant.tile, box_side(problem.a.dtype)
+        if rows not in (64, 128, 256) or columns > 256 or depth != side:
+            return f"a tile has 64, 128 or 256 rows, at most 256 columns, and a K of {side}"
+        if self._group_rows(variant) * columns > _MOST_SUMS * hw.GROUP_DIM:
+            return f"a unit has registers for at most {_MOST_SUMS} sums"
+        if variant.cluster not in (1, 2, 4):
+            return "a cluster has 1, 2 or 4 cubes"
+        if columns % (step := variant.cluster * (8 if _is_b_k_major(problem) else side)):
+            return f"with this layout and cluster, a tile's columns come in steps of {step}"
+        if problem.then and (columns < problem.sizes[1] or columns % side or columns > 128):
+            return f"a tile must span the first product's columns, with {side} or 128 of its own"
+        if not 2 <= (stages := variant.stages or 2) <= _MOST_STAGES:
+            return f"it takes 2 to {_MOST_STAGES} stages"
+        return shortfall(
+            problem, self._other_bytes(problem, variant) + stages * _stage_bytes(variant)
+        )
+
+    def speeds(self, problem: Problem, variant: Variant) -> Speeds:
+        columns = variant.tile[1]
+        # An instruction takes half a clock for each column, or else the time to read its operands.
+        rate = 2048 * min(1, columns / 2 / (16 + columns / 4))
+        latency = 1200 / self._stages(problem, variant)
+        return Speeds(rate, latency, 1, self.takes_turns, _repacked_bytes(problem))
+
+    def plan(self, problem: Problem, variant: Variant) -> Plan:
+        (rows, columns, _), consumers = variant.tile, self._consumers(variant)
+        pipeline = SpecialisedPipeline(
+            BoxLoader.of(_boxable(problem.a), rows),
+            BoxLoader.of(_boxable(problem.b), columns, variant.cluster),
+            problem.accumulator,
+            self._stages(problem, variant),
+            consumers,
+            self.takes_turns,
+        )
+        if then := problem.then:
+            writer: Any = GroupChain(
+                Epilogue.of(problem),
+                (problem.sizes[1], then.sizes[1]),
+                _writer(then, _CHAINED_COLUMNS),
+                BoxLoader.of(_boxable(then.b), _CHAINED_COLUMNS),
+                _chained_boxes(then, variant),
+                self._group_rows(variant),
+            )
+        else:
+            writer = _writer(problem, columns)
+        cube_dim, processors = (1 + consumers) * hw.GROUP_DIM, problem.device.multiprocessors
+        return Plan(schedule_of(problem, variant), pipeline, writer, cube_dim, processors)
+
+    def _consumers(self, variant: Variant) -> int:
+        return 2 if self.takes_turns or variant.tile[0] > BLOCK_ROWS else 1
+
+    def _group_rows(self, variant: Variant) -> int:
+        return variant.tile[0] // (1 if self.takes_turns else self._consumers(variant))
+
+    def _other_bytes(self, problem: Problem, variant: Variant) -> int:
+        """Shared memory that is not the ring's."""
+        consumers, total = self._consumers(variant), _BARRIER_BYTES
+        if problem.then:
+            across, deep = _chained_boxes(problem.then, variant)
+            rows = across * _CHAINED_COLUMNS + consumers * self._group_rows(variant)
+            total += rows * deep * SWIZZLE_BYTES
+        return total + consumers * SHARED_BYTES_OF_A_GROUP
+
+    def _stages(self, problem: Problem, variant: Variant) -> int:
+        free_bytes = problem.target.max_shared_bytes - self._other_bytes(problem, variant)
+        return variant.stages or min(free_bytes // _stage_bytes(variant), _MOST_STAGES)
+
+
+def _stage_bytes(variant: Variant) -> int:
+    return (variant.tile[0] + variant.tile[1]) * SWIZZLE_BYTES
+
+
+def _chained_boxes(then: Problem, variant: Variant) -> tuple[int, int]:
+    return pieces(then.sizes[1], _CHAINED_COLUMNS), variant.tile[1] // variant.tile[2]
+
+
+def _writer(problem: Problem, columns: int) -> BoxWriter | LineWriter:
+    return (BoxWriter if BoxWriter.takes(problem, columns) else LineWriter).of(problem)
+
+
+def _needs_repacking(operand: cl.Array) -> bool:
+    return BoxLoader.of(operand, BLOCK_ROWS).boxes.obstacle is not None
+
+
+def _boxable(operand: cl.Array) -> cl.Array:
+    return repacking.repacked(operand) if _needs_repacking(operand) else operand
+
+
+@remembered
+def _repacked_bytes(problem: Problem) -> int:
+    return sum(repacking.stored_bytes(x) for x in (problem.a, problem.b) if _needs_repacking(x))
+
+
+@remembered
+def _is_b_k_major(problem: Problem) -> bool:
+    return (repacking.becomes_k_major if _needs_repacking(problem.b) else is_k_major)(problem.b)

@@ -1,0 +1,46 @@
+"""Runs a chosen variant, with K whole or in slices."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops import operands
+from cubelet.ops.axes import pieces
+from cubelet.ops.matmul import pipelines
+from cubelet.ops.matmul.algorithms.choice import FAMILIES, Choice
+from cubelet.ops.matmul.algorithms.family import Plan
+from cubelet.ops.matmul.writers.lines import LineWriter
+from cubelet.ops.matmul.writers.slices import ParallelWriter, SerialWriter, join_slices
+
+
+def run(choice: Choice, is_serial: bool = False) -> None:
+    _, name, variant, problem = choice
+    plan, slices, depth = FAMILIES[name].plan(problem, variant), variant.split_k, variant.tile[2]
+
+    def launch(plan: Plan) -> None:
+        schedule, cluster_dim = plan.schedule, variant.cluster
+        clusters = min(schedule.count - schedule.first, max(plan.most_cubes // cluster_dim, 1))
+        pipelines.matmul[clusters * cluster_dim, plan.cube_dim, cluster_dim](*plan[:3])
+
+    if slices == 1:
+        launch(plan)
+        return
+    out, tiles, writer = problem.outs[0], plan.schedule.count, LineWriter.of(problem)
+    slice_depth = pieces(pieces(problem.sizes[2], depth), slices) * depth
+    plan = plan._replace(schedule=plan.schedule.split(slices, slice_depth))
+    sums = cl.empty((1 if is_serial else slices, *out.shape), problem.accumulator, like=out)
+    if not is_serial:
+        width = 1 if problem.target.vector_bytes else operands.line_width(sums)
+        launch(plan._replace(writer=ParallelWriter(sums, width)))
+        join_slices.over(out.size // writer.width)(sums, writer)
+    elif problem.target.forward_progress:
+        planes = pieces(plan.cube_dim, problem.target.plane_dim)
+        turns: Any = cl.zeros((tiles * variant.cluster, planes), cl.i32, like=out)
+        # With a cube for each slice of a tile, one waits only for those that started before it.
+        launch(plan._replace(writer=SerialWriter(sums[0], turns, slices, writer), most_cubes=2**31))
+    else:
+        plan = plan._replace(writer=SerialWriter(sums[0], None, slices, writer))
+        for first in range(0, tiles * slices, tiles):
+            launch(plan._replace(schedule=replace(plan.schedule, first=first, count=first + tiles)))

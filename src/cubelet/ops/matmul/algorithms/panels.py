@@ -1,0 +1,62 @@
+"""The CPU's algorithm."""
+
+from __future__ import annotations
+
+import math
+
+from cubelet.ops.axes import pieces
+from cubelet.ops.matmul.algorithms.costs import Speeds
+from cubelet.ops.matmul.algorithms.family import Family, Plan, Variant
+from cubelet.ops.matmul.loaders.panels import PanelLoader
+from cubelet.ops.matmul.pipelines.packed import PackedPipeline
+from cubelet.ops.matmul.problem import Problem
+from cubelet.ops.matmul.schedule import BlockListSchedule, BlockSchedule
+from cubelet.ops.matmul.writers.lines import LineWriter
+
+# A block's packed share of B is 384 KiB, which a core's second cache holds.
+_BLOCK_ROWS, _BLOCK_ROW_BYTES, _BLOCK_DEPTH = 1032, 2048, 192
+_LEAST_BLOCK_SIDE = 64
+_SLICE_GRAIN = 16
+
+
+class PanelFamily(Family):
+    settings = ("order",)
+
+    def obstacle(self, problem: Problem) -> str | None:
+        if not problem.target.vector_registers:
+            return f"the planes of {problem.target.name} are not vector registers"
+        return "its tiles do not span the first product's columns" if problem.then else None
+
+    def variants(self, problem: Problem) -> list[Variant]:
+        """Each row of a tile is two registers. A quarter of all are left for the operands."""
+        target, size = problem.target, problem.accumulator.itemsize
+        rows, columns = target.vector_registers * 3 // 8, 2 * target.vector_bytes // size
+        return [Variant((rows, columns, _SLICE_GRAIN))]
+
+    def flaw(self, problem: Problem, variant: Variant) -> None:
+        return None
+
+    def speeds(self, problem: Problem, variant: Variant) -> Speeds:
+        return Speeds(variant.tile[1], 0)
+
+    def plan(self, problem: Problem, variant: Variant) -> Plan:
+        (rows, columns, _), size = variant.tile, problem.accumulator.itemsize
+        largest = (_BLOCK_ROWS // rows, _BLOCK_ROW_BYTES // (size * columns), _BLOCK_DEPTH)
+        a, b = PanelLoader.of(problem.a, rows), PanelLoader.of(problem.b, columns)
+        pipeline = PackedPipeline(a, b, largest, problem.accumulator)
+        blocks = BlockListSchedule if problem.is_listed else BlockSchedule
+        schedule = blocks.of(problem, _block_shape(problem, variant, largest), variant.order)
+        return Plan(schedule, pipeline, LineWriter.of(problem), columns)
+
+
+def _block_shape(problem: Problem, variant: Variant, largest: tuple[int, ...]) -> tuple[int, int]:
+    panels = [pieces(problem.sizes[axis], variant.tile[axis]) for axis in range(2)]
+    blocks = [pieces(count, most) for count, most in zip(panels, largest, strict=False)]
+    while True:
+        rows, columns = (pieces(panels[n], blocks[n]) * variant.tile[n] for n in range(2))
+        count = problem.batch_size * variant.split_k * math.prod(blocks)
+        # Smaller blocks pack more often, so cut them only until every thread has an equal share.
+        is_even = -count % problem.device.multiprocessors <= count // 16
+        if is_even or max(rows, columns) <= _LEAST_BLOCK_SIDE:
+            return rows, columns
+        blocks[columns > rows] += 1

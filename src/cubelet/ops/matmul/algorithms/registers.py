@@ -1,0 +1,54 @@
+"""Register tiles: plain multiply-adds, for every type and target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from cubelet.ops.matmul.algorithms.family import Variant
+from cubelet.ops.matmul.algorithms.tiled import TiledFamily
+from cubelet.ops.matmul.problem import Problem
+from cubelet.ops.matmul.tiles.registers import BLOCK_SIDE, RegisterTiling
+
+_TILES_AND_UNITS = [
+    ((128, 128, 8), (16, 16, 1)), ((128, 64, 16), (16, 8, 1)), ((64, 64, 16), (16, 16, 1)),
+    ((32, 32, 16), (8, 8, 2)), ((16, 16, 16), (4, 4, 4)), ((16, 16, 8), (4, 4, 1)),
+]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class RegisterFamily(TiledFamily):
+    buffers: int
+    settings = "tile", "units", "loader", "order"
+
+    def obstacle(self, problem: Problem) -> None:
+        return None
+
+    def is_contender(self, problem: Problem) -> bool:
+        return not problem.target.vector_bytes
+
+    def variants(self, problem: Problem) -> Iterator[Variant]:
+        return (Variant(tile, units=units, loader="strided") for tile, units in _TILES_AND_UNITS)
+
+    def tiling(self, problem: Problem, variant: Variant) -> RegisterTiling:
+        return RegisterTiling(variant.tile, variant.units, problem.accumulator)
+
+    def tiling_flaw(self, problem: Problem, variant: Variant) -> str | None:
+        least = BLOCK_SIDE * variant.units[0], BLOCK_SIDE * variant.units[1], variant.units[2]
+        if any(side < need for side, need in zip(variant.tile, least, strict=True)):
+            return f"those units need a tile of at least {'x'.join(map(str, least))}"
+        if variant.tile[1] > 64 * variant.units[1]:
+            return "a unit takes at most 64 columns"
+        return None
+
+    def stages(self, problem: Problem, variant: Variant) -> tuple[int, int]:
+        return self.buffers, self.buffers
+
+    def repacks(self, problem: Problem) -> bool:
+        return False
+
+    def products_per_clock(self, problem: Problem, variant: Variant) -> float:
+        rows, columns = (variant.tile[n] // variant.units[n] for n in range(2))
+        # Loads from shared memory take turns with the multiply-adds that they feed.
+        busy = rows * columns / (rows * columns + 2 * (rows + columns))
+        return 128 * 4 / problem.accumulator.itemsize * busy * (1 if self.buffers > 1 else 0.9)

@@ -1,0 +1,152 @@
+"""What the algorithms share whose units read lines into stages."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Any
+
+from cubelet.ops.matmul import lists
+from cubelet.ops.matmul.algorithms import repacking
+from cubelet.ops.matmul.algorithms.costs import Speeds
+from cubelet.ops.matmul.algorithms.family import Family, Plan, Variant, schedule_of, shortfall
+from cubelet.ops.matmul.epilogue import Epilogue
+from cubelet.ops.matmul.loaders.lines import LINE_BYTES, LineLoader, Sharing, StageLayout
+from cubelet.ops.matmul.pipelines.staged import StagedPipeline
+from cubelet.ops.matmul.problem import Problem, is_k_major, remembered
+from cubelet.ops.matmul.tiles.registers import BLOCK_SIDE
+from cubelet.ops.matmul.writers.chains import StagedChain
+from cubelet.ops.matmul.writers.lines import LineWriter
+
+_MOST_SUM_BYTES = 512  # in a unit's registers
+_MOST_LOADED_BYTES = 512  # of a stage, by a unit
+_LEAST_REPACKED_SIDE = 512  # with fewer rows of the other operand, a copy costs more than it saves
+_MEMORY_LATENCY = 900
+
+
+class TiledFamily(Family):
+    reads_words = True
+
+    @abstractmethod
+    def tiling(self, problem: Problem, variant: Variant) -> Any: ...
+
+    @abstractmethod
+    def tiling_flaw(self, problem: Problem, variant: Variant) -> str | None: ...
+
+    @abstractmethod
+    def stages(self, problem: Problem, variant: Variant) -> tuple[int, int]:
+        """Of A and of B."""
+
+    @abstractmethod
+    def products_per_clock(self, problem: Problem, variant: Variant) -> float: ...
+
+    def pipeline(self, a: LineLoader, b: LineLoader, tiling: Any, stages: tuple[int, int]) -> Any:
+        return StagedPipeline(a, b, tiling, stages)
+
+    def sharings(self, variant: Variant, units: int, plane_dim: int) -> tuple[Sharing, Sharing]:
+        """For A and for B, where so many units multiply."""
+        return (Sharing(variant.loader, units),) * 2
+
+    def loading_units(self, units: int, plane_dim: int) -> int:
+        """Those that a cube has besides the ones that multiply."""
+        return 0
+
+    def repacks(self, problem: Problem) -> bool:
+        return not problem.is_listed and min(problem.sizes) >= _LEAST_REPACKED_SIDE
+
+    def flaw(self, problem: Problem, variant: Variant) -> str | None:
+        target, (rows, columns, depth) = problem.target, variant.tile
+        if any(n.bit_count() != 1 for n in variant.tile + variant.planes + variant.units):
+            return "the sides of its tile, and of its grid of planes or units, are powers of two"
+        if flaw := self.tiling_flaw(problem, variant):
+            return flaw
+        units = self.tiling(problem, variant).cube_dim(target.plane_dim)
+        if (cube_dim := units + self.loading_units(units, target.plane_dim)) > target.max_cube_dim:
+            return (
+                f"it needs cubes of {cube_dim} units, and {target.name} has {target.max_cube_dim}"
+            )
+        parts = variant.units[2] if variant.units else 1
+        if rows * columns * parts * problem.accumulator.itemsize > _MOST_SUM_BYTES * units:
+            return f"a unit has registers for at most {_MOST_SUM_BYTES} bytes of sums"
+        for side, sharing in zip(
+            (rows, columns), self.sharings(variant, units, target.plane_dim), strict=True
+        ):
+            if side * depth < sharing.units or not 0 < sharing.teams(target.plane_dim) <= side:
+                return "a stage is too small for its loader to share out"
+            if side * depth * problem.a.dtype.itemsize > _MOST_LOADED_BYTES * sharing.units:
+                return f"a unit loads at most {_MOST_LOADED_BYTES} bytes of a stage"
+        if problem.then and not max(problem.sizes[1], depth) <= columns:
+            return "a tile must span the first product's columns, and a stage's K"
+        return shortfall(
+            problem, self.shared_bytes(problem, variant, self.stages(problem, variant))
+        )
+
+    def shared_bytes(self, problem: Problem, variant: Variant, stages: tuple[int, int]) -> int:
+        tiling, (rows, columns, _) = self.tiling(problem, variant), variant.tile
+        a, b = (
+            max(_layout(tiling, problem.a, side, order).bytes for order in (True, False))
+            for side in (rows, columns)
+        )
+        total: int = stages[0] * a + stages[1] * b + tiling.scratch_bytes
+        if problem.then:
+            total += _hidden_layout(tiling, problem).bytes + b + tiling.scratch_bytes
+        return total
+
+    def speeds(self, problem: Problem, variant: Variant) -> Speeds:
+        stages, target = self.stages(problem, variant), problem.target
+        units = self.tiling(problem, variant).cube_dim(target.plane_dim)
+        registers = (
+            variant.tile[0] * variant.tile[1] * problem.accumulator.itemsize // 4 + 64 * units
+        )
+        shared_bytes = self.shared_bytes(problem, variant, stages)
+        resident = max(
+            min(2**16 // registers, max(target.max_shared_bytes, 2**16) // shared_bytes), 1
+        )
+        rate, narrow_bytes = self.products_per_clock(problem, variant), _narrow_bytes(problem)
+        latency = _MEMORY_LATENCY / max(stages[1] - 1, 1)
+        if self.repacks(problem):
+            return Speeds(rate, latency, resident, repacked_bytes=narrow_bytes)
+        return Speeds(rate / (2 if narrow_bytes else 1), latency, resident)
+
+    def plan(self, problem: Problem, variant: Variant) -> Plan:
+        tiling, plane_dim = self.tiling(problem, variant), problem.target.plane_dim
+        units, (rows, columns, _) = tiling.cube_dim(plane_dim), variant.tile
+        a_sharing, b_sharing = self.sharings(variant, units, plane_dim)
+
+        def loader(operand: Any, side: int, sharing: Sharing, as_words: bool) -> LineLoader:
+            if self.repacks(problem) and not repacking.has_wide_lines(operand):
+                operand = repacking.repacked(operand)
+            stage = _layout(tiling, operand, side, is_k_major(operand))
+            most = LINE_BYTES if tiling.keeps_order else BLOCK_SIDE
+            return LineLoader.of(operand, stage, sharing, most, as_words)
+
+        a = loader(problem.a, rows, a_sharing, self.reads_words)
+        b = loader(problem.b, columns, b_sharing, self.reads_words)
+        if then := problem.then:
+            writer: Any = StagedChain(
+                Epilogue.of(problem),
+                (problem.sizes[1], then.sizes[1]),
+                LineWriter.of(then),
+                loader(then.b, columns, b_sharing, True),
+                _hidden_layout(tiling, problem),
+                tiling,
+            )
+        else:
+            writer = LineWriter.of(problem)
+        pipeline = self.pipeline(a, b, tiling, self.stages(problem, variant))
+        cube_dim = units + self.loading_units(units, plane_dim)
+        return Plan(schedule_of(problem, variant), pipeline, writer, cube_dim)
+
+
+def _layout(tiling: Any, operand: Any, rows: int, k_major: bool) -> StageLayout:
+    dtype = tiling.stage_dtype(operand.dtype)
+    return StageLayout(rows, tiling.shape[2], dtype, k_major and tiling.keeps_order)
+
+
+def _hidden_layout(tiling: Any, problem: Problem) -> StageLayout:
+    return _layout(tiling, problem.a, tiling.shape[0], True)._replace(depth=tiling.shape[1])
+
+
+@remembered
+def _narrow_bytes(problem: Problem) -> int:
+    matrices = (x for operand in (problem.a, problem.b) for x in lists.members(operand))
+    return sum(repacking.stored_bytes(x) for x in matrices if not repacking.has_wide_lines(x))

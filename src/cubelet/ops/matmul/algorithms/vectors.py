@@ -1,0 +1,91 @@
+"""A matrix by a few vectors, which takes as long as reading the matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from cubelet.ops.axes import covering
+from cubelet.ops.matmul import lists
+from cubelet.ops.matmul.algorithms.costs import Speeds
+from cubelet.ops.matmul.algorithms.family import Family, Plan, Variant, schedule_of, shortfall
+from cubelet.ops.matmul.loaders.lines import LINE_BYTES, LineLoader, Sharing, StageLayout
+from cubelet.ops.matmul.pipelines.direct import DirectPipeline
+from cubelet.ops.matmul.problem import Problem, is_k_major, remembered
+from cubelet.ops.matmul.tiles.sums import FoldedTile
+from cubelet.ops.matmul.writers.lines import LineWriter
+
+MOST_VECTORS = 8
+_CUBE_DIM = 128
+_MOST_PRODUCTS = 512  # by a unit, in a stage
+
+
+class VectorFamily(Family):
+    settings = ("tile",)
+
+    def oriented(self, problem: Problem) -> Problem:
+        """So that the vectors are B."""
+        m, n, _ = problem.sizes
+        return problem.transposed() if m < n and not problem.then else problem
+
+    def obstacle(self, problem: Problem) -> str | None:
+        if problem.sizes[1] > MOST_VECTORS:
+            return f"it takes at most {MOST_VECTORS} vectors"
+        return "it cannot chain a second product" if problem.then else None
+
+    def variants(self, problem: Problem) -> Iterator[Variant]:
+        vectors, units, width = covering(problem.sizes[1]), _cube_dim(problem), _width(problem)
+        if problem.target.vector_bytes:
+            shapes = [(4, 2 * units)] if _is_k_major(problem) else [(4 * units, 8)]
+        elif _is_k_major(problem):
+            planes = units // problem.target.plane_dim
+            shapes = [(2 * planes, 2 * problem.target.plane_dim * width)]
+        else:
+            shapes = [(lines * width, 4 * units // lines) for lines in (16, 4, 2)]
+        for columns in dict.fromkeys([vectors, 1]):
+            yield from (Variant((rows, columns, depth)) for rows, depth in shapes)
+
+    def flaw(self, problem: Problem, variant: Variant) -> str | None:
+        (rows, columns, depth), sharing = variant.tile, _sharing(problem)
+        if any(side.bit_count() != 1 for side in variant.tile):
+            return "the sides of its tile are powers of two"
+        teams = sharing.teams(problem.target.plane_dim)
+        if rows * depth < sharing.units or rows < teams or columns > MOST_VECTORS:
+            return "its tile is too small to share out, or has too many columns"
+        if rows * columns * depth > _MOST_PRODUCTS * sharing.units:
+            return f"a unit takes at most {_MOST_PRODUCTS} products of a stage"
+        seats = sharing.units // (
+            teams if _is_k_major(problem) else max(rows // _width(problem), 1)
+        )
+        return shortfall(
+            problem, FoldedTile.shared_bytes(seats, (rows, columns), problem.accumulator)
+        )
+
+    def speeds(self, problem: Problem, variant: Variant) -> Speeds:
+        return Speeds(64 * 4 / problem.accumulator.itemsize, 900, 8)
+
+    def plan(self, problem: Problem, variant: Variant) -> Plan:
+        rows, columns, depth = variant.tile
+        stage = StageLayout(rows, depth, problem.a.dtype, _is_k_major(problem))
+        a = LineLoader.of(problem.a, stage, _sharing(problem), _width(problem))
+        pipeline = DirectPipeline(a, lists.as_argument(problem.b), columns, problem.accumulator)
+        return Plan(
+            schedule_of(problem, variant), pipeline, LineWriter.of(problem), _cube_dim(problem)
+        )
+
+
+@remembered
+def _is_k_major(problem: Problem) -> bool:
+    return is_k_major(problem.a)
+
+
+def _cube_dim(problem: Problem) -> int:
+    return problem.target.plane_dim if problem.target.vector_bytes else _CUBE_DIM
+
+
+def _width(problem: Problem) -> int:
+    """Where planes are vector registers, their units' scalars are a line already."""
+    return 1 if problem.target.vector_bytes else min(LINE_BYTES // problem.a.dtype.itemsize, 8)
+
+
+def _sharing(problem: Problem) -> Sharing:
+    return Sharing("tile_wise" if _is_k_major(problem) else "cyclic", _cube_dim(problem))

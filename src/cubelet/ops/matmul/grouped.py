@@ -1,0 +1,121 @@
+"""`ops.grouped_matmul`: a list of products, of any sizes, in one launch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+import cubelet as cl
+from cubelet.ops import operands
+from cubelet.ops.copies.plans import copy
+from cubelet.ops.matmul.algorithms import choice, launching
+from cubelet.ops.matmul.algorithms.settings import Algorithm
+from cubelet.ops.matmul.lists import MatrixList
+from cubelet.ops.matmul.problem import Problem, is_k_major
+from cubelet.ops.matmul.statement import Statement, algorithm_of, disjoint, known_as
+
+
+def grouped_matmul(
+    a: Sequence[Any],
+    b: Sequence[Any],
+    *,
+    bias: Sequence[Any] | None = None,
+    c: Sequence[Any] | None = None,
+    alpha: float = 1,
+    beta: float = 0,
+    epilogue: Callable[..., Any] | None = None,
+    out: Sequence[Any] | None = None,
+    out_dtype: Any = None,
+    acc_dtype: Any = None,
+    algorithm: Algorithm | str | None = None,
+) -> list[Any]:
+    """`[matmul(a[i], b[i], bias=bias[i], c=c[i], out=out[i], ...) for i in range(len(a))]`.
+
+    The members of each list have one type.
+    """
+    given: dict[str, Any] = {"a": a, "b": b, "bias": bias, "c": c, "out": out}
+    lists = {name: x for name, x in given.items() if x is not None or name in ("a", "b")}
+    for name, members in lists.items():
+        _require_list(name, members, a)
+    wanted, results, problems = algorithm_of(algorithm), [], []
+    options: dict[str, Any] = {
+        "alpha": alpha,
+        "beta": beta,
+        "epilogue": epilogue,
+        "acc_dtype": acc_dtype,
+    }
+    for n in range(len(a)):
+        arrays = {name: members[n] for name, members in lists.items()}
+        with known_as(**{name: f"{name}[{n}]" for name in lists}):
+            into = arrays.pop("out", None)
+            stated = Statement(**arrays, **options)
+            results += stated.results(into, out_dtype, a[n], None)
+        problems.append(stated.problem(results[-1:]))
+    if problems := [problem for problem in problems if problem.outs[0].size]:
+        _solve(problems, wanted)
+    return results
+
+
+def _require_list(name: str, members: Any, a: Sequence[Any]) -> None:
+    if not isinstance(members, (list, tuple)):
+        raise cl.ArgumentError(f"argument `{name}` is a {type(members).__name__}; expected a list")
+    if len(members) != len(a):
+        raise cl.ArgumentError(
+            f"argument `{name}` has {len(members)} members, and `a` has {len(a)}"
+        )
+    arrays = {f"{name}[{n}]": operands.array(f"{name}[{n}]", x) for n, x in enumerate(members)}
+    for member, array in arrays.items():
+        operands.require_one_device({f"{name}[0]": arrays[f"{name}[0]"], member: array})
+        if array.ndim > 2 or array.dtype is not arrays[f"{name}[0]"].dtype:
+            expected = f"at most two axes, and the type of `{name}[0]`"
+            raise cl.ArgumentError(f"argument `{member}` is {array!r}; expected {expected}")
+
+
+def _solve(problems: list[Problem], wanted: Algorithm | None) -> None:
+    outs = [problem.outs[0] for problem in problems]
+    starts, ends = np.array([_bounds(out) for out in outs], np.uint64).T
+
+    def overlapped(array: cl.Array) -> int:
+        start, end = _bounds(array)
+        return sum(outs[n].overlaps(array) for n in np.flatnonzero((starts < end) & (start < ends)))
+
+    if any(overlapped(out) > 1 for out in outs):
+        raise cl.ArgumentError("argument `out` has two members that overlap")
+    problems = [disjoint(problem, lambda x: overlapped(x) > 0) for problem in problems]
+    inputs: dict[str, Any] = {
+        name: _spannable([getattr(problem, name) for problem in problems])
+        for name in ("a", "b", "c", "bias")
+        if getattr(problems[0], name) is not None
+    }
+    written = _spannable(outs, is_read=False)
+    chosen = choice.choose(replace(problems[0], outs=(written,), **inputs), wanted, None)
+    assert chosen is not None
+    launching.run(chosen)
+    for result, out in zip(written.matrices, outs, strict=True):
+        if result is not out:
+            copy(result, out)
+
+
+def _bounds(array: cl.Array) -> tuple[int, int]:
+    """Its first byte, and the one past its last."""
+    reaches = [max(n - 1, 0) * step for n, step in zip(array.shape, array.strides, strict=True)]
+    low, high = sum(min(x, 0) for x in reaches), sum(max(x, 0) for x in reaches) + 1
+    return array.address + low * array.dtype.itemsize, array.address + high * array.dtype.itemsize
+
+
+def _spannable(matrices: list[cl.Array], is_read: bool = True) -> MatrixList:
+    """Where a kernel cannot reach from one allocation to another, they move to a single one."""
+    if cl.span(matrices) is not None:
+        return MatrixList(tuple(matrices))
+    turned = [not is_k_major(x) for x in matrices]
+    sources = [
+        operands.distinct(x.T if turns else x) for x, turns in zip(matrices, turned, strict=True)
+    ]
+    copies = cl.empty_together(*[(x.shape, x.dtype) for x in sources], device=matrices[0].device)
+    for source, destination in zip(sources, copies, strict=True) if is_read else ():
+        copy(source, destination)
+    restored = (x.T if turns else x for x, turns in zip(copies, turned, strict=True))
+    return MatrixList(
+        tuple(x.broadcast_to(y.shape) for x, y in zip(restored, matrices, strict=True))
+    )

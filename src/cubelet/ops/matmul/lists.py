@@ -1,0 +1,90 @@
+"""Separate matrices of differing sizes, which a kernel takes as if they were one batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+import cubelet as cl
+from cubelet.ops import operands
+
+
+@dataclass(frozen=True)
+class MatrixList:
+    """Matrices of one type, which `cl.span` can cover."""
+
+    matrices: tuple[cl.Array, ...]
+
+    @property
+    def dtype(self) -> cl.DType:
+        return self.matrices[0].dtype
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        """Of a batch that would hold them all."""
+        return len(self.matrices), *map(max, zip(*(x.shape for x in self.matrices), strict=True))
+
+
+def members(operand: cl.Array | MatrixList) -> tuple[cl.Array, ...]:
+    return operand.matrices if isinstance(operand, MatrixList) else (operand,)
+
+
+def changed(operand: Any, change: Callable[[cl.Array], cl.Array]) -> Any:
+    if isinstance(operand, MatrixList):
+        return MatrixList(tuple(map(change, operand.matrices)))
+    return change(operand)
+
+
+def line_width(operand: cl.Array | MatrixList, most: int = 16) -> int:
+    return min(operands.line_width(x, most) for x in members(operand))
+
+
+def as_argument(operand: Any) -> Any:
+    """What a kernel takes for it."""
+    return _Directory.of(operand) if isinstance(operand, MatrixList) else operand
+
+
+def table(rows: Sequence[Sequence[int]], device: cl.Device) -> cl.Array:
+    numbers = np.array(rows, np.int64)
+    return cl.asarray(numbers if abs(numbers).max() >> 31 else numbers.astype(np.int32), device)
+
+
+@dataclass(frozen=True)
+class _Directory:
+    """Memory that holds all the matrices, and a row of a table that places each."""
+
+    memory: Any
+    entries: Any
+    grain: cl.Const[int]  # offsets and pitches count in these, which shows their alignment
+    is_row_major: cl.Const[bool]
+
+    @classmethod
+    def of(cls, listed: MatrixList) -> _Directory:
+        memory, size, grain = cl.span(listed.matrices), listed.dtype.itemsize, line_width(listed)
+        assert memory is not None
+        offsets = [(x.address - memory.address) // size if x.size else 0 for x in listed.matrices]
+        grain = math.gcd(grain, *offsets)
+        rows = [
+            (offset // grain, *x.shape, x.strides[0] // grain, x.strides[1])
+            for offset, x in zip(offsets, listed.matrices, strict=True)
+        ]
+        is_row_major = all(x.strides[1] == 1 for x in listed.matrices)
+        return cls(memory, table(rows, memory.device), grain, is_row_major)
+
+    @property
+    def dtype(self) -> Any:
+        return self.memory.dtype
+
+    def __getitem__(self, key: tuple[Any, ...]) -> Any:
+        """The matrix `key[0]`."""
+        offset, rows, columns, pitch, step = (cl.index(self.entries[key[0], n]) for n in range(5))
+        strides = pitch * self.grain, 1 if self.is_row_major else step
+        return self.memory.strided((rows, columns), strides, offset * self.grain)
+
+    def get(self, coordinates: tuple[Any, ...]) -> Any:
+        return self[coordinates].get(coordinates[1:])

@@ -1,0 +1,94 @@
+"""One unit drives the copy engine, which moves swizzled boxes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops import operands
+from cubelet.ops.matmul.problem import is_k_major
+from cubelet.ops.operands import transposed
+
+hw = cl.hardware
+
+SWIZZLE_BYTES = 128
+_INSTRUCTION_BYTES = 32  # of K
+
+
+def box_side(dtype: cl.DType) -> int:
+    """The elements in a swizzled row."""
+    return SWIZZLE_BYTES // dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Boxes:
+    """Matrices as the copy engine takes them, which is without the batch axes that only repeat."""
+
+    map: hw.TensorMap
+    batch_axes: cl.Const[tuple[int, ...]]
+
+    @classmethod
+    def of(cls, matrices: cl.Array, rows: int) -> Boxes:
+        stored, axes = operands.without_repeats(matrices, matrices.ndim - 2)
+        box = (*[1] * len(axes), rows, box_side(matrices.dtype))
+        return cls(hw.TensorMap(stored, box, SWIZZLE_BYTES), axes)
+
+    @property
+    def obstacle(self) -> str | None:
+        return self.map.obstacle(self.map.tensor)
+
+    def corner(self, batch: tuple[Any, ...], row: Any, column: Any) -> tuple[Any, ...]:
+        return *[batch[axis] for axis in self.batch_axes], row, column
+
+
+@dataclass(frozen=True)
+class BoxLoader:
+    """A stage is a swizzled row of K for each row, or else square boxes one after another.
+
+    If the cubes of a cluster need the same stage, each loads a share of it for all.
+    """
+
+    boxes: Boxes
+    rows: cl.Const[int]
+    is_k_major: cl.Const[bool]
+    shares: cl.Const[int]
+
+    @classmethod
+    def of(cls, operand: cl.Array, rows: int, shares: int = 1) -> BoxLoader:
+        if is_k_major(operand):
+            return cls(Boxes.of(operand, rows // shares), rows, True, shares)
+        return cls(Boxes.of(transposed(operand), box_side(operand.dtype)), rows, False, shares)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.rows * SWIZZLE_BYTES
+
+    @property
+    def depth(self) -> int:
+        return self.boxes.map.box[-1]
+
+    def allocate(self, stages: int) -> Any:
+        return cl.shared((stages, self.rows, self.depth), self.boxes.map.dtype)
+
+    @cl.func
+    def load(
+        self, stage: cl.Tensor, batch: tuple[Any, ...], first_row: Any, k: Any, full: Any
+    ) -> None:
+        share, boxes = self.rows // self.shares, self.boxes
+        for offset in cl.unroll(range(0, share, boxes.map.box[-2])):
+            row = cl.CUBE_POS_CLUSTER % self.shares * share + offset
+            corner = (first_row + row, k) if self.is_k_major else (k, first_row + row)
+            boxes.map.load(
+                stage[row], boxes.corner(batch, *corner), full, multicast=self.shares > 1
+            )
+
+
+def descriptors(stage: cl.Tensor, is_k_major: bool, row: Any = 0) -> list[hw.MatrixDescriptor]:
+    """For the operand that starts at that row of a stage: one for each instruction along K."""
+    side = box_side(stage.dtype)
+    first = hw.MatrixDescriptor.of(
+        stage[row], k_major=is_k_major, leading_bytes=side * SWIZZLE_BYTES
+    )
+    steps = range(0, SWIZZLE_BYTES, _INSTRUCTION_BYTES)
+    return [first.advanced(step if is_k_major else step * side) for step in steps]

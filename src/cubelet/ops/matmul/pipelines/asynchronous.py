@@ -1,0 +1,64 @@
+"""Every unit keeps copies in flight to a ring of stages, and multiplies the oldest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops.matmul.loaders.lines import LineLoader
+from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.tiles.instructions import InstructionTile, InstructionTiling
+
+hw = cl.hardware
+
+
+@dataclass(frozen=True)
+class AsynchronousPipeline:
+    a: LineLoader
+    b: LineLoader
+    tiling: cl.Const[InstructionTiling]
+    stages: cl.Const[int]
+
+    @cl.func
+    def run(self, schedule: Any, writer: Any) -> None:
+        rings = self.a.stage.allocate(self.stages), self.b.stage.allocate(self.stages)
+        for number in schedule.numbers():
+            place, tile = schedule.place(number), self.tiling.tile()
+            self._multiply(tile, rings, place)
+            hw.wait_copies()
+            cl.sync_cube()
+            writer.write(tile, place)
+
+    @cl.func
+    def _multiply(self, tile: InstructionTile, rings: Any, place: Place) -> None:
+        readers = self.a.reader(place.batch, place.row), self.b.reader(place.batch, place.column)
+        depth, in_flight = self.tiling.shape[2], self.stages - 2
+        last_k = place.last_k(depth)
+
+        def copy(stage: Any, k: Any, where: Any, part: slice = slice(None)) -> None:
+            for reader, ring in zip(readers, rings, strict=True):
+                reader.copy(ring[stage], k, where, part)
+
+        copy(0, last_k, None)
+        hw.commit_copies()
+        for ahead in cl.unroll(range(in_flight)):
+            copy(1 + ahead, k := place.first_k + ahead * depth, k < last_k)
+            hw.commit_copies()
+        hw.wait_copies(in_flight)
+        cl.sync_cube()
+
+        oldest, free = 0, self.stages - 1
+        operands = tile.fetch(rings[0][0], rings[1][0], 0)
+        for k in range(place.first_k + in_flight * depth, last_k + in_flight * depth + 1, depth):
+            for step in cl.unroll(range(tile.steps)):
+                copy(free, k, k < last_k, slice(step, None, tile.steps))
+                # The last step's operands are in registers, so its MMAs hide the barrier.
+                if step == tile.steps - 1:
+                    hw.commit_copies()
+                    hw.wait_copies(in_flight)
+                    cl.sync_cube()
+                    oldest, free = cl.select(oldest == self.stages - 1, 0, oldest + 1), oldest
+                following = tile.fetch(rings[0][oldest], rings[1][oldest], (step + 1) % tile.steps)
+                tile.accumulate(*operands)
+                operands = following

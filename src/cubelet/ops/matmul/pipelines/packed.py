@@ -1,0 +1,69 @@
+"""The CPU's pipeline."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops.matmul.loaders.panels import PanelLoader
+from cubelet.ops.matmul.schedule import Place, Schedule
+from cubelet.ops.matmul.tiles.registers import PlaneTile
+
+
+@dataclass(frozen=True)
+class PackedPipeline:
+    """One plane works through a block of the result, from panels that stay in its core's caches.
+
+    For each stretch of K it packs the block's share of B, then takes A a panel at a time.
+    """
+
+    a: PanelLoader
+    b: PanelLoader
+    largest_block: cl.Const[tuple[int, int, int]]  # panels of A, panels of B, and depth
+    accumulator: cl.DType
+
+    @cl.func
+    def run(self, schedule: Schedule, writer: Any) -> None:
+        a_count, b_count, depth = self.largest_block
+        dtype, tile_shape = self.accumulator, (self.a.rows, self.b.rows)
+        a_panel = self.a.allocate(depth, dtype)
+        # The padding keeps the panels' rows in different sets of the cache.
+        b_panels = cl.shared((b_count, depth + 1, self.b.rows), dtype, align=64)
+        unfinished = cl.shared((a_count * b_count, *tile_shape), dtype, align=64)
+        for number in schedule.numbers():
+            batch, top, left, first_k, end_k, slice_, _ = schedule.place(number)
+            a, b = self.a.at(batch), self.b.at(batch)
+            rows = range(top, min(top + schedule.tile_shape[0], len(a.operand)), a.rows)
+            columns = range(left, min(left + schedule.tile_shape[1], len(b.operand)), b.rows)
+            for k in range(first_k, max(end_k, 1), depth):
+                used = min(end_k - k + -end_k % PlaneTile.STEP, depth)
+                cl.sync_plane()
+                b.pack_block(b_panels[: len(columns), :used], left, k)
+                for i, row in enumerate(rows):
+                    cl.sync_plane()
+                    a.pack(a_panel[:used], row, k)
+                    cl.sync_plane()
+                    for j, column in enumerate(columns):
+                        a.prefetch(row + a.rows, k, depth, (j, len(columns)))
+                        place = Place(batch, row, column, first_k, end_k, slice_)
+                        kept = unfinished[i * len(columns) + j]
+                        self._advance((a_panel[:used], b_panels[j]), kept, k, writer, place)
+
+    @cl.func
+    def _advance(self, panels: Any, kept: cl.Tensor, k: Any, writer: Any, place: Place) -> None:
+        """Takes one tile through a stretch of K. Until the last, its sums are `kept`."""
+        tile, column = PlaneTile(self.a.rows, self.accumulator), cl.UNIT_POS
+        is_last = k + self.largest_block[2] >= place.end_k
+        for row in cl.unroll(range(self.a.rows)):
+            kept.prefetch((row, column))
+        if is_last:
+            writer.prefetch(tile, place)
+        tile.multiply(*panels)
+        if k > place.first_k:
+            tile.totals = [total + kept[row, column] for row, total in enumerate(tile.totals)]
+        if is_last:
+            writer.write(tile, place)
+        else:
+            for row, total in enumerate(tile.totals):
+                kept[row, column] = total

@@ -1,0 +1,155 @@
+"""A producer group keeps a ring of stages full, and consumer groups multiply them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops.axes import pieces
+from cubelet.ops.matmul.loaders.boxes import BoxLoader
+from cubelet.ops.matmul.schedule import Place, Schedule
+from cubelet.ops.matmul.tiles.groups import GroupTile
+
+hw = cl.hardware
+
+_GROUP_PLANES = 4
+
+
+class _Ring:
+    """Stages in shared memory, and one plane's position among them.
+
+    A stage's `full` barrier counts the bytes loaded, and its `empty` one the planes that are done.
+    """
+
+    def __init__(self, pipeline: SpecialisedPipeline) -> None:
+        self.a = pipeline.a.allocate(pipeline.stages)
+        self.b = pipeline.b.allocate(pipeline.stages)
+        self.full = hw.transaction_barriers(pipeline.stages)
+        self.empty = hw.transaction_barriers(pipeline.stages)
+        self.stage: Any = 0
+        self.parity: Any = 0
+
+    @cl.func
+    def advance(self) -> None:
+        self.stage += 1
+        if self.stage == len(self.full):
+            self.stage, self.parity = 0, self.parity ^ 1
+
+    def skip(self, count: Any) -> None:
+        laps, stage = divmod(cl.index(self.stage) + count, len(self.full))
+        self.stage, self.parity = cl.i32(stage), self.parity ^ cl.i32(laps % 2)
+
+    @cl.func
+    def release(self, stage: Any) -> None:
+        """Tells every producer that writes here that this plane has finished with `stage`."""
+        if cl.UNIT_POS_PLANE < cl.CLUSTER_DIM:
+            if cl.CLUSTER_DIM == 1:
+                self.empty[stage].arrive()
+            else:
+                self.empty[stage].arrive_at(cl.UNIT_POS_PLANE)
+
+
+@dataclass(frozen=True)
+class SpecialisedPipeline:
+    """The ring runs on from tile to tile, so the next tile loads while this one is being written.
+
+    Consumers either share each tile, or take turns at whole tiles, so that one multiplies while
+    the other writes.
+    """
+
+    a: BoxLoader
+    b: BoxLoader
+    accumulator: cl.DType
+    stages: cl.Const[int]
+    consumers: cl.Const[int]
+    takes_turns: cl.Const[bool]
+
+    @property
+    def _sharers(self) -> int:
+        """The groups that work on one tile."""
+        return 1 if self.takes_turns else self.consumers
+
+    @cl.func
+    def run(self, schedule: Schedule, writer: Any) -> None:
+        ring, turns = _Ring(self), hw.transaction_barriers(self.consumers)
+        writing = writer.start(self.consumers)
+        if self.stages > cl.UNIT_POS:
+            ring.full[cl.UNIT_POS].init(1)
+            ring.empty[cl.UNIT_POS].init(self._sharers * _GROUP_PLANES * cl.CLUSTER_DIM)
+            if self.takes_turns and self.consumers > cl.UNIT_POS:
+                turns[cl.UNIT_POS].init(_GROUP_PLANES)
+            hw.fence_barrier_init()
+        elif cl.UNIT_POS == cl.PLANE_DIM:
+            self.a.boxes.map.prefetch()
+            self.b.boxes.map.prefetch()
+        hw.sync_cluster()
+        # The broadcast shows the assembler that planes do not diverge, so that MMAs can overlap.
+        group = cl.plane_broadcast(cl.UNIT_POS // hw.GROUP_DIM)
+        if group == 0:
+            if self.consumers > 1:
+                hw.set_registers(shrink_to=40)
+            if cl.UNIT_POS == 0:
+                self._produce(ring, schedule)
+        else:
+            if self.consumers > 1:
+                hw.set_registers(grow_to=232)
+            self._consume(ring, turns, schedule, group - 1, writing)
+        if cl.CLUSTER_DIM > 1:
+            hw.sync_cluster()  # a cube must outlive the arrivals that others send it
+
+    @cl.func
+    def _produce(self, ring: _Ring, schedule: Schedule) -> None:
+        for number in schedule.numbers():
+            place = schedule.place(number)
+            for k in range(place.first_k, place.end_k, self.a.depth):
+                full = ring.full[ring.stage]
+                ring.empty[ring.stage].wait(ring.parity ^ 1)
+                full.arrive(expect_bytes=self.a.stage_bytes + self.b.stage_bytes)
+                self.a.load(ring.a[ring.stage], place.batch, place.row, k, full)
+                self.b.load(ring.b[ring.stage], place.batch, place.column, k, full)
+                ring.advance()
+
+    @cl.func
+    def _consume(
+        self, ring: _Ring, turns: Any, schedule: Schedule, group: Any, writing: Any
+    ) -> None:
+        rows = self.a.rows // self._sharers
+        top = group * rows if self._sharers > 1 else 0
+        tile = GroupTile(group, top, rows, self.b.rows, self.accumulator)
+        is_mine, parity = group == 0, cl.i32(group == 0)
+        for number in schedule.numbers():
+            place = schedule.place(number)
+            if not self.takes_turns:
+                self._finish(ring, self._multiply(ring, tile, place), tile, place, writing)
+            elif is_mine:
+                turns[group].wait(parity)
+                parity ^= 1
+                last = self._multiply(ring, tile, place)
+                if cl.UNIT_POS_PLANE == 0:
+                    turns[1 - group].arrive()
+                self._finish(ring, last, tile, place, writing)
+            else:
+                ring.skip(pieces(place.end_k - place.first_k, self.a.depth))
+            is_mine = not is_mine
+        writing.finish()
+
+    @cl.func
+    def _multiply(self, ring: _Ring, tile: GroupTile, place: Place) -> Any:
+        """Returns the last stage, whose MMAs are still running."""
+        previous, majors = 0, (self.a.is_k_major, self.b.is_k_major)
+        for k in range(place.first_k, place.end_k, self.a.depth):
+            ring.full[ring.stage].wait(ring.parity)
+            tile.multiply(ring.a[ring.stage], ring.b[ring.stage], majors, k == place.first_k)
+            hw.mma_wait(1)  # this stage runs on, and the one before it is finished
+            if k > place.first_k:
+                ring.release(previous)
+            previous = ring.stage
+            ring.advance()
+        return previous
+
+    @cl.func
+    def _finish(self, ring: _Ring, last: Any, tile: GroupTile, place: Place, writing: Any) -> None:
+        hw.mma_wait(0)
+        ring.release(last)
+        writing.write(tile, place)

@@ -1,0 +1,35 @@
+"""What tilings share in which each plane has one block of the cube's tile."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cubelet as cl
+
+
+@dataclass(frozen=True)
+class PlaneTiling:
+    """A cube's tile, shared out among a grid of planes, the first of the cube."""
+
+    shape: tuple[int, ...]
+    planes: tuple[int, ...]
+    accumulator: cl.DType
+    product: tuple[int, int, int]  # the M, N and K of one instruction
+    keeps_order = True  # a stage is laid out as its operand is
+
+    def stage_dtype(self, operand: cl.DType) -> cl.DType:
+        return operand
+
+    def cube_dim(self, plane_dim: int) -> int:
+        return math.prod(self.planes) * plane_dim
+
+    @property
+    def block(self) -> tuple[int, int]:
+        return self.shape[0] // self.planes[0], self.shape[1] // self.planes[1]
+
+    def corner(self) -> tuple[Any, Any]:
+        """Of this plane's block."""
+        row, column = divmod(cl.PLANE_POS, self.planes[1])
+        return row * self.block[0], column * self.block[1]

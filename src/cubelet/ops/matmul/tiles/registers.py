@@ -1,0 +1,112 @@
+"""Plain multiply-adds."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops.matmul.tiles.sums import FoldedTile, Run, TileInRegisters, Visitor
+
+BLOCK_SIDE = 4
+
+
+@dataclass(frozen=True)
+class RegisterTiling:
+    """A cube's tile, shared out among a grid of units along M, N and K."""
+
+    shape: tuple[int, ...]
+    units: tuple[int, ...]
+    accumulator: cl.DType
+    keeps_order = False  # a stage has neighbouring rows side by side, whatever the operand has
+
+    def stage_dtype(self, operand: cl.DType) -> cl.DType:
+        return self.accumulator
+
+    def cube_dim(self, plane_dim: int) -> int:
+        return math.prod(self.units)
+
+    @property
+    def scratch_bytes(self) -> int:
+        (rows, columns, _), parts = self.shape, self.units[2]
+        return FoldedTile.shared_bytes(parts, (rows, columns), self.accumulator) * (parts > 1)
+
+    def tile(self) -> RegisterTile:
+        return RegisterTile(self)
+
+
+class RegisterTile(TileInRegisters):
+    """Each unit has 4x4 blocks, spread so that a plane reads whole rows of a stage."""
+
+    def __init__(self, tiling: RegisterTiling) -> None:
+        down, across, parts = tiling.units
+        self.tiling = tiling
+        self.part: Any
+        self.part, unit = divmod(cl.UNIT_POS, down * across) if parts > 1 else (0, cl.UNIT_POS)
+        # Shared memory serves a wide load fastest if each square of units reads two lines.
+        pairs = min(down, 2)
+        band, column = divmod(unit // pairs, across)
+        self.row_lines, self.column_lines = (
+            [start + line for line in range(0, side // BLOCK_SIDE, units)]
+            for start, side, units in zip(
+                (band * pairs + unit % pairs, column), tiling.shape, tiling.units, strict=False
+            )
+        )
+        share = [BLOCK_SIDE * len(lines) for lines in (self.row_lines, self.column_lines)]
+        self.totals = cl.local(share, tiling.accumulator, fill=0)
+
+    @cl.func
+    def multiply(self, a_stage: cl.Tensor, b_stage: cl.Tensor) -> None:
+        steps = range(0, a_stage.shape[1], self.tiling.units[2])
+        a_lines, b_lines = a_stage.T.lines(BLOCK_SIDE), b_stage.T.lines(BLOCK_SIDE)
+        # A plane that is vector registers has too few of them to gain from a longer body.
+        for k in (
+            steps if cl.target().vector_bytes or cl.target().is_simulated else cl.unroll(steps)
+        ):
+            a = [value for line in self.row_lines for value in a_lines[k + self.part, line]]
+            b = cl.line(x for line in self.column_lines for x in b_lines[k + self.part, line])
+            rows = self.totals.lines(len(b))
+            for row, value in enumerate(a):
+                rows[row, 0] += value * b
+
+    def runs(self) -> list[Run]:
+        rows = [line * BLOCK_SIDE + lane for line in self.row_lines for lane in range(BLOCK_SIDE)]
+        return [
+            Run(row, line * BLOCK_SIDE, list(self.totals.lines(BLOCK_SIDE)[i, j]))
+            for i, row in enumerate(rows)
+            for j, line in enumerate(self.column_lines)
+        ]
+
+    @cl.func
+    def visit(self, visitor: Visitor, width: int) -> None:
+        (rows, columns, _), parts = self.tiling.shape, self.tiling.units[2]
+        if parts == 1:
+            TileInRegisters.visit(self, visitor, width)
+            return
+        folded = FoldedTile(parts, (rows, columns), self.tiling.accumulator)
+        for row, column, values in self.runs():
+            for lane, value in enumerate(values):
+                folded.partial[row, column + lane, self.part] = value
+        folded.visit(visitor, width)
+
+
+class PlaneTile(TileInRegisters):
+    """For planes that are vector registers. Each unit has a column."""
+
+    STEP, _AHEAD = 4, 16  # along K
+
+    def __init__(self, rows: int, dtype: cl.DType) -> None:
+        self.totals: list[Any] = [dtype(0)] * rows
+
+    @cl.func
+    def multiply(self, a_panel: cl.Tensor, b_panel: cl.Tensor) -> None:
+        for first in range(0, len(a_panel), self.STEP):
+            for k in cl.unroll(range(self.STEP)):
+                b = b_panel[first + k, cl.UNIT_POS]
+                b_panel.prefetch((first + k + self._AHEAD, cl.UNIT_POS))
+                for row in cl.unroll(range(len(self.totals))):
+                    self.totals[row] += a_panel[first + k, row] * b
+
+    def runs(self) -> list[Run]:
+        return [Run(row, cl.UNIT_POS, [total]) for row, total in enumerate(self.totals)]

@@ -1,0 +1,23 @@
+"""Writers pass a tile's sums through the epilogue, store them, and drop those past the edges."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from cubelet.ops.matmul.schedule import Place
+
+
+class Writer(ABC):
+    @abstractmethod
+    def write(self, tile: Any, place: Place) -> None: ...
+
+    def start(self, groups: int) -> Writer:
+        """What writes for so many consumer groups. The whole cube calls this, before a barrier."""
+        return self
+
+    def prefetch(self, tile: Any, place: Place) -> None:
+        return
+
+    def finish(self) -> None:
+        return

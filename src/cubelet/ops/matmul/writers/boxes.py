@@ -1,0 +1,114 @@
+"""Each plane of a group passes its results through shared memory, a box of 16 rows at a time."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops.matmul.epilogue import Epilogue
+from cubelet.ops.matmul.loaders.boxes import SWIZZLE_BYTES, Boxes, box_side
+from cubelet.ops.matmul.problem import Problem
+from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.tiles.groups import BLOCK_ROWS, GroupTile
+from cubelet.ops.matmul.tiles.sums import Run
+from cubelet.ops.matmul.writers import Writer
+from cubelet.ops.matmul.writers.lines import results_of
+
+hw = cl.hardware
+
+PLANE_ROWS = 16
+_BUFFERS = 2  # a plane fills one while the other is being stored
+SHARED_BYTES_OF_A_GROUP = _BUFFERS * BLOCK_ROWS * SWIZZLE_BYTES
+
+
+@dataclass(frozen=True)
+class BoxWriter:
+    """The copy engine stores the boxes. If an output's pitch bars that, the plane stores rows."""
+
+    outs: tuple[Any, ...]
+    epilogue: Epilogue
+
+    @staticmethod
+    def takes(problem: Problem, columns: int) -> bool:
+        dtype = problem.outs[0].dtype
+        are_alike = all(out.dtype is dtype and out.strides[-1] == 1 for out in problem.outs)
+        return are_alike and dtype.itemsize in (2, 4) and columns % box_side(dtype) == 0
+
+    @classmethod
+    def of(cls, problem: Problem) -> BoxWriter:
+        boxed = ((out, Boxes.of(out, PLANE_ROWS)) for out in problem.outs)
+        outs = tuple(out if boxes.obstacle else boxes for out, boxes in boxed)
+        return cls(outs, Epilogue.of(problem))
+
+    def start(self, groups: int) -> Writer:
+        dtype, planes = self.epilogue.out_dtypes[0], groups * BLOCK_ROWS // PLANE_ROWS
+        buffers = cl.shared((planes, _BUFFERS, PLANE_ROWS, box_side(dtype)), dtype, align=1024)
+        return _BoxWriting(self, buffers)
+
+
+@dataclass
+class _BoxWriting(Writer):
+    writer: BoxWriter
+    buffers: cl.Tensor
+    turn: Any = 0
+
+    @cl.func
+    def write(self, tile: GroupTile, place: Place) -> None:
+        side, plane = self.buffers.shape[-1], plane_in_group()
+        buffers = self.buffers[tile.group * (BLOCK_ROWS // PLANE_ROWS) + plane]
+        for block in cl.unroll(range(len(tile.blocks))):
+            top = place.row + tile.top + block * BLOCK_ROWS + plane * PLANE_ROWS
+            for left in cl.unroll(range(0, tile.columns, side)):
+                runs = tile.runs_of(block, range(left, left + side))
+                results = [results_of(self.writer.epilogue, place, run) for run in runs]
+                for n, out in enumerate(self.writer.outs):
+                    buffer = buffers[self.turn]
+                    self.turn ^= 1
+                    if cl.UNIT_POS_PLANE == 0:
+                        hw.wait_stores(_BUFFERS - 1)
+                    cl.sync_plane()
+                    fill_box(buffer, 0, [outputs[n] for outputs in results])
+                    _store_box(buffer, out, place.batch, top, place.column + left)
+
+    @cl.func
+    def finish(self) -> None:
+        if cl.UNIT_POS_PLANE == 0:
+            hw.wait_stores()
+
+
+def plane_in_group() -> Any:
+    return cl.PLANE_POS % (BLOCK_ROWS // PLANE_ROWS)
+
+
+def fill_box(box: cl.Tensor, top: Any, runs: list[Run]) -> None:
+    """Puts a plane's runs in the 16 swizzled rows from `top`."""
+    if box.dtype.itemsize == 2:
+        half, row = divmod(cl.UNIT_POS_PLANE, PLANE_ROWS)
+        for first in range(0, len(runs), 4):
+            column = hw.swizzle(row, 4 * first + 8 * half, box.dtype)
+            values = [value for run in runs[first : first + 4] for value in run.values]
+            hw.store_matrices(box[top + row, column, ...], values)
+        return
+    for row, column, values in runs:
+        column = hw.swizzle(row % 8, column % box.shape[1], box.dtype)
+        box.lines(2)[top + row % PLANE_ROWS, column // 2] = cl.line(values)
+
+
+@cl.func
+def _store_box(box: cl.Tensor, out: Any, batch: tuple[Any, ...], top: Any, left: Any) -> None:
+    if isinstance(out, Boxes):
+        hw.fence_async()
+    cl.sync_plane()
+    if not isinstance(out, Boxes):
+        corner = out[(*batch, slice(top, None), slice(left, None))]
+        for first in cl.unroll(range(0, box.shape[1], cl.PLANE_DIM)):
+            column = first + cl.UNIT_POS_PLANE
+            values = [box[row, hw.swizzle(row, column, box.dtype)] for row in range(PLANE_ROWS)]
+            for row, value in enumerate(values):
+                if (row < corner.shape[0]) & (column < corner.shape[1]):
+                    corner[row, column] = value
+    if cl.UNIT_POS_PLANE == 0:
+        if isinstance(out, Boxes):
+            out.map.store(box, out.corner(batch, top, left))
+        hw.commit_stores()  # a batch for each box, so that a wait counts buffers

@@ -1,0 +1,124 @@
+"""Writers that leave a tile in shared memory, as the A of a second product, and compute that.
+
+The tile spans whole rows of the first result. Past their end it is zero.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops.axes import pieces
+from cubelet.ops.matmul.epilogue import Epilogue
+from cubelet.ops.matmul.loaders.boxes import BoxLoader
+from cubelet.ops.matmul.loaders.lines import LineLoader, StageLayout
+from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.tiles.groups import BLOCK_ROWS, GroupTile
+from cubelet.ops.matmul.tiles.sums import Run
+from cubelet.ops.matmul.writers import Writer
+from cubelet.ops.matmul.writers.boxes import PLANE_ROWS, fill_box, plane_in_group
+from cubelet.ops.matmul.writers.lines import results_of
+
+hw = cl.hardware
+
+
+@dataclass(frozen=True)
+class _Chain:
+    epilogue: Epilogue
+    sizes: tuple[int, int]  # the K and the N of the second product
+    writer: Any
+
+    @cl.func
+    def hidden(self, place: Place, run: Run) -> Run:
+        ((row, column, values),) = results_of(self.epilogue, place, run)
+        inside = [
+            cl.select(column + n < self.sizes[0], x, x.dtype(0)) for n, x in enumerate(values)
+        ]
+        return Run(row, column, inside)
+
+
+@dataclass(frozen=True)
+class StagedChain(_Chain, Writer):
+    """The second product has the first one's tiling, and its B passes through one stage."""
+
+    b: LineLoader
+    layout: cl.Const[StageLayout]
+    tiling: cl.Const[Any]
+
+    @cl.func
+    def write(self, tile: Any, place: Place) -> None:
+        hidden, stage = self.layout.allocate(1)[0], self.b.stage.allocate(1)[0]
+        _, columns, depth = self.tiling.shape
+        tile.visit(partial(self._keep, hidden, place), 1)
+        for column in range(0, self.sizes[1], columns):
+            second, reader = self.tiling.tile(), self.b.reader(place.batch, column)
+            for k in cl.unroll(range(0, columns, depth)):
+                self.b.write(stage, reader.read(k, is_last=True))
+                cl.sync_cube()
+                second.multiply(hidden[:, k : k + depth], stage)
+                cl.sync_cube()
+            self.writer.write(second, Place(place.batch, place.row, column))
+
+    @cl.func
+    def _keep(self, hidden: cl.Tensor, place: Place, runs: list[Run]) -> None:
+        for run in runs:
+            hidden[run.row, run.column] = self.hidden(place, run).values[0]
+
+
+@dataclass(frozen=True)
+class GroupChain(_Chain):
+    """The second B is loaded once, and stays in shared memory."""
+
+    b: BoxLoader
+    boxes: cl.Const[tuple[int, int]]  # that there is room for, along its N and its K
+    rows: cl.Const[int]  # of one group
+
+    @cl.func
+    def start(self, groups: int) -> Writer:
+        b, (across, deep), loaded = self.b, self.boxes, hw.transaction_barriers()
+        stages = b.allocate(across * deep)
+        if cl.UNIT_POS == 0:
+            loaded.init(1)
+            hw.fence_barrier_init()
+            count = pieces(self.sizes[1], b.rows) * deep
+            loaded.arrive(expect_bytes=count * b.stage_bytes)
+            for n in range(count):
+                b.load(stages[n], (), n // deep * b.rows, n % deep * b.depth, loaded)
+        hidden = cl.shared((groups, deep, self.rows, b.depth), stages.dtype)
+        return _GroupChaining(self, self.writer.start(groups), stages, loaded, hidden)
+
+
+@dataclass
+class _GroupChaining(Writer):
+    chain: GroupChain
+    writing: Writer
+    stages: cl.Tensor
+    loaded: hw.TransactionBarrier
+    hidden: cl.Tensor
+
+    @cl.func
+    def write(self, tile: GroupTile, place: Place) -> None:
+        chain, b, hidden = self.chain, self.chain.b, self.hidden[tile.group]
+        barrier = hw.NamedBarrier(1 + tile.group, hw.GROUP_DIM)
+        barrier.sync()  # the group has finished with the last tile's
+        for block in cl.unroll(range(len(tile.blocks))):
+            top = block * BLOCK_ROWS + plane_in_group() * PLANE_ROWS
+            for box in cl.unroll(range(len(hidden))):
+                runs = tile.runs_of(block, range(box * b.depth, (box + 1) * b.depth))
+                fill_box(hidden[box], top, [chain.hidden(place, run) for run in runs])
+        hw.fence_async()
+        barrier.sync()
+        self.loaded.wait(0)
+        second = GroupTile(tile.group, 0, chain.rows, b.rows, tile.blocks[0].registers.dtype)
+        for n in range(pieces(chain.sizes[1], b.rows)):
+            for box in cl.unroll(range(len(hidden))):
+                stage = self.stages[n * len(hidden) + box]
+                second.multiply(hidden[box], stage, (True, b.is_k_major), is_first=box == 0)
+            hw.mma_wait(0)
+            self.writing.write(second, Place(place.batch, place.row + tile.top, n * b.rows))
+
+    @cl.func
+    def finish(self) -> None:
+        self.writing.finish()

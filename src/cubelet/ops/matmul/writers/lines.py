@@ -1,0 +1,64 @@
+"""Each unit stores its own results, so this takes any tile, type and strides."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops.matmul import lists
+from cubelet.ops.matmul.epilogue import Epilogue
+from cubelet.ops.matmul.problem import Problem
+from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.tiles.sums import Run
+from cubelet.ops.matmul.writers import Writer
+
+_WIDEST_RUN = 4
+
+
+@dataclass(frozen=True)
+class LineWriter(Writer):
+    outs: tuple[Any, ...]
+    epilogue: Epilogue
+    width: cl.Const[int]
+
+    @classmethod
+    def of(cls, problem: Problem) -> LineWriter:
+        most = 1 if problem.target.vector_bytes else _WIDEST_RUN
+        width = min(lists.line_width(out, most) for out in problem.outs)
+        return cls(tuple(map(lists.as_argument, problem.outs)), Epilogue.of(problem), width)
+
+    def prefetch(self, tile: Any, place: Place) -> None:
+        for out in self.outs:
+            matrix = out[(*place.batch, ...)]
+            for row, column, _ in tile.runs():
+                matrix.prefetch((place.row + row, place.column + column))
+
+    @cl.func
+    def write(self, tile: Any, place: Place) -> None:
+        tile.visit(partial(self.write_runs, place), self.width)
+
+    @cl.func
+    def write_runs(self, place: Place, runs: list[Run]) -> None:
+        """Every term is read before any result is stored, so the reads need not wait in turn."""
+        results = [results_of(self.epilogue, place, run) for run in runs]
+        for n, out in enumerate(self.outs):
+            store_runs(out[(*place.batch, ...)], place, [outputs[n] for outputs in results])
+
+
+@cl.func
+def results_of(epilogue: Epilogue, place: Place, run: Run) -> list[Run]:
+    """A run for each output."""
+    row, column, totals = run
+    results = [epilogue(place, row, column + n, total) for n, total in enumerate(totals)]
+    return [Run(row, column, list(values)) for values in zip(*results, strict=True)]
+
+
+@cl.func
+def store_runs(matrix: cl.Tensor, place: Place, runs: list[Run]) -> None:
+    width = len(runs[0].values)
+    corner = matrix.lines(width)[place.row :, place.column // width :]
+    for row, column, values in runs:
+        if (row < corner.shape[0]) & (column // width < corner.shape[1]):
+            corner[row, column // width] = cl.line(values)

@@ -1,0 +1,153 @@
+"""Each algorithm and each setting, forced, on sizes that cross the edges of its tiles."""
+
+import numpy as np
+import pytest
+
+import cubelet as cl
+from cubelet import ops
+
+from ..conformance.support import POISON, bfloat16, for_each, guarded, poisoned
+from ..conftest import open_or_skip
+from .support import LAYOUTS, product, small
+
+NAMES = [offer.name for offer in ops.matmul_algorithms(small(1, 1), small(1, 1))]
+
+
+def check(algorithm, m, n, k, dtype=np.float16, orders="CF", out_dtype=None, **options):
+    """Skips where the device has no variant of the algorithm for these types."""
+    a, b = small(m, k, dtype=dtype, order=orders[0]), small(k, n, dtype=dtype, order=orders[1])
+    (offer,) = ops.matmul_algorithms(a, b, algorithm=algorithm.split()[0])
+    if offer.obstacle:
+        pytest.skip(offer.obstacle)
+    with guarded(m, n, dtype=out_dtype or dtype) as out:
+        ops.matmul(a, b, out=out, algorithm=algorithm, **options)
+        assert (out == product(a, b).astype(out.dtype)).all()
+
+
+@pytest.fixture(params=["sim:sm_90a", "cuda", "vulkan"])
+def gpu(request):
+    with open_or_skip(request.param) as opened:
+        yield opened
+        opened.synchronize()
+
+
+@for_each("orders", ["CF", "FC"])
+@for_each("name", sorted(set(NAMES) - {"packed_panels", "matvec"}))
+def test_every_algorithm(gpu, name, orders):
+    check(name, 72, 88, 168, orders=orders)
+
+
+@for_each("name", ["mma_sync", "mma_sync_two_stage", "group_mma", "fragments_ordered"])
+def test_odd_sizes_and_pitches(gpu, name):
+    check(name, 67, 45, 77, orders="CC")
+
+
+@for_each(
+    "target, name, dtype",
+    [
+        ("sm_70", "mma_sync_two_stage", np.float16),
+        ("sm_75", "mma_sync_two_stage", np.float16),
+        ("sm_80", "mma_sync", bfloat16),
+        ("sm_89", "mma_sync", np.float16),
+    ],
+)
+def test_each_generation_gets_its_own_pipeline(target, name, dtype):
+    with cl.device(f"sim:{target}"):
+        large = np.empty((4096, 4096), dtype)
+        assert ops.matmul_algorithms(large, large)[0].name == name
+        check(f"{name} tile=32x32x32 planes=2x1", 40, 72, 136, dtype, "CC")
+
+
+@for_each(
+    "algorithm",
+    [
+        "mma_sync tile=32x32x16 planes=1x2 stages=2 loader=strided order=rows",
+        "mma_sync tile=32x64x32 planes=2x2 stages=5 loader=tile_wise order=columns",
+        "mma_sync_two_stage tile=16x32x32 planes=1x4 loader=tile_wise",
+        "fragments_double tile=32x32x16 planes=2x1 reuse=a loader=strided",
+        "fragments_specialised tile=32x32x16 planes=2x2 loader=tile_wise",
+        "register_tiles tile=32x32x8 units=8x8x1 loader=tile_wise",
+        "register_tiles tile=8x16x32 units=2x4x8 loader=cyclic order=snake",
+        "group_mma tile=64x64x64 stages=2 order=snake",
+    ],
+)
+def test_settings(gpu, algorithm):
+    check(algorithm, 136, 40, 200, orders="CC")
+
+
+@for_each("order", ["bands", "snake", "rows", "columns"])
+def test_each_order_reaches_every_tile_once(quick_device, order):
+    a, b, out = small(300, 4), small(4, 50), small(300, 50)
+    expected = product(a, b) + out
+    ops.gemm(a, b, out, beta=1, algorithm=f"register_tiles tile=8x8x4 units=2x2x1 order={order}")
+    assert (out == expected).all()
+
+
+@for_each("a_order, b_order", LAYOUTS)
+def test_group_mma_takes_every_layout(hopper, a_order, b_order):
+    dtype = bfloat16 if a_order == b_order else np.float16
+    a, b = small(264, 136, dtype=dtype, order=a_order), small(136, 328, dtype=dtype, order=b_order)
+    whole = poisoned((280, 344), dtype)
+    ops.matmul(a, b, out=whole[8:-8, 8:-8], algorithm="group_mma")
+    assert (whole == np.pad(product(a, b), 8, constant_values=POISON)).all()
+
+
+@for_each(
+    "algorithm, orders",
+    [
+        ("group_mma tile=128x256x64 cluster=2", "CC"),
+        ("group_mma tile=256x128x64 cluster=1", "FF"),
+        ("group_mma tile=128x96x64 cluster=4", "CF"),
+        ("group_mma_ping_pong tile=128x128x64 cluster=2", "FC"),
+        ("group_mma_ping_pong tile=64x192x64 cluster=1 split_k=3", "CF"),
+    ],
+)
+def test_group_mma_wraps_its_ring_over_many_tiles(hopper, device, algorithm, orders):
+    if device.name == "sim":
+        pytest.skip("simulated as sm_90a")
+    check(algorithm, 392 if device.target.is_simulated else 9000, 520, 440, orders=orders)
+
+
+@for_each("columns", [77, 72])
+@for_each("out_dtype", [np.float32, np.int16, np.float64])
+def test_group_mma_writes_any_type_and_pitch(hopper, out_dtype, columns):
+    check("group_mma tile=64x64x64", 70, columns, 64, out_dtype=out_dtype)
+
+
+@for_each("dtype, orders", [(np.float32, "CF"), (np.float32, "FC"), (np.float16, "CC")])
+def test_matvec(device, dtype, orders):
+    for m, n, k in (1, 136, 2056), (261, 3, 77):
+        check("matvec", m, n, k, dtype, orders)
+
+
+def test_every_variant_on_a_gpu(cuda):
+    for dtype, m in (bfloat16, 520), (np.float32, 7):
+        a, b = small(m, 1096, dtype=dtype), small(1096, 328, dtype=dtype, order="F")
+        expected, on_device = product(a, b).astype(dtype), (cl.asarray(a), cl.asarray(b.T).T)
+        for offer in ops.matmul_algorithms(a, b)[:3]:
+            for variant in offer.variants[::3]:
+                assert (ops.matmul(*on_device, algorithm=variant).numpy() == expected).all(), (
+                    variant
+                )
+
+
+def test_the_list_says_what_runs_and_why_the_others_cannot(device):
+    a = np.random.default_rng(0).standard_normal((40, 40)).astype(np.float32)
+    offers = ops.matmul_algorithms(a, a)
+    assert sorted(offer.name for offer in offers) == sorted(NAMES)
+    assert (ops.matmul(a, a) == ops.matmul(a, a, algorithm=offers[0].variants[0])).all()
+    for name, obstacle, variants in offers:
+        assert bool(obstacle) != bool(variants)
+        assert all(ops.Algorithm.parse(str(variant)) == variant for variant in variants)
+        if obstacle:
+            with pytest.raises(cl.ArgumentError, match=obstacle):
+                ops.matmul(a, a, algorithm=name)
+
+
+def test_odd_pitches_reach_group_mma_and_new_shapes_compile_nothing():
+    with cl.device("sim:sm_90a"):
+        chosen = set()
+        for side in range(3001, 3400, 26):
+            a = np.empty((side, side), bfloat16)
+            chosen.add(ops.matmul_algorithms(a, a)[0].variants[0])
+    assert len(chosen) <= 3 and all(x.name.startswith("group_mma") for x in chosen)
