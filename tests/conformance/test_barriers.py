@@ -146,3 +146,23 @@ def test_a_barrier_in_a_function_that_some_units_call_is_refused():
 
     with refused():
         diverge[1, UNITS](counting(UNITS))
+
+
+def test_one_plane_may_pass_more_plane_barriers_than_another():
+    @cl.kernel
+    def rotate(x: cl.Tensor):
+        rows, lane = cl.shared((2, cl.PLANE_DIM), cl.i32), cl.UNIT_POS_PLANE
+        rows[cl.PLANE_POS, lane] = lane
+        if cl.PLANE_POS == cl.CUBE_POS:
+            for _ in range(3):
+                cl.sync_plane()
+                following = rows[cl.PLANE_POS, (lane + 1) % cl.PLANE_DIM]
+                cl.sync_plane()
+                rows[cl.PLANE_POS, lane] = following
+        cl.sync_cube()
+        x[cl.CUBE_POS, cl.PLANE_POS, lane] = rows[1 - cl.PLANE_POS, lane]
+
+    lanes = np.arange(cl.target().plane_dim)
+    x, turned = poisoned((2, 2, len(lanes)), np.int32), np.roll(lanes, -3)
+    rotate[2, 2 * len(lanes)](x)
+    assert_same(x, np.array([[lanes, turned], [turned, lanes]]))

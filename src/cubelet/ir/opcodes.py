@@ -234,6 +234,7 @@ FRAGMENT_MULTIPLY = Opcode("fragment_multiply", "->", *_ON_FRAGMENTS)
 
 # What is left of parameters, narrow types and memory in a shader; see `passes/shaders`.
 ARGUMENT = Opcode("argument", "-> u32")  # that `word` of the packed arguments
+FENCE_PLANE = _ordering("fence_plane")  # what a barrier is to a plane that runs in lockstep
 LANE = Opcode("lane", "-> u32", uniformity=Scope.UNIT)  # as the driver numbers it
 HALF_BITS, HALF_VALUE = Opcode("half_bits", "f32 -> u32"), Opcode("half_value", "u32 -> f32")
 # (place, values...), of so many `bytes`. A u64 place is an address; another counts such units.

@@ -68,6 +68,8 @@ class Target:
     opaque_products: tuple[OpaqueProduct, ...] = ()  # the best first
     is_simulated: bool = False
     is_shader: bool = False  # reached through a shading language, which has fewer operations
+    # Its planes are vector registers, and its driver takes a plane's barrier for the whole cube's.
+    confuses_barriers: bool = False
     max_argument_bytes: int = 0  # where a launch can carry only so many; the rest go through memory
     # Where a plane runs on the lanes of vector registers: the size of one, and how many there are.
     vector_bytes: int = 0

@@ -8,6 +8,7 @@ from cubelet.ir import opcodes
 from cubelet.ir.folding import fold
 
 _SPECULATION_LIMIT = 4  # operations that may run needlessly, to turn a branch into a select
+_MAY_CHANGE_MEMORY = opcodes.Effect.WRITES | opcodes.Effect.SYNCHRONISES
 _CHEAP = frozenset(
     {
         *(opcodes.ADD, opcodes.SUB, opcodes.MUL, opcodes.NEG, opcodes.ABS, opcodes.SELECT),
@@ -25,14 +26,17 @@ class _Simplifier:
     def __init__(self) -> None:
         self.replacements: dict[ir.Value, ir.Value] = {}
         self.available: dict[Hashable, ir.Value] = {}  # in order of definition
+        self.loads: dict[Hashable, ir.Op] = {}  # of global memory, since it may last have changed
         self.exit_counts: Counter[ir.Op] = Counter()
 
     def region(self, ops: ir.Region) -> ir.Region:
         output: ir.Region = []
         outer_count = len(self.available)
+        self.loads.clear()
         for op in ops:
             if not self.append(op, output):
                 break
+        self.loads.clear()
         while len(self.available) > outer_count:
             self.available.popitem()
         return output
@@ -43,11 +47,18 @@ class _Simplifier:
         if op.regions:
             return self.construct(op, output)
         if op.opcode.is_pure or op.opcode is opcodes.CHECK_BOUNDS:
-            known = fold(op.opcode, op.operands, op.result.type)
+            known = fold(op.opcode, op.operands, op.result.type) or _masked_load(op)
             known = known or self.available.setdefault(value_key(op, op.operands), op.result)
             if known is not op.result:
                 self.replacements[op.result] = known
                 return True
+        elif op.opcode is opcodes.LOAD and op.buffer.space is ir.Space.GLOBAL:
+            key = op.buffer, len(op.results), *op.operands, *op.attributes.items()
+            if (earlier := self.loads.setdefault(key, op)) is not op:
+                self.replacements.update(zip(op.results, earlier.results, strict=True))
+                return True
+        elif op.opcode.effects & _MAY_CHANGE_MEMORY:
+            self.loads.clear()
         if op.target and op.opcode is opcodes.EXIT:
             self.exit_counts[op.target] += 1
         output.append(op)
@@ -76,6 +87,15 @@ class _Simplifier:
             return True
         output.append(op)
         return self.exit_counts[op] > 0
+
+
+def _masked_load(op: ir.Op) -> ir.Value | None:
+    """`select(mask, load, 0)` is the load, which gives 0 where its mask is false."""
+    if op.opcode is not opcodes.SELECT:
+        return None
+    mask, value, other = op.operands
+    is_load = value.op and value.op.opcode is opcodes.LOAD and value.op.operands[1] is mask
+    return value if is_load and isinstance(other, ir.Constant) and other.bits == 0 else None
 
 
 def _bodies(branch: ir.Op) -> list[ir.Op]:

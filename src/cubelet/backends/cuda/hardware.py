@@ -143,7 +143,7 @@ class HardwareDialect(Dialect):
         ]
         with self.braces(f"if ({is_wanted})"):
             cache = "cg" if size == 16 else "ca"
-            self._asm(f"cp.async.{cache}.shared.global [%0], [%1], {size}, %2;", inputs)
+            self._asm(f"cp.async.{cache}.shared.global.L2::128B [%0], [%1], {size}, %2;", inputs)
 
     @prints(opcodes.GROUP_MMA)
     def _group_mma(self, op: ir.Op) -> None:

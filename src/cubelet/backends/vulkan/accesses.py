@@ -17,6 +17,7 @@ _ORDERS = {
     "acq_rel": 0x8 | _MAKE_AVAILABLE | _MAKE_VISIBLE,
 }
 _BARRIERS = {
+    opcodes.FENCE_PLANE: (PLANE_SCOPE, _SHARED),
     opcodes.SYNC_PLANE: (PLANE_SCOPE, _SHARED),
     opcodes.SYNC_CUBE: (CUBE_SCOPE, _SHARED),
     opcodes.SYNC_STORAGE: (CUBE_SCOPE, _SHARED | _BUFFERS),
@@ -162,8 +163,11 @@ class Accesses:
     def _barrier(self, op: ir.Op) -> list[str]:
         scope, storage = _BARRIERS[op.opcode]
         storage |= _BUFFERS * self._orders_buffers
-        operands = map(self.module.u32, (scope, scope, _ORDERS["acq_rel"] | storage))
-        self.module.code.append(f"OpControlBarrier {' '.join(operands)}")
+        operands = " ".join(map(self.module.u32, (scope, _ORDERS["acq_rel"] | storage)))
+        if op.opcode is opcodes.FENCE_PLANE:
+            self.module.code.append(f"OpMemoryBarrier {operands}")
+        else:
+            self.module.code.append(f"OpControlBarrier {self.module.u32(scope)} {operands}")
         return []
 
     def _component(self, element: ir.ScalarType) -> str:

@@ -172,6 +172,7 @@ class Adapter:
             max_shared_bytes=limits.maxComputeSharedMemorySize,
             max_argument_bytes=min(limits.maxPushConstantsSize, _MOST_PUSHED_BYTES),
             features=base.features | ({Feature.WIDE_ATOMICS} if has_wide_atomics else set()),
+            confuses_barriers=self.name.startswith("llvmpipe"),
             native_types=native,
             atomic_sums=native & {type for type, is_offered in sums.items() if is_offered},
             opaque_products=self._products(plane_dim),

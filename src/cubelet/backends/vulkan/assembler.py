@@ -23,10 +23,11 @@ _OPCODES = _numbers("""
     ULessThanEqual=178 SLessThanEqual=179 FOrdEqual=180 FUnordNotEqual=183 FOrdLessThan=184
     FOrdLessThanEqual=188 ShiftRightLogical=194 ShiftRightArithmetic=195 ShiftLeftLogical=196
     BitwiseOr=197 BitwiseXor=198 BitwiseAnd=199 Not=200 BitReverse=204 BitCount=205
-    ControlBarrier=224 AtomicLoad=227 AtomicExchange=229 AtomicCompareExchange=230 AtomicIAdd=234
-    AtomicSMin=236 AtomicUMin=237 AtomicSMax=238 AtomicUMax=239 AtomicAnd=240 AtomicOr=241
-    AtomicXor=242 LoopMerge=246 SelectionMerge=247 Label=248 Branch=249 BranchConditional=250
-    Return=253 Unreachable=255 GroupNonUniformBallot=339 GroupNonUniformShuffle=345
+    ControlBarrier=224 MemoryBarrier=225 AtomicLoad=227 AtomicExchange=229 AtomicCompareExchange=230
+    AtomicIAdd=234 AtomicSMin=236 AtomicUMin=237 AtomicSMax=238 AtomicUMax=239 AtomicAnd=240
+    AtomicOr=241 AtomicXor=242 LoopMerge=246 SelectionMerge=247 Label=248 Branch=249
+    BranchConditional=250 Return=253 Unreachable=255 GroupNonUniformBallot=339
+    GroupNonUniformShuffle=345
     TypeCooperativeMatrixKHR=4456 CooperativeMatrixLoadKHR=4457 CooperativeMatrixStoreKHR=4458
     CooperativeMatrixMulAddKHR=4459 AtomicFAddEXT=6035
 """, "Op")  # fmt: skip

@@ -89,6 +89,7 @@ class WebGpuDevice(QueuedDevice[Buffer]):
             plane_dim=probes.plane_dim(self),
             max_cube_dim=min(*units, 1024),
             max_shared_bytes=limits["maxComputeWorkgroupStorageSize"],
+            confuses_barriers=self.gpu.adapter.name.startswith("llvmpipe"),
             native_types=frozenset(types),
         )
 

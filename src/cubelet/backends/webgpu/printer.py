@@ -60,6 +60,7 @@ _BY_TYPE = {
 }
 _SHIFTS = opcodes.MACHINE_SHL, opcodes.MACHINE_SHR
 _BARRIERS = {
+    opcodes.FENCE_PLANE: "",  # WGSL has no fence that does not also wait
     opcodes.SYNC_PLANE: "subgroupBarrier();",
     opcodes.SYNC_CUBE: "workgroupBarrier();",
     opcodes.SYNC_STORAGE: "storageBarrier(); workgroupBarrier();",

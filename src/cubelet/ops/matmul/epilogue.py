@@ -11,6 +11,7 @@ import cubelet as cl
 from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.tiles.sums import Run
 from cubelet.ops.operands import Broadcast
 
 
@@ -34,37 +35,56 @@ class Epilogue:
             terms.alpha, terms.beta, terms.c, terms.bias, terms.function, terms.arguments, dtypes
         )
 
+    def terms(self, place: Place, run: Run) -> list[Any]:
+        """For each sum of a run, what it takes of `c`, `bias` and the arguments."""
+        row, first = place.row + run.row, place.column + run.column
+        return [
+            [
+                term.get((*place.batch, row, first + n)) if _is_array(term) else term
+                for term in (self.c, self.bias, *self.arguments)
+            ]
+            for n in range(len(run.values))
+        ]
+
     @cl.func
-    def __call__(self, place: Place, row: Any, column: Any, total: Any) -> list[Any]:
-        """A value for each output."""
-        value = self.unrounded(place, row, column, total)
+    def of_runs(self, place: Place, runs: list[Run]) -> list[list[Run]]:
+        """The runs of each output. Terms are read first, so the reads need not wait in turn."""
+        return self.finished(runs, [self.terms(place, run) for run in runs])
+
+    @cl.func
+    def finished(self, runs: list[Run], terms: list[Any]) -> list[list[Run]]:
+        """`of_runs`, with `terms` that were read earlier."""
+        outputs: list[list[Run]] = [[] for _ in self.out_dtypes]
+        for run, read in zip(runs, terms, strict=True):
+            results = [self._rounded(self.value(*x)) for x in zip(run.values, read, strict=True)]
+            for output, values in zip(outputs, zip(*results, strict=True), strict=True):
+                output.append(Run(run.row, run.column, list(values)))
+        return outputs
+
+    @cl.func
+    def value(self, total: Any, terms: list[Any]) -> Any:
+        c, bias, *arguments = [
+            total.dtype(x) if _is_array(source) and total.dtype.is_float and x.dtype.is_float else x
+            for x, source in zip(terms, (self.c, self.bias, *self.arguments), strict=True)
+        ]
+        value = total if self.alpha is None else self.alpha * total
+        if c is not None:
+            scale, term = _in_common(self.beta, c)
+            value = operator.add(*_in_common(value, scale * term))
+        if bias is not None:
+            value = operator.add(*_in_common(value, bias))
+        return value if self.function is None else self.function(value, *arguments)
+
+    def _rounded(self, value: Any) -> list[Any]:
         values = value if isinstance(value, (tuple, list)) else [value]
         if len(values) != len(self.out_dtypes):
-            counts = (
-                f"{len(self.out_dtypes)} outputs, but the epilogue returns {len(values)} values"
-            )
+            counts = f"{len(self.out_dtypes)} outputs, but the epilogue gives {len(values)} values"
             raise cl.ArgumentError(f"argument `out` or `out_dtype` is for {counts}")
         return [_rounded(*pair) for pair in zip(values, self.out_dtypes, strict=True)]
 
-    @cl.func
-    def unrounded(self, place: Place, row: Any, column: Any, total: Any) -> Any:
-        def read(term: Any) -> Any:
-            if not hasattr(term, "get"):
-                return term
-            element = term.get((*place.batch, place.row + row, place.column + column))
-            return (
-                total.dtype(element) if total.dtype.is_float and element.dtype.is_float else element
-            )
 
-        value = total if self.alpha is None else self.alpha * total
-        if self.c is not None:
-            scale, term = _in_common(self.beta, read(self.c))
-            value = operator.add(*_in_common(value, scale * term))
-        if self.bias is not None:
-            value = operator.add(*_in_common(value, read(self.bias)))
-        if self.function is None:
-            return value
-        return self.function(value, *[read(argument) for argument in self.arguments])
+def _is_array(term: Any) -> bool:
+    return hasattr(term, "get")
 
 
 def output_count(problem: Problem) -> int | None:
@@ -80,7 +100,7 @@ def output_count(problem: Problem) -> int | None:
 
 @cl.kernel
 def _trace(epilogue: Epilogue, place: Place, total: Any, note: Callable[[int], None]) -> None:
-    value = epilogue.unrounded(place, 0, 0, total)
+    value = epilogue.value(total, *epilogue.terms(place, Run(0, 0, [total])))
     if isinstance(value, (tuple, list)) and value:
         note(len(value))
 

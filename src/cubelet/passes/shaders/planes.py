@@ -5,6 +5,7 @@ from cubelet.ir import opcodes
 from cubelet.ir.types import U32
 from cubelet.passes.rewriting import rewrite
 from cubelet.passes.shaders.bits import apply, from_words, to_words
+from cubelet.passes.uniformity import Uniformity
 
 
 def uses_planes(kernel: ir.Kernel) -> bool:
@@ -13,10 +14,13 @@ def uses_planes(kernel: ir.Kernel) -> bool:
 
 def lower_planes(kernel: ir.Kernel) -> None:
     is_alone = kernel.target.plane_dim == 1
+    parts = Uniformity(kernel) if kernel.target.confuses_barriers else None
 
     def rule(op: ir.Op, builder: ir.Builder) -> list[ir.Value] | None:
         if op.opcode is opcodes.SYNC_PLANE and is_alone:
             return []
+        if op.opcode is opcodes.SYNC_PLANE and parts and parts.control(op)[0] < ir.Scope.CUBE:
+            return builder.emit(opcodes.FENCE_PLANE).results
         if op.opcode is opcodes.PLANE_BALLOT and is_alone:
             return [builder.cast(op.operands[0], U32)]
         if op.opcode not in (opcodes.PLANE_BROADCAST, opcodes.PLANE_SHUFFLE):

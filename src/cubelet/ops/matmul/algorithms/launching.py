@@ -14,6 +14,8 @@ from cubelet.ops.matmul.algorithms.family import Plan
 from cubelet.ops.matmul.writers.lines import LineWriter
 from cubelet.ops.matmul.writers.slices import ParallelWriter, SerialWriter, join_slices
 
+_FEW_RESULTS = 512  # for a multiprocessor: wide lines would leave too few units to join them
+
 
 def run(choice: Choice, is_serial: bool = False) -> None:
     _, name, variant, problem = choice
@@ -34,6 +36,8 @@ def run(choice: Choice, is_serial: bool = False) -> None:
     if not is_serial:
         width = 1 if problem.target.vector_bytes else operands.line_width(sums)
         launch(plan._replace(writer=ParallelWriter(sums, width)))
+        if out.size < _FEW_RESULTS * problem.device.multiprocessors:
+            writer = replace(writer, width=1)
         join_slices.over(out.size // writer.width)(sums, writer)
     elif problem.target.forward_progress:
         planes = pieces(plan.cube_dim, problem.target.plane_dim)

@@ -101,7 +101,7 @@ class DividedFamily(FragmentFamily):
         return super().obstacle(problem) or (chained if problem.then else None)
 
     def loading_units(self, units: int, plane_dim: int) -> int:
-        return max(units // 2, plane_dim)
+        return units
 
     def sharings(self, variant: Variant, units: int, plane_dim: int) -> tuple[Sharing, Sharing]:
         return super().sharings(variant, self.loading_units(units, plane_dim), plane_dim)

@@ -9,7 +9,7 @@ import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.axes import pieces, unravelled
 from cubelet.ops.copies.plans import copy
-from cubelet.ops.matmul.loaders.lines import LINE_BYTES
+from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.problem import is_k_major
 from cubelet.ops.operands import transposed
 

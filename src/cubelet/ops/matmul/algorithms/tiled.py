@@ -10,10 +10,9 @@ from cubelet.ops.matmul.algorithms import repacking
 from cubelet.ops.matmul.algorithms.costs import Speeds
 from cubelet.ops.matmul.algorithms.family import Family, Plan, Variant, schedule_of, shortfall
 from cubelet.ops.matmul.epilogue import Epilogue
-from cubelet.ops.matmul.loaders.lines import LINE_BYTES, LineLoader, Sharing, StageLayout
+from cubelet.ops.matmul.loaders.lines import LineLoader, Sharing
 from cubelet.ops.matmul.pipelines.staged import StagedPipeline
 from cubelet.ops.matmul.problem import Problem, is_k_major, remembered
-from cubelet.ops.matmul.tiles.registers import BLOCK_SIDE
 from cubelet.ops.matmul.writers.chains import StagedChain
 from cubelet.ops.matmul.writers.lines import LineWriter
 
@@ -81,14 +80,17 @@ class TiledFamily(Family):
         )
 
     def shared_bytes(self, problem: Problem, variant: Variant, stages: tuple[int, int]) -> int:
-        tiling, (rows, columns, _) = self.tiling(problem, variant), variant.tile
+        tiling, (rows, columns, depth) = self.tiling(problem, variant), variant.tile
         a, b = (
-            max(_layout(tiling, problem.a, side, order).bytes for order in (True, False))
+            max(
+                tiling.layout(side, problem.a.dtype, order, problem.target).bytes
+                for order in (True, False)
+            )
             for side in (rows, columns)
         )
         total: int = stages[0] * a + stages[1] * b + tiling.scratch_bytes
         if problem.then:
-            total += _hidden_layout(tiling, problem).bytes + b + tiling.scratch_bytes
+            total += columns // depth * a + b + tiling.scratch_bytes
         return total
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
@@ -115,9 +117,8 @@ class TiledFamily(Family):
         def loader(operand: Any, side: int, sharing: Sharing, as_words: bool) -> LineLoader:
             if self.repacks(problem) and not repacking.has_wide_lines(operand):
                 operand = repacking.repacked(operand)
-            stage = _layout(tiling, operand, side, is_k_major(operand))
-            most = LINE_BYTES if tiling.keeps_order else BLOCK_SIDE
-            return LineLoader.of(operand, stage, sharing, most, as_words)
+            layout = tiling.layout(side, operand.dtype, is_k_major(operand), problem.target)
+            return LineLoader.of(operand, layout, sharing, tiling.widest_line, as_words)
 
         a = loader(problem.a, rows, a_sharing, self.reads_words)
         b = loader(problem.b, columns, b_sharing, self.reads_words)
@@ -127,7 +128,7 @@ class TiledFamily(Family):
                 (problem.sizes[1], then.sizes[1]),
                 LineWriter.of(then),
                 loader(then.b, columns, b_sharing, True),
-                _hidden_layout(tiling, problem),
+                tiling.layout(rows, problem.a.dtype, True, problem.target),
                 tiling,
             )
         else:
@@ -135,15 +136,6 @@ class TiledFamily(Family):
         pipeline = self.pipeline(a, b, tiling, self.stages(problem, variant))
         cube_dim = units + self.loading_units(units, plane_dim)
         return Plan(schedule_of(problem, variant), pipeline, writer, cube_dim)
-
-
-def _layout(tiling: Any, operand: Any, rows: int, k_major: bool) -> StageLayout:
-    dtype = tiling.stage_dtype(operand.dtype)
-    return StageLayout(rows, tiling.shape[2], dtype, k_major and tiling.keeps_order)
-
-
-def _hidden_layout(tiling: Any, problem: Problem) -> StageLayout:
-    return _layout(tiling, problem.a, tiling.shape[0], True)._replace(depth=tiling.shape[1])
 
 
 @remembered

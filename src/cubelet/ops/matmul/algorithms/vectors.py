@@ -8,7 +8,8 @@ from cubelet.ops.axes import covering
 from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.algorithms.costs import Speeds
 from cubelet.ops.matmul.algorithms.family import Family, Plan, Variant, schedule_of, shortfall
-from cubelet.ops.matmul.loaders.lines import LINE_BYTES, LineLoader, Sharing, StageLayout
+from cubelet.ops.matmul.loaders.lines import LineLoader, Sharing
+from cubelet.ops.matmul.loaders.stages import LINE_BYTES, StageLayout
 from cubelet.ops.matmul.pipelines.direct import DirectPipeline
 from cubelet.ops.matmul.problem import Problem, is_k_major, remembered
 from cubelet.ops.matmul.tiles.sums import FoldedTile

@@ -1,43 +1,22 @@
-"""Units read lines, as wide as the operand's strides allow. A stage is indexed (row, K)."""
+"""Units read lines, as wide as the operand's strides allow."""
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cubelet as cl
 from cubelet.ops.matmul import lists
+from cubelet.ops.matmul.loaders.stages import Stage, StageLayout
 from cubelet.ops.matmul.problem import is_k_major
 from cubelet.ops.operands import transposed
 
-LINE_BYTES = 16
 SHARINGS = ("cyclic", "strided", "tile_wise")
 
 
-class StageLayout(NamedTuple):
-    rows: int
-    depth: int
-    dtype: cl.DType
-    is_k_major: bool
-
-    @property
-    def _stored_shape(self) -> tuple[int, int]:
-        outer, inner = (self.rows, self.depth)[:: 1 if self.is_k_major else -1]
-        return outer, inner + LINE_BYTES // self.dtype.itemsize  # spreads a column over the banks
-
-    @property
-    def bytes(self) -> int:
-        return self._stored_shape[0] * self._stored_shape[1] * self.dtype.itemsize
-
-    def allocate(self, stages: int) -> Any:
-        storage = cl.shared((stages, *self._stored_shape), self.dtype)
-        if self.is_k_major:
-            return storage[..., : self.depth]
-        return storage[..., : self.rows].transpose(0, 2, 1)
-
-
 class Sharing(NamedTuple):
-    """How `units`, the last of the cube, share out the lines of a stage.
+    """How a team of `units` shares out the lines of a stage.
 
     - cyclic: units take lines in turn, in the order of memory.
     - strided: a unit takes lines that lie a pitch apart, in one run.
@@ -52,12 +31,24 @@ class Sharing(NamedTuple):
 
 
 class Share(NamedTuple):
-    """A unit's lines in the operand's own order: each pairing of these positions."""
+    """A unit's lines in the operand's own order: from `start`, each pairing of the `steps`."""
 
-    outers: list[Any]
-    inners: list[Any]  # in lines
+    start: tuple[Any, Any]  # the second counts lines
+    steps: tuple[range, range]
     seat: Any  # among the units that have the same rows
     seats: int
+
+    @property
+    def outers(self) -> list[Any]:
+        return [self.start[0] + step for step in self.steps[0]]
+
+    @property
+    def inners(self) -> list[Any]:
+        return [self.start[1] + step for step in self.steps[1]]
+
+    def places(self, stage: Stage, width: int) -> list[Any]:
+        """Views of its lines in a stage that keeps the operand's order."""
+        return [stage.line(width, self.start, steps) for steps in itertools.product(*self.steps)]
 
 
 @dataclass(frozen=True)
@@ -66,29 +57,29 @@ class LineLoader:
     dtype: cl.DType
     is_k_major: cl.Const[bool]
     width: cl.Const[int]
-    stage: cl.Const[StageLayout]
+    layout: cl.Const[StageLayout]
     sharing: cl.Const[Sharing]
 
     @classmethod
     def of(
-        cls, operand: Any, stage: StageLayout, sharing: Sharing, most: int, as_words: bool = True
+        cls, operand: Any, layout: StageLayout, sharing: Sharing, most: int, as_words: bool = True
     ) -> LineLoader:
         """`most` limits a line's width. A unit would have to wait for a word to take it apart."""
         k_major, size = is_k_major(operand), operand.dtype.itemsize
         stored = operand if k_major else lists.changed(operand, transposed)
-        band = stage.rows // sharing.teams(lists.members(operand)[0].device.target.plane_dim)
-        share = stage.rows * stage.depth // sharing.units
-        width = lists.line_width(stored, min(most, share, stage.depth if k_major else band))
+        band = layout.rows // sharing.teams(lists.members(operand)[0].device.target.plane_dim)
+        share = layout.rows * layout.depth // sharing.units
+        width = lists.line_width(stored, min(most, share, layout.depth if k_major else band))
         has_words = size < 4 <= width * size and operand.dtype is not cl.bool_
         if as_words and has_words and all(x.size for x in lists.members(stored)):
             stored = lists.changed(stored, lambda x: x.view(cl.u32))
-        return cls(lists.as_argument(stored), operand.dtype, k_major, width, stage, sharing)
+        return cls(lists.as_argument(stored), operand.dtype, k_major, width, layout, sharing)
 
     def share(self) -> Share:
-        (rows, depth, _, _), (kind, units) = self.stage, self.sharing
+        (rows, depth, *_), (kind, units) = self.layout, self.sharing
         teams = self.sharing.teams(int(cl.PLANE_DIM))
         rows, units = rows // teams, units // teams
-        team, unit = divmod(cl.UNIT_POS - (cl.CUBE_DIM - self.sharing.units), units)
+        team, unit = divmod(cl.UNIT_POS % self.sharing.units, units)
         top = team * rows if teams > 1 else 0
         if self.is_k_major:
             first_outer, outer, first_inner, inner = top, rows, 0, depth // self.width
@@ -98,8 +89,8 @@ class LineLoader:
         down, (level, along) = units // across, divmod(unit, across)
         start, step = (level * (outer // down), 1) if kind == "strided" else (level, down)
         return Share(
-            [first_outer + start + n * step for n in range(outer // down)],
-            [first_inner + along + more for more in range(0, inner, across)],
+            (first_outer + start, first_inner + along),
+            (range(0, outer // down * step, step), range(0, inner, across)),
             *((along, across) if self.is_k_major else (level, down)),
         )
 
@@ -112,13 +103,12 @@ class LineLoader:
             return lines
         return [[cl.bitcast(words, self.dtype) for words in row] for row in lines]
 
-    def write(self, stage: cl.Tensor, lines: list[list[Any]]) -> None:
+    def write(self, stage: Stage, lines: list[list[Any]]) -> None:
         share, lines = self.share(), self.unpacked(lines)
-        stored = stage if self.stage.is_k_major else stage.T
-        if self.stage.is_k_major == self.is_k_major:
-            for outer, row in zip(share.outers, lines, strict=True):
-                for inner, line in zip(share.inners, row, strict=True):
-                    stored.lines(self.width)[outer, inner] = line
+        if self.layout.is_k_major == self.is_k_major:
+            places = share.places(stage, self.width)
+            for place, line in zip(places, itertools.chain(*lines), strict=True):
+                place[()] = line
             return
         # To turn the operand over, a unit makes lines from its neighbouring rows.
         count = min(len(lines), 4) if self.sharing.kind == "strided" else 1
@@ -126,7 +116,7 @@ class LineLoader:
             for n, inner in enumerate(share.inners):
                 for lane in range(self.width):
                     place = inner * self.width + lane, share.outers[first] // count
-                    stored.lines(count)[place] = cl.line(
+                    stage.line(count, place)[()] = cl.line(
                         row[n][lane] for row in lines[first : first + count]
                     )
 
@@ -148,21 +138,19 @@ class LineReader:
             return [list(map(self.lines.get, row)) for row in self._indices(k, clamps=False)]
         return [[self.lines[index] for index in row] for row in self._indices(k, clamps=True)]
 
-    def copy(self, stage: cl.Tensor, k: Any, where: Any = None, part: slice = slice(None)) -> None:
+    def copy(self, stage: Stage, k: Any, where: Any = None, part: slice = slice(None)) -> None:
         """Starts some copies: of a whole stage if `where` holds, or with None of any stage."""
-        loader, share = self.loader, self.loader.share()
-        stored = (stage if loader.is_k_major else stage.T).lines(loader.width)
-        places = [(outer, inner) for outer in share.outers for inner in share.inners]
+        places = self.loader.share().places(stage, self.loader.width)
         indices = [index for row in self._indices(k, clamps=where is not None) for index in row]
         for place, index in zip(places[part], indices[part], strict=True):
-            cl.hardware.copy_async(stored, place, self.lines, index, where=where)
+            cl.hardware.copy_async(place, (), self.lines, index, where=where)
 
     def _indices(self, k: Any, clamps: bool) -> list[list[tuple[Any, Any]]]:
-        (outers, inners, _, _), width = self.loader.share(), self.loader.width
+        share, width = self.loader.share(), self.loader.width
         is_k_major = self.loader.is_k_major
         first_outer, first_inner = (self.first_row, k) if is_k_major else (k, self.first_row)
-        outers = [first_outer + outer for outer in outers]
-        inners = [first_inner // width + inner for inner in inners]
+        outers = [first_outer + outer for outer in share.outers]
+        inners = [first_inner // width + inner for inner in share.inners]
         if clamps and is_k_major:
             outers = [cl.minimum(outer, self.lines.shape[0] - 1) for outer in outers]
         elif clamps:

@@ -22,7 +22,7 @@ class AsynchronousPipeline:
 
     @cl.func
     def run(self, schedule: Any, writer: Any) -> None:
-        rings = self.a.stage.allocate(self.stages), self.b.stage.allocate(self.stages)
+        rings = self.a.layout.allocate(self.stages), self.b.layout.allocate(self.stages)
         for number in schedule.numbers():
             place, tile = schedule.place(number), self.tiling.tile()
             self._multiply(tile, rings, place)

@@ -21,7 +21,7 @@ class DirectPipeline:
 
     @cl.func
     def run(self, schedule: Any, writer: Any) -> None:
-        share, (tile_rows, depth, _, _) = self.a.share(), self.a.stage
+        share, (tile_rows, depth, *_) = self.a.share(), self.a.layout
         rows = share.outers
         if not self.a.is_k_major:
             rows = [n * self.a.width + lane for n in share.inners for lane in range(self.a.width)]

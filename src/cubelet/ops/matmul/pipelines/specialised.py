@@ -150,6 +150,7 @@ class SpecialisedPipeline:
 
     @cl.func
     def _finish(self, ring: _Ring, last: Any, tile: GroupTile, place: Place, writing: Any) -> None:
+        primed = writing.primed(tile, place)
         hw.mma_wait(0)
         ring.release(last)
-        writing.write(tile, place)
+        primed.write(tile, place)

@@ -7,16 +7,17 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.matmul.loaders.lines import LineLoader
+from cubelet.ops.matmul.loaders.stages import Stage
 from cubelet.ops.matmul.schedule import Place
 
 
 class _Feed:
     """One operand's way into its stages, for one tile. The next stage waits in registers."""
 
-    def __init__(self, loader: LineLoader, stages: cl.Tensor, place: Place, first_row: Any) -> None:
+    def __init__(self, loader: LineLoader, stages: Stage, place: Place, first_row: Any) -> None:
         self.loader, self.stages = loader, stages
         self.reader = loader.reader(place.batch, first_row)
-        self.last_k = place.last_k(loader.stage.depth)
+        self.last_k = place.last_k(loader.layout.depth)
         self.waiting = self.reader.read(self.last_k, is_last=True)
 
     def stage(self, turn: Any) -> Any:
@@ -47,8 +48,8 @@ class StagedPipeline:
     @cl.func
     def run(self, schedule: Any, writer: Any) -> None:
         depth = self.tiling.shape[2]
-        a_stages = self.a.stage.allocate(self.stages[0])
-        b_stages = self.b.stage.allocate(self.stages[1])
+        a_stages = self.a.layout.allocate(self.stages[0])
+        b_stages = self.b.layout.allocate(self.stages[1])
         for number in schedule.numbers():
             place, tile, turn = schedule.place(number), self.tiling.tile(), 0
             a, b = (
@@ -86,26 +87,20 @@ class DividedPipeline:
 
     @cl.func
     def run(self, schedule: Any, writer: Any) -> None:
-        depth, stages = self.tiling.shape[2], (self.a.stage.allocate(2), self.b.stage.allocate(2))
+        depth, stages = self.tiling.shape[2], (self.a.layout.allocate(2), self.b.layout.allocate(2))
         is_loading = self.tiling.cube_dim(1) <= cl.PLANE_POS
         for number in schedule.numbers():
             place, tile, turn = schedule.place(number), self.tiling.tile(), 0
-            last_k = place.last_k(depth)
-            if is_loading:
-                self._load(stages, 0, place, last_k, is_last=True)
-            cl.sync_cube()
-            for k in range(place.first_k, last_k + 1, depth):
-                if not is_loading:
-                    tile.multiply(stages[0][turn], stages[1][turn])
-                elif k < last_k:
-                    self._load(stages, turn ^ 1, place, k)
+            a = _Feed(self.a, stages[0], place, place.row)
+            b = _Feed(self.b, stages[1], place, place.column)
+            for k in range(place.first_k, a.last_k + depth + 1, depth):
+                if is_loading:
+                    for feed in a, b:
+                        feed.write(turn)
+                        feed.read(k)
+                elif k > place.first_k:
+                    tile.multiply(a.stage(turn ^ 1), b.stage(turn ^ 1))
                 turn ^= 1
                 cl.sync_cube()
             if not is_loading:
                 writer.write(tile, place)
-
-    def _load(self, stages: Any, turn: Any, place: Place, k: Any, is_last: bool = False) -> None:
-        a = self.a.reader(place.batch, place.row).read(k, is_last)
-        b = self.b.reader(place.batch, place.column).read(k, is_last)
-        self.a.write(stages[0][turn], a)
-        self.b.write(stages[1][turn], b)

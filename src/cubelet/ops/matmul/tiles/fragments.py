@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.matmul.loaders.stages import Stage
 from cubelet.ops.matmul.tiles.planes import PlaneTiling
 from cubelet.ops.matmul.tiles.sums import Run, Tile, Visitor
 
@@ -40,10 +41,10 @@ class FragmentTile(Tile):
             for _ in self.rows
         ]
 
-    def multiply(self, a_stage: cl.Tensor, b_stage: cl.Tensor) -> None:
-        for k in range(0, a_stage.shape[1], self.tiling.product[2]):
-            lefts = (self._loaded("a", a_stage[row:, k:]) for row in self.rows)
-            rights = (self._loaded("b", b_stage[column:, k:].T) for column in self.columns)
+    def multiply(self, a_stage: Stage, b_stage: Stage) -> None:
+        for k in range(0, a_stage.layout.depth, self.tiling.product[2]):
+            lefts = (self._loaded("a", a_stage.matrix[row:, k:]) for row in self.rows)
+            rights = (self._loaded("b", b_stage.matrix[column:, k:].T) for column in self.columns)
             if self.tiling.reuse == "b":
                 kept = list(enumerate(rights))
                 pairs = ((left, right) for left in enumerate(lefts) for right in kept)

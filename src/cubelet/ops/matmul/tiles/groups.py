@@ -35,11 +35,15 @@ class GroupTile(TileInRegisters):
     def runs(self) -> list[Run]:
         return [x for n in range(len(self.blocks)) for x in self.runs_of(n, range(self.columns))]
 
+    def places_of(self, block: int, columns: range) -> list[Run]:
+        """Runs whose values are registers' numbers, in the order that `store_matrices` takes."""
+        top, numbers = (
+            self.top + block * BLOCK_ROWS,
+            range(columns.start // 2, columns.stop // 2, 2),
+        )
+        places = zip(numbers, map(self.blocks[block].coordinates, numbers), strict=True)
+        return [Run(top + row, column, [n, n + 1]) for n, (row, column) in places]
+
     def runs_of(self, block: int, columns: range) -> list[Run]:
-        """In the order of the registers, which is the one that `store_matrices` takes."""
-        sums, top = self.blocks[block], self.top + block * BLOCK_ROWS
-        numbers = range(columns.start // 2, columns.stop // 2, 2)
-        return [
-            Run(top + row, column, [sums[n], sums[n + 1]])
-            for n, (row, column) in zip(numbers, map(sums.coordinates, numbers), strict=True)
-        ]
+        sums, places = self.blocks[block], self.places_of(block, columns)
+        return [Run(row, column, [sums[n] for n in numbers]) for row, column, numbers in places]

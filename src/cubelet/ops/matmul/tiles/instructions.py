@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.matmul.loaders.stages import LINE_BYTES, Stage, StageLayout
 from cubelet.ops.matmul.tiles.planes import PlaneTiling
 from cubelet.ops.matmul.tiles.sums import Run, TileInRegisters
 
@@ -18,6 +19,13 @@ _Shares = list[list[Any]]  # this unit's, of each instruction's operand
 class InstructionTiling(PlaneTiling):
     instruction: hw.MatrixInstruction
     scratch_bytes = 0
+
+    def layout(
+        self, rows: int, dtype: cl.DType, is_k_major: bool, target: cl.Target
+    ) -> StageLayout:
+        """A matrix load takes a line from each of 8 rows, and a plain one two from each of 4."""
+        lines = 1 if _loads_matrices(target, dtype, is_k_major) else 2
+        return StageLayout(rows, self.shape[2], dtype, is_k_major, lines * LINE_BYTES)
 
     def tile(self) -> InstructionTile:
         return InstructionTile(self)
@@ -32,11 +40,11 @@ class InstructionTile(TileInRegisters):
         zeros = [tiling.accumulator(0)] * len(tiling.instruction.c)
         self.totals = [[list(zeros) for _ in range(columns // n)] for _ in range(rows // m)]
 
-    def multiply(self, a_stage: cl.Tensor, b_stage: cl.Tensor) -> None:
+    def multiply(self, a_stage: Stage, b_stage: Stage) -> None:
         for step in range(self.steps):
             self.accumulate(*self.fetch(a_stage, b_stage, step))
 
-    def fetch(self, a_stage: cl.Tensor, b_stage: cl.Tensor, step: int) -> tuple[_Shares, _Shares]:
+    def fetch(self, a_stage: Stage, b_stage: Stage, step: int) -> tuple[_Shares, _Shares]:
         (top, left), (rows, columns) = self.tiling.corner(), self.tiling.block
         instruction, k = self.tiling.instruction, step * self.tiling.product[2]
         return (
@@ -71,34 +79,40 @@ def _neighbours(layout: Any) -> int:
     return next((n for n, cell in enumerate(layout.cells) if cell != (0, n)), len(layout))
 
 
-def _shares(stage: cl.Tensor, top: Any, k: int, rows: int, layout: Any) -> _Shares:
+def _shares(stage: Stage, top: Any, k: int, rows: int, layout: Any) -> _Shares:
     firsts, lane = range(0, rows, layout.rows.size), cl.UNIT_POS_PLANE
-    is_k_major, size = stage.strides[1] == 1, stage.dtype.itemsize
-    if cl.target().supports(hw.Feature.MATRIX_LOADS) and (size == 2 or (is_k_major and size <= 4)):
+    if _loads_matrices(cl.target(), stage.layout.dtype, stage.layout.is_k_major):
         registers = layout.cells[:: layout.per_register]
         corners = [(first + row, k + depth) for first in firsts for row, depth in registers]
-        words = _load_matrices(stage, top, corners, is_k_major)
+        words = _load_matrices(stage, top, corners)
         return [words[n : n + len(registers)] for n in range(0, len(words), len(registers))]
-    width = _neighbours(layout)
-    places = [layout.coordinates(lane, n) for n in range(0, len(layout), width)]
-    lines = stage.lines(width)
-    return [
-        [x for row, depth in places for x in lines[top + first + row, (k + depth) // width]]
-        for first in firsts
-    ]
+    width = _neighbours(layout) if stage.layout.is_k_major else 1
+
+    start = top + layout.rows.start(lane), layout.columns.start(lane)
+
+    def read(row: int, depth: int) -> Any:
+        if width == 1:
+            return [stage.at(start, (row, depth))[()]]
+        return stage.line(width, (start[0], start[1] // width), (row, depth // width))[()]
+
+    cells = layout.cells[::width]
+    return [[x for row, depth in cells for x in read(first + row, k + depth)] for first in firsts]
 
 
-def _load_matrices(
-    stage: cl.Tensor, top: Any, corners: list[tuple[int, int]], is_k_major: bool
-) -> list[Any]:
+def _loads_matrices(target: cl.Target, dtype: cl.DType, is_k_major: bool) -> bool:
+    is_fit = dtype.itemsize == 2 or (is_k_major and dtype.itemsize <= 4)
+    return is_fit and target.supports(hw.Feature.MATRIX_LOADS)
+
+
+def _load_matrices(stage: Stage, top: Any, corners: list[tuple[int, int]]) -> list[Any]:
     """A word for each 8-row matrix. Each four lie alike, so a lane needs just one address."""
-    count, words = min(len(corners), 4), []
+    count, words, is_k_major = min(len(corners), 4), [], stage.layout.is_k_major
     matrix, within = divmod(cl.UNIT_POS_PLANE % (8 * count), 8)
     row, k = (top + within, 0) if is_k_major else (top, within)
     for bit in range(count // 2):
         row += (matrix >> bit & 1) * (corners[1 << bit][0] - corners[0][0])
         k += (matrix >> bit & 1) * (corners[1 << bit][1] - corners[0][1])
-    for first_row, first_k in corners[::count]:
-        start = stage[row + first_row, k + first_k, ...]
+    for corner in corners[::count]:
+        start = stage.at((row, k), corner)
         words += hw.load_matrices(start, count, transposed=not is_k_major)
     return words

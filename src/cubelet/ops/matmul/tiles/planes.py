@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.matmul.loaders.stages import LINE_BYTES, StageLayout
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,13 @@ class PlaneTiling:
     planes: tuple[int, ...]
     accumulator: cl.DType
     product: tuple[int, int, int]  # the M, N and K of one instruction
-    keeps_order = True  # a stage is laid out as its operand is
+    widest_line = LINE_BYTES  # in elements
 
-    def stage_dtype(self, operand: cl.DType) -> cl.DType:
-        return operand
+    def layout(
+        self, rows: int, dtype: cl.DType, is_k_major: bool, target: cl.Target
+    ) -> StageLayout:
+        """Of a stage of such an operand."""
+        return StageLayout(rows, self.shape[2], dtype, is_k_major)
 
     def cube_dim(self, plane_dim: int) -> int:
         return math.prod(self.planes) * plane_dim

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.matmul.loaders.stages import Stage, StageLayout
 from cubelet.ops.matmul.tiles.sums import FoldedTile, Run, TileInRegisters, Visitor
 
 BLOCK_SIDE = 4
@@ -19,10 +20,13 @@ class RegisterTiling:
     shape: tuple[int, ...]
     units: tuple[int, ...]
     accumulator: cl.DType
-    keeps_order = False  # a stage has neighbouring rows side by side, whatever the operand has
+    widest_line = BLOCK_SIDE
 
-    def stage_dtype(self, operand: cl.DType) -> cl.DType:
-        return self.accumulator
+    def layout(
+        self, rows: int, dtype: cl.DType, is_k_major: bool, target: cl.Target
+    ) -> StageLayout:
+        """A stage has neighbouring rows side by side, whatever the operand has."""
+        return StageLayout(rows, self.shape[2], self.accumulator, is_k_major=False)
 
     def cube_dim(self, plane_dim: int) -> int:
         return math.prod(self.units)
@@ -57,9 +61,9 @@ class RegisterTile(TileInRegisters):
         self.totals = cl.local(share, tiling.accumulator, fill=0)
 
     @cl.func
-    def multiply(self, a_stage: cl.Tensor, b_stage: cl.Tensor) -> None:
-        steps = range(0, a_stage.shape[1], self.tiling.units[2])
-        a_lines, b_lines = a_stage.T.lines(BLOCK_SIDE), b_stage.T.lines(BLOCK_SIDE)
+    def multiply(self, a_stage: Stage, b_stage: Stage) -> None:
+        steps = range(0, a_stage.layout.depth, self.tiling.units[2])
+        a_lines, b_lines = a_stage.storage.lines(BLOCK_SIDE), b_stage.storage.lines(BLOCK_SIDE)
         # A plane that is vector registers has too few of them to gain from a longer body.
         for k in (
             steps if cl.target().vector_bytes or cl.target().is_simulated else cl.unroll(steps)

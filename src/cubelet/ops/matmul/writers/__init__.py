@@ -17,7 +17,12 @@ class Writer(ABC):
         return self
 
     def prefetch(self, tile: Any, place: Place) -> None:
+        """Hints that the tile's results will be stored soon."""
         return
+
+    def primed(self, tile: Any, place: Place) -> Writer:
+        """A writer that has begun to read the epilogue's terms, while the last MMAs still run."""
+        return self
 
     def finish(self) -> None:
         return

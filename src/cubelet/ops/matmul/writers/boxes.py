@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cubelet as cl
@@ -13,7 +13,6 @@ from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.tiles.groups import BLOCK_ROWS, GroupTile
 from cubelet.ops.matmul.tiles.sums import Run
 from cubelet.ops.matmul.writers import Writer
-from cubelet.ops.matmul.writers.lines import results_of
 
 hw = cl.hardware
 
@@ -44,32 +43,54 @@ class BoxWriter:
     def start(self, groups: int) -> Writer:
         dtype, planes = self.epilogue.out_dtypes[0], groups * BLOCK_ROWS // PLANE_ROWS
         buffers = cl.shared((planes, _BUFFERS, PLANE_ROWS, box_side(dtype)), dtype, align=1024)
-        return _BoxWriting(self, buffers)
+        return _BoxWriting(self, buffers, _Turn())
 
 
 @dataclass
+class _Turn:
+    buffer: Any = 0
+
+
+@dataclass(frozen=True)
 class _BoxWriting(Writer):
+    """A box's terms are read while the box before it is being finished."""
+
     writer: BoxWriter
     buffers: cl.Tensor
-    turn: Any = 0
+    turn: _Turn
+    first_terms: Any = None
+
+    def primed(self, tile: GroupTile, place: Place) -> Writer:
+        return replace(self, first_terms=self._terms(tile, place, self._boxes(tile)[0]))
 
     @cl.func
     def write(self, tile: GroupTile, place: Place) -> None:
-        side, plane = self.buffers.shape[-1], plane_in_group()
+        boxes, plane = self._boxes(tile), plane_in_group()
         buffers = self.buffers[tile.group * (BLOCK_ROWS // PLANE_ROWS) + plane]
-        for block in cl.unroll(range(len(tile.blocks))):
+        upcoming = self.first_terms or self._terms(tile, place, boxes[0])
+        for n, (block, columns) in enumerate(boxes):
+            terms = upcoming
+            if n + 1 < len(boxes):
+                upcoming = self._terms(tile, place, boxes[n + 1])
+            outputs = self.writer.epilogue.finished(tile.runs_of(block, columns), terms)
             top = place.row + tile.top + block * BLOCK_ROWS + plane * PLANE_ROWS
-            for left in cl.unroll(range(0, tile.columns, side)):
-                runs = tile.runs_of(block, range(left, left + side))
-                results = [results_of(self.writer.epilogue, place, run) for run in runs]
-                for n, out in enumerate(self.writer.outs):
-                    buffer = buffers[self.turn]
-                    self.turn ^= 1
-                    if cl.UNIT_POS_PLANE == 0:
-                        hw.wait_stores(_BUFFERS - 1)
-                    cl.sync_plane()
-                    fill_box(buffer, 0, [outputs[n] for outputs in results])
-                    _store_box(buffer, out, place.batch, top, place.column + left)
+            for out, results in zip(self.writer.outs, outputs, strict=True):
+                buffer = buffers[self.turn.buffer]
+                self.turn.buffer ^= 1
+                if cl.UNIT_POS_PLANE == 0:
+                    hw.wait_stores(_BUFFERS - 1)
+                cl.sync_plane()
+                fill_box(buffer, 0, results)
+                _store_box(buffer, out, place.batch, top, place.column + columns.start)
+
+    def _boxes(self, tile: GroupTile) -> list[tuple[int, range]]:
+        side, blocks = self.buffers.shape[-1], range(len(tile.blocks))
+        return [
+            (n, range(left, left + side)) for n in blocks for left in range(0, tile.columns, side)
+        ]
+
+    def _terms(self, tile: GroupTile, place: Place, box: tuple[int, range]) -> list[Any]:
+        return [self.writer.epilogue.terms(place, run) for run in tile.places_of(*box)]
 
     @cl.func
     def finish(self) -> None:

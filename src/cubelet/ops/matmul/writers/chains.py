@@ -13,13 +13,13 @@ import cubelet as cl
 from cubelet.ops.axes import pieces
 from cubelet.ops.matmul.epilogue import Epilogue
 from cubelet.ops.matmul.loaders.boxes import BoxLoader
-from cubelet.ops.matmul.loaders.lines import LineLoader, StageLayout
+from cubelet.ops.matmul.loaders.lines import LineLoader
+from cubelet.ops.matmul.loaders.stages import Stage, StageLayout
 from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.tiles.groups import BLOCK_ROWS, GroupTile
 from cubelet.ops.matmul.tiles.sums import Run
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.matmul.writers.boxes import PLANE_ROWS, fill_box, plane_in_group
-from cubelet.ops.matmul.writers.lines import results_of
 
 hw = cl.hardware
 
@@ -31,12 +31,14 @@ class _Chain:
     writer: Any
 
     @cl.func
-    def hidden(self, place: Place, run: Run) -> Run:
-        ((row, column, values),) = results_of(self.epilogue, place, run)
-        inside = [
-            cl.select(column + n < self.sizes[0], x, x.dtype(0)) for n, x in enumerate(values)
+    def hidden(self, place: Place, runs: list[Run]) -> list[Run]:
+        def inside(column: Any, value: Any) -> Any:
+            return cl.select(column < self.sizes[0], value, value.dtype(0))
+
+        return [
+            Run(row, column, [inside(column + n, value) for n, value in enumerate(values)])
+            for row, column, values in self.epilogue.of_runs(place, runs)[0]
         ]
-        return Run(row, column, inside)
 
 
 @dataclass(frozen=True)
@@ -49,22 +51,23 @@ class StagedChain(_Chain, Writer):
 
     @cl.func
     def write(self, tile: Any, place: Place) -> None:
-        hidden, stage = self.layout.allocate(1)[0], self.b.stage.allocate(1)[0]
         _, columns, depth = self.tiling.shape
+        hidden, stage = self.layout.allocate(columns // depth), self.b.layout.allocate(1)[0]
         tile.visit(partial(self._keep, hidden, place), 1)
         for column in range(0, self.sizes[1], columns):
             second, reader = self.tiling.tile(), self.b.reader(place.batch, column)
-            for k in cl.unroll(range(0, columns, depth)):
-                self.b.write(stage, reader.read(k, is_last=True))
+            for n in cl.unroll(range(columns // depth)):
+                self.b.write(stage, reader.read(n * depth, is_last=True))
                 cl.sync_cube()
-                second.multiply(hidden[:, k : k + depth], stage)
+                second.multiply(hidden[n], stage)
                 cl.sync_cube()
             self.writer.write(second, Place(place.batch, place.row, column))
 
     @cl.func
-    def _keep(self, hidden: cl.Tensor, place: Place, runs: list[Run]) -> None:
-        for run in runs:
-            hidden[run.row, run.column] = self.hidden(place, run).values[0]
+    def _keep(self, hidden: Stage, place: Place, runs: list[Run]) -> None:
+        for row, column, (value,) in self.hidden(place, runs):
+            number, k = divmod(column, self.layout.depth)
+            hidden[number].at((row, k))[()] = value
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,7 @@ class _GroupChaining(Writer):
             top = block * BLOCK_ROWS + plane_in_group() * PLANE_ROWS
             for box in cl.unroll(range(len(hidden))):
                 runs = tile.runs_of(block, range(box * b.depth, (box + 1) * b.depth))
-                fill_box(hidden[box], top, [chain.hidden(place, run) for run in runs])
+                fill_box(hidden[box], top, chain.hidden(place, runs))
         hw.fence_async()
         barrier.sync()
         self.loaded.wait(0)

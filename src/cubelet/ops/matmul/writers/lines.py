@@ -41,18 +41,8 @@ class LineWriter(Writer):
 
     @cl.func
     def write_runs(self, place: Place, runs: list[Run]) -> None:
-        """Every term is read before any result is stored, so the reads need not wait in turn."""
-        results = [results_of(self.epilogue, place, run) for run in runs]
-        for n, out in enumerate(self.outs):
-            store_runs(out[(*place.batch, ...)], place, [outputs[n] for outputs in results])
-
-
-@cl.func
-def results_of(epilogue: Epilogue, place: Place, run: Run) -> list[Run]:
-    """A run for each output."""
-    row, column, totals = run
-    results = [epilogue(place, row, column + n, total) for n, total in enumerate(totals)]
-    return [Run(row, column, list(values)) for values in zip(*results, strict=True)]
+        for out, results in zip(self.outs, self.epilogue.of_runs(place, runs), strict=True):
+            store_runs(out[(*place.batch, ...)], place, results)
 
 
 @cl.func

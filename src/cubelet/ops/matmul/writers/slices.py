@@ -13,7 +13,7 @@ from cubelet.ops.matmul.tiles.sums import Run
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.matmul.writers.lines import LineWriter, store_runs
 
-_SLICES_AT_ONCE = 8
+_SLICES_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
