@@ -1,9 +1,11 @@
 """Writes src/cubelet/polyfills/coefficients.py. It needs mpmath."""
 
+import math
 import textwrap
 from pathlib import Path
 
 import mpmath as mp
+import numpy as np
 
 mp.mp.dps = 450  # enough for the bits of 2/π, and for cancellation near 0
 OUTPUT = Path(__file__).parent.parent / "src/cubelet/polyfills/coefficients.py"
@@ -61,6 +63,18 @@ def shortest_fit(function, interval, tolerance):
     raise ValueError("no fit is close enough")
 
 
+def erf_exponent(terms=6):
+    """Minimises the worst error of erf itself, by reweighting least squares (Lawson's method)."""
+    x = 2.5 + 1.5 * np.cos(np.linspace(0, np.pi, 2000))
+    tail, weights = np.array([math.erfc(point) for point in x]), np.ones_like(x)
+    for _ in range(60):
+        fit = np.polynomial.polynomial.polyfit(x, np.log2(tail), terms - 1, w=tail * weights**0.5)
+        errors = abs(np.polynomial.polynomial.polyval(x, fit) - np.log2(tail)) * tail
+        weights *= errors / errors.max() + 1e-3
+        weights /= weights.max()
+    return fit
+
+
 def wrapped(items, indent):
     text = " ".join(f"{item}," for item in items)
     return textwrap.fill(text, 100, initial_indent=indent, subsequent_indent=indent)
@@ -78,6 +92,8 @@ def main():
             texts = [f"{x:.9g}" if bits == 32 else repr(x) for x in fit]
             lines += [f"    {bits}: (", wrapped(texts, " " * 8), "    ),"]
         lines.append("}")
+    lines += ["# log2(erfc(x)) from 1 to 4, which goes on falling", "ERF_EXPONENT = {", "    32: ("]
+    lines += [wrapped([f"{x:.9g}" for x in erf_exponent()], " " * 8), "    ),", "}"]
     words = [int(mp.ldexp(2 / mp.pi, 32 * n)) % 2**32 for n in range(-1, 39)]
     lines += ["# The bits of 2/π, from 64 places before the point.", "TWO_OVER_PI = ("]
     lines += [wrapped([f"0x{word:08X}" for word in words], " " * 4), ")", "# fmt: on", ""]

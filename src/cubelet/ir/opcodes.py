@@ -102,6 +102,7 @@ REMAINDER = Opcode("remainder", "I I -> I", np.fmod)
 MACHINE_SHL = Opcode("machine_shl", "I I -> I", semantics.shift_left)
 MACHINE_SHR = Opcode("machine_shr", "I I -> I", semantics.shift_right)
 TRUNCATE = Opcode("truncate", "F -> I", semantics.cast, converts=True)
+MACHINE_EXP2 = Opcode("machine_exp2", "f32 -> f32", np.exp2)  # to 2 ULP; subnormals may flush
 
 
 def _maths(name: str, function: Callable[..., Any] | None = None, arity: int = 1) -> Opcode:

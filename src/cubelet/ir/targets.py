@@ -25,6 +25,7 @@ class Feature(enum.Enum):
     NARROW_ATOMICS = "atomic updates of 8 and 16 bits"
     NAN_EXTREMES = "f32 min and max that propagate NaN"
     MATHS_LIBRARY = "a maths library"
+    EXP2_INSTRUCTION = "an instruction for powers of two"
     IEEE_FLOATS = "exact division, square roots and subnormal numbers"
     ORDERED_ATOMICS = "atomics that acquire or release"
     WIDE_ATOMICS = "atomics of 64 bits"
@@ -117,6 +118,7 @@ _CUDA_FEATURES_SINCE = {
     Feature.NAMED_BARRIERS: 70,
     Feature.MATRIX_LOADS: 75,
     Feature.MATHS_LIBRARY: 70,
+    Feature.EXP2_INSTRUCTION: 70,
     Feature.ASYNC_COPIES: 80,
     Feature.NAN_EXTREMES: 80,
     Feature.CLUSTERS: 90,

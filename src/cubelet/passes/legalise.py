@@ -86,6 +86,8 @@ class _Legaliser:
             return self.inline(polyfill)
         if opcode in _INTEGER_POLYFILLS:
             return self.inline(_INTEGER_POLYFILLS[opcode])
+        if opcode is opcodes.ERF and type is F32 and self.supports(Feature.EXP2_INSTRUCTION):
+            return self.inline(exponentials.erf_by_exp2)
         is_provided = self.supports(Feature.MATHS_LIBRARY) and (opcode, type) not in _DISTRUSTED
         if opcode in _MATHS_POLYFILLS and not is_provided:
             if self.kernel.target.is_shader and opcode not in _MAY_DROP_NAN:

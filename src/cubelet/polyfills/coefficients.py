@@ -113,6 +113,12 @@ ERFC = {
         -1.3670989863347383e-08, -1.8206098680308682e-09,
     ),
 }
+# log2(erfc(x)) from 1 to 4, which goes on falling
+ERF_EXPONENT = {
+    32: (
+        -0.00385437169, -1.61212323, -0.944227591, -0.127872326, 0.0213203985, -0.00165971814,
+    ),
+}
 # The bits of 2/π, from 64 places before the point.
 TWO_OVER_PI = (
     0x00000000, 0x00000000, 0xA2F9836E, 0x4E441529, 0xFC2757D1, 0xF534DDC0, 0xDB629599, 0x3C439041,

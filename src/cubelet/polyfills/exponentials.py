@@ -118,6 +118,13 @@ def erf(x: Any) -> Any:
     return copysign(select(size < 1, near, -_moderate_expm1(exponent)), x)
 
 
+def erf_by_exp2(x: Any) -> Any:
+    """For f32. Computing both ranges takes fewer instructions than choosing coefficients does."""
+    near = x + x * polynomial(x * x, coefficients.ERF)
+    far = 1 - machine.exp2(polynomial(abs(x), coefficients.ERF_EXPONENT))
+    return select(abs(x) >= 1, copysign(far, x), near)
+
+
 def erfc(x: Any) -> Any:
     size = _at_most(abs(x), 28)
     scaled = (1 + polynomial((size - 4) / (size + 4), coefficients.ERFC)) / (1 + 2 * size)

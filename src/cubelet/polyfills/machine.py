@@ -25,3 +25,7 @@ def shift_right(value: Any, count: Any) -> Any:
 
 def truncate(value: Any, dtype: DType) -> Any:
     return Value.of(arithmetic.compute(op.TRUNCATE, value.ir, type=dtype.element))
+
+
+def exp2(value: Any) -> Any:
+    return Value.of(arithmetic.compute(op.MACHINE_EXP2, value.ir))

@@ -186,6 +186,10 @@ class Dialect(cpp.Printer):
         else:
             self.compute(op)
 
+    @prints(opcodes.MACHINE_EXP2)
+    def _exp2(self, op: ir.Op) -> None:
+        self.define(op.result, self.instruction("ex2.approx.ftz.f32", F32, *op.operands))
+
     @prints(*_BIT_FUNCTIONS)
     def _bit_function(self, op: ir.Op) -> None:
         name = _BIT_FUNCTIONS[op.opcode] + "ll" * (op.result.type.bits == 64)

@@ -37,12 +37,13 @@ class Choice(NamedTuple):
     clocks: float
     name: str
     variant: Variant
+    slices: int
     problem: Problem  # as the family takes it
 
     @property
     def algorithm(self) -> Algorithm:
         settings = {key: getattr(self.variant, key) or None for key in FAMILIES[self.name].settings}
-        return Algorithm(self.name, split_k=self.variant.split_k, **settings)
+        return Algorithm(self.name, split_k=self.slices, **settings)
 
 
 class Offer(NamedTuple):
@@ -91,16 +92,17 @@ def _choices(problem: Problem, wanted: Algorithm, split_k: int | None) -> list[C
     problem = family.oriented(problem)
     if obstacle := family.obstacle(problem):
         return obstacle
-    variants = dict.fromkeys(variant._replace(**fixed) for variant in family.variants(problem))
+    variants = (
+        variant._replace(**fixed) if fixed else variant for variant in family.variants(problem)
+    )
     flaws = {variant: family.flaw(problem, variant) for variant in variants}
     choices = []
-    for whole in (variant for variant, flaw in flaws.items() if not flaw):
-        speeds = family.speeds(problem, whole)
-        counts = [slices] if slices else _slice_counts(problem, whole, speeds.resident_cubes)
-        for count in dict.fromkeys(_evened(problem, whole, count) for count in counts):
-            variant = whole._replace(split_k=count)
-            estimate = costs.clocks(problem, variant, speeds)
-            choices.append(Choice(estimate, wanted.name, variant, problem))
+    for variant in (variant for variant, flaw in flaws.items() if not flaw):
+        speeds = family.speeds(problem, variant)
+        counts = [slices] if slices else _slice_counts(problem, variant, speeds.resident_cubes)
+        for count in {_evened(problem, variant, count) for count in counts}:
+            estimate = costs.clocks(problem, variant, count, speeds)
+            choices.append(Choice(estimate, wanted.name, variant, count, problem))
     return sorted(choices, key=_clocks) or str(min(flaws.items())[1])
 
 

@@ -22,7 +22,6 @@ class Variant(NamedTuple):
     loader: str = "cyclic"
     reuse: str = "b"
     order: str = "bands"
-    split_k: int = 1
 
 
 class Plan(NamedTuple):
@@ -44,7 +43,7 @@ class Family(ABC):
 
     @abstractmethod
     def variants(self, problem: Problem) -> Iterable[Variant]:
-        """Those worth trying, with K whole. They may have flaws."""
+        """Those worth trying. They may have flaws."""
 
     @abstractmethod
     def flaw(self, problem: Problem, variant: Variant) -> str | None:

@@ -78,11 +78,15 @@ class GroupFamily(Family):
         )
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
-        columns = variant.tile[1]
-        # An instruction takes half a clock for each column, or else the time to read its operands.
-        rate = 2048 * min(1, columns / 2 / (16 + columns / 4))
-        latency = 1200 / self._stages(problem, variant)
-        return Speeds(rate, latency, 1, self.takes_turns, _repacked_bytes(problem))
+        rows, columns, _ = variant.tile
+        return Speeds(
+            stage_clocks=0.0231 * rows * columns + 0.65 * rows,
+            stage_latency=96 + 550 / self._stages(problem, variant),
+            start_clocks=1070,
+            writes_boxes=columns >= box_side(problem.outs[0].dtype),
+            hides_writing=self.takes_turns,
+            repacked_bytes=_repacked_bytes(problem),
+        )
 
     def plan(self, problem: Problem, variant: Variant) -> Plan:
         (rows, columns, _), consumers = variant.tile, self._consumers(variant)

@@ -18,8 +18,8 @@ _FEW_RESULTS = 512  # for a multiprocessor: wide lines would leave too few units
 
 
 def run(choice: Choice, is_serial: bool = False) -> None:
-    _, name, variant, problem = choice
-    plan, slices, depth = FAMILIES[name].plan(problem, variant), variant.split_k, variant.tile[2]
+    _, name, variant, slices, problem = choice
+    plan, depth = FAMILIES[name].plan(problem, variant), variant.tile[2]
 
     def launch(plan: Plan) -> None:
         schedule, cluster_dim = plan.schedule, variant.cluster

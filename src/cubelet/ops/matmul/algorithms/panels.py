@@ -37,7 +37,7 @@ class PanelFamily(Family):
         return None
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
-        return Speeds(variant.tile[1], 0)
+        return Speeds(variant.tile[0] * variant.tile[2], 0)  # a clock for each row of registers
 
     def plan(self, problem: Problem, variant: Variant) -> Plan:
         (rows, columns, _), size = variant.tile, problem.accumulator.itemsize
@@ -54,7 +54,7 @@ def _block_shape(problem: Problem, variant: Variant, largest: tuple[int, ...]) -
     blocks = [pieces(count, most) for count, most in zip(panels, largest, strict=False)]
     while True:
         rows, columns = (pieces(panels[n], blocks[n]) * variant.tile[n] for n in range(2))
-        count = problem.batch_size * variant.split_k * math.prod(blocks)
+        count = problem.batch_size * math.prod(blocks)
         # Smaller blocks pack more often, so cut them only until every thread has an equal share.
         is_even = -count % problem.device.multiprocessors <= count // 16
         if is_even or max(rows, columns) <= _LEAST_BLOCK_SIDE:

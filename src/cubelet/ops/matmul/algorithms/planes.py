@@ -9,7 +9,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.matmul.algorithms.family import Variant
-from cubelet.ops.matmul.algorithms.tiled import TiledFamily
+from cubelet.ops.matmul.algorithms.tiled import TiledFamily, narrow_bytes
 from cubelet.ops.matmul.loaders.lines import LineLoader, Sharing
 from cubelet.ops.matmul.pipelines.asynchronous import AsynchronousPipeline
 from cubelet.ops.matmul.pipelines.staged import DividedPipeline
@@ -20,6 +20,7 @@ from cubelet.ops.matmul.tiles.instructions import InstructionTiling
 hw = cl.hardware
 
 _USUAL_STAGES, _MOST_STAGES = 4, 8
+_PRODUCTS_PER_CLOCK = {1: 3720, 2: 1860, 4: 930, 8: 128}  # by the size of an element
 # Rows, columns, bytes of K, and planes.
 _INSTRUCTION_TILES = [
     (128, 256, 128, (2, 4)), (128, 256, 64, (2, 4)), (128, 128, 64, (2, 2)),
@@ -45,12 +46,11 @@ class _PlaneFamily(TiledFamily):
             return f"those planes need a tile of at least {'x'.join(map(str, least))}"
         return None
 
-    def products_per_clock(self, problem: Problem, variant: Variant) -> float:
-        rows, columns = self.tiling(problem, variant).block
-        peak = {1: 2600, 2: 1300, 4: 650, 8: 128}[problem.a.dtype.itemsize]
-        # A plane reads its operands from shared memory, at 128 bytes a clock.
-        fed = 128 * rows * columns / ((rows + columns) * problem.a.dtype.itemsize)
-        return float(1 / (1 / peak + 0.5 / fed))
+    def product_clocks(self, problem: Problem, variant: Variant) -> float:
+        size = problem.a.dtype.itemsize
+        loads = variant.planes[0] / variant.tile[0] + variant.planes[1] / variant.tile[1]
+        stalls = 1.3 if self.passes_registers else 1
+        return float(stalls * (1 / _PRODUCTS_PER_CLOCK[size] + 1.16 * loads * size / 128))
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class FragmentFamily(_PlaneFamily):
     settings = "tile", "planes", "loader", "reuse", "order"
 
     def product(self, problem: Problem) -> tuple[int, int, int] | None:
-        return _fragment_shape(problem)
+        return fragment_shape(problem)
 
     def is_contender(self, problem: Problem) -> bool:
         """A second stage costs more registers than it saves time."""
@@ -116,6 +116,11 @@ class TwoStageFamily(_PlaneFamily):
     def product(self, problem: Problem) -> tuple[int, int, int] | None:
         return instruction.shape if (instruction := _instruction(problem)) else None
 
+    def is_contender(self, problem: Problem) -> bool:
+        """Against the ring, only because it need not repack."""
+        has_ring = problem.target.supports(hw.Feature.ASYNC_COPIES)
+        return not self.passes_registers or not has_ring or narrow_bytes(problem) > 0
+
     def variants(self, problem: Problem) -> Iterator[Variant]:
         for rows, columns, depth_bytes, planes in _INSTRUCTION_TILES:
             yield Variant((rows, columns, depth_bytes // problem.a.dtype.itemsize), planes)
@@ -129,13 +134,10 @@ class TwoStageFamily(_PlaneFamily):
     def stages(self, problem: Problem, variant: Variant) -> tuple[int, int]:
         return 2, 2
 
-    def products_per_clock(self, problem: Problem, variant: Variant) -> float:
-        return 0.8 * super().products_per_clock(problem, variant)
-
 
 class RingFamily(TwoStageFamily):
     settings = "tile", "planes", "stages", "loader", "order"
-    reads_words = False
+    passes_registers = False
 
     def obstacle(self, problem: Problem) -> str | None:
         if not problem.target.supports(hw.Feature.ASYNC_COPIES):
@@ -157,9 +159,6 @@ class RingFamily(TwoStageFamily):
     def repacks(self, problem: Problem) -> bool:
         return not problem.is_listed
 
-    def products_per_clock(self, problem: Problem, variant: Variant) -> float:
-        return _PlaneFamily.products_per_clock(self, problem, variant)
-
     def pipeline(self, a: LineLoader, b: LineLoader, tiling: Any, stages: tuple[int, int]) -> Any:
         return AsynchronousPipeline(a, b, tiling, stages[0])
 
@@ -172,7 +171,7 @@ def _instruction(problem: Problem) -> hw.MatrixInstruction | None:
 
 
 @remembered
-def _fragment_shape(problem: Problem) -> tuple[int, int, int] | None:
+def fragment_shape(problem: Problem) -> tuple[int, int, int] | None:
     shapes = problem.target.fragment_shapes(problem.a.dtype, problem.accumulator)
     is_taken = problem.a.dtype is problem.b.dtype and problem.a.dtype.itemsize <= 2
     return shapes[0] if shapes and is_taken else None

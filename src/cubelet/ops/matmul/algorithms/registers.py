@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cubelet.ops.matmul.algorithms.family import Variant
+from cubelet.ops.matmul.algorithms.planes import fragment_shape
 from cubelet.ops.matmul.algorithms.tiled import TiledFamily
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.tiles.registers import BLOCK_SIDE, RegisterTiling
@@ -25,10 +26,17 @@ class RegisterFamily(TiledFamily):
         return None
 
     def is_contender(self, problem: Problem) -> bool:
-        return not problem.target.vector_bytes
+        """With one buffer, only where two of a large tile would not fit."""
+        target = problem.target
+        if target.vector_bytes or fragment_shape(problem):
+            return False
+        return self.buffers > 1 or target.max_shared_bytes <= 2**14
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
-        return (Variant(tile, units=units, loader="strided") for tile, units in _TILES_AND_UNITS)
+        if problem.target.is_shader:  # elsewhere it takes just too many registers for two cubes
+            yield Variant((128, 128, 16), units=(16, 16, 1), loader="strided")
+        for tile, units in _TILES_AND_UNITS:
+            yield Variant(tile, units=units, loader="strided")
 
     def tiling(self, problem: Problem, variant: Variant) -> RegisterTiling:
         return RegisterTiling(variant.tile, variant.units, problem.accumulator)
@@ -47,8 +55,7 @@ class RegisterFamily(TiledFamily):
     def repacks(self, problem: Problem) -> bool:
         return False
 
-    def products_per_clock(self, problem: Problem, variant: Variant) -> float:
-        rows, columns = (variant.tile[n] // variant.units[n] for n in range(2))
-        # Loads from shared memory take turns with the multiply-adds that they feed.
-        busy = rows * columns / (rows * columns + 2 * (rows + columns))
-        return 128 * 4 / problem.accumulator.itemsize * busy * (1 if self.buffers > 1 else 0.9)
+    def product_clocks(self, problem: Problem, variant: Variant) -> float:
+        loads = variant.units[0] / variant.tile[0] + variant.units[1] / variant.tile[1]
+        stalls = 1 if self.buffers > 1 else 1.1
+        return (1 + 0.11 * loads) * stalls * problem.accumulator.itemsize / (4 * 96)

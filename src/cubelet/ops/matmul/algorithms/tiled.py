@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from functools import lru_cache
 from typing import Any
 
+import cubelet as cl
 from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.algorithms import repacking
 from cubelet.ops.matmul.algorithms.costs import Speeds
@@ -19,11 +21,14 @@ from cubelet.ops.matmul.writers.lines import LineWriter
 _MOST_SUM_BYTES = 512  # in a unit's registers
 _MOST_LOADED_BYTES = 512  # of a stage, by a unit
 _LEAST_REPACKED_SIDE = 512  # with fewer rows of the other operand, a copy costs more than it saves
-_MEMORY_LATENCY = 900
+_MEMORY_LATENCY = 860
+# Of a multiprocessor. Shaders report only what one cube may have.
+_REGISTER_BYTES, _LEAST_SHARED_BYTES = 2**18, 2**17
+_OTHER_REGISTER_BYTES = 224  # of a unit
 
 
 class TiledFamily(Family):
-    reads_words = True
+    passes_registers = True  # on the way to shared memory
 
     @abstractmethod
     def tiling(self, problem: Problem, variant: Variant) -> Any: ...
@@ -36,7 +41,8 @@ class TiledFamily(Family):
         """Of A and of B."""
 
     @abstractmethod
-    def products_per_clock(self, problem: Problem, variant: Variant) -> float: ...
+    def product_clocks(self, problem: Problem, variant: Variant) -> float:
+        """For one multiply-add, with its share of the loads from shared memory."""
 
     def pipeline(self, a: LineLoader, b: LineLoader, tiling: Any, stages: tuple[int, int]) -> Any:
         return StagedPipeline(a, b, tiling, stages)
@@ -80,34 +86,39 @@ class TiledFamily(Family):
         )
 
     def shared_bytes(self, problem: Problem, variant: Variant, stages: tuple[int, int]) -> int:
-        tiling, (rows, columns, depth) = self.tiling(problem, variant), variant.tile
-        a, b = (
-            max(
-                tiling.layout(side, problem.a.dtype, order, problem.target).bytes
-                for order in (True, False)
-            )
-            for side in (rows, columns)
-        )
+        tiling, (_, columns, depth) = self.tiling(problem, variant), variant.tile
+        a, b = _stage_bytes(tiling, problem.a.dtype, problem.target)
         total: int = stages[0] * a + stages[1] * b + tiling.scratch_bytes
         if problem.then:
             total += columns // depth * a + b + tiling.scratch_bytes
         return total
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
-        stages, target = self.stages(problem, variant), problem.target
+        stages, target, (rows, columns, depth) = (
+            self.stages(problem, variant),
+            problem.target,
+            variant.tile,
+        )
         units = self.tiling(problem, variant).cube_dim(target.plane_dim)
-        registers = (
-            variant.tile[0] * variant.tile[1] * problem.accumulator.itemsize // 4 + 64 * units
+        sums = (
+            rows
+            * columns
+            * (variant.units[2] if variant.units else 1)
+            * problem.accumulator.itemsize
         )
-        shared_bytes = self.shared_bytes(problem, variant, stages)
-        resident = max(
-            min(2**16 // registers, max(target.max_shared_bytes, 2**16) // shared_bytes), 1
+        waiting = (rows + columns) * depth * problem.a.dtype.itemsize * self.passes_registers
+        resident = min(
+            _REGISTER_BYTES // (sums + waiting + _OTHER_REGISTER_BYTES * units),
+            max(target.max_shared_bytes, _LEAST_SHARED_BYTES)
+            // self.shared_bytes(problem, variant, stages),
         )
-        rate, narrow_bytes = self.products_per_clock(problem, variant), _narrow_bytes(problem)
+        arithmetic = rows * columns * depth * self.product_clocks(problem, variant)
         latency = _MEMORY_LATENCY / max(stages[1] - 1, 1)
+        speeds = Speeds(arithmetic, latency, max(resident, 1))
         if self.repacks(problem):
-            return Speeds(rate, latency, resident, repacked_bytes=narrow_bytes)
-        return Speeds(rate / (2 if narrow_bytes else 1), latency, resident)
+            return speeds._replace(repacked_bytes=narrow_bytes(problem))
+        is_slowed = narrow_bytes(problem) and problem.a.dtype.itemsize < 4
+        return speeds._replace(stage_clocks=2 * arithmetic) if is_slowed else speeds
 
     def plan(self, problem: Problem, variant: Variant) -> Plan:
         tiling, plane_dim = self.tiling(problem, variant), problem.target.plane_dim
@@ -120,8 +131,8 @@ class TiledFamily(Family):
             layout = tiling.layout(side, operand.dtype, is_k_major(operand), problem.target)
             return LineLoader.of(operand, layout, sharing, tiling.widest_line, as_words)
 
-        a = loader(problem.a, rows, a_sharing, self.reads_words)
-        b = loader(problem.b, columns, b_sharing, self.reads_words)
+        a = loader(problem.a, rows, a_sharing, self.passes_registers)
+        b = loader(problem.b, columns, b_sharing, self.passes_registers)
         if then := problem.then:
             writer: Any = StagedChain(
                 Epilogue.of(problem),
@@ -138,7 +149,16 @@ class TiledFamily(Family):
         return Plan(schedule_of(problem, variant), pipeline, writer, cube_dim)
 
 
+@lru_cache(maxsize=1024)
+def _stage_bytes(tiling: Any, dtype: cl.DType, target: cl.Target) -> list[int]:
+    """Of A and of B, whichever their order."""
+    return [
+        max(tiling.layout(side, dtype, order, target).bytes for order in (True, False))
+        for side in tiling.shape[:2]
+    ]
+
+
 @remembered
-def _narrow_bytes(problem: Problem) -> int:
+def narrow_bytes(problem: Problem) -> int:
     matrices = (x for operand in (problem.a, problem.b) for x in lists.members(operand))
     return sum(repacking.stored_bytes(x) for x in matrices if not repacking.has_wide_lines(x))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from cubelet.ops.axes import covering
@@ -36,7 +37,7 @@ class VectorFamily(Family):
     def variants(self, problem: Problem) -> Iterator[Variant]:
         vectors, units, width = covering(problem.sizes[1]), _cube_dim(problem), _width(problem)
         if problem.target.vector_bytes:
-            shapes = [(4, 2 * units)] if _is_k_major(problem) else [(4 * units, 8)]
+            shapes = [(4, 2 * units)] if _is_k_major(problem) else [(32 * units, 4), (4 * units, 8)]
         elif _is_k_major(problem):
             planes = units // problem.target.plane_dim
             shapes = [(2 * planes, 2 * problem.target.plane_dim * width)]
@@ -62,7 +63,10 @@ class VectorFamily(Family):
         )
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
-        return Speeds(64 * 4 / problem.accumulator.itemsize, 900, 8)
+        products = math.prod(variant.tile)
+        if problem.target.vector_bytes:
+            return Speeds(products / problem.target.plane_dim, stage_latency=100)
+        return Speeds(products / 39, stage_latency=1790, resident_cubes=8)
 
     def plan(self, problem: Problem, variant: Variant) -> Plan:
         rows, columns, depth = variant.tile

@@ -51,6 +51,11 @@ class Share(NamedTuple):
         return [stage.line(width, self.start, steps) for steps in itertools.product(*self.steps)]
 
 
+def _split(position: Any, count: int, size: int) -> Any:
+    """`divmod` of a position below `count`. If that is one team, it stays plain neighbours."""
+    return (0, position) if count == size else divmod(position, size)
+
+
 @dataclass(frozen=True)
 class LineLoader:
     operand: Any  # with the axis of nearer neighbours last
@@ -59,6 +64,7 @@ class LineLoader:
     width: cl.Const[int]
     layout: cl.Const[StageLayout]
     sharing: cl.Const[Sharing]
+    is_masked: cl.Const[bool]  # in every stage, and not just the last
 
     @classmethod
     def of(
@@ -67,26 +73,33 @@ class LineLoader:
         """`most` limits a line's width. A unit would have to wait for a word to take it apart."""
         k_major, size = is_k_major(operand), operand.dtype.itemsize
         stored = operand if k_major else lists.changed(operand, transposed)
-        band = layout.rows // sharing.teams(lists.members(operand)[0].device.target.plane_dim)
+        target = lists.members(operand)[0].device.target
+        band = layout.rows // sharing.teams(target.plane_dim)
         share = layout.rows * layout.depth // sharing.units
         width = lists.line_width(stored, min(most, share, layout.depth if k_major else band))
         has_words = size < 4 <= width * size and operand.dtype is not cl.bool_
         if as_words and has_words and all(x.size for x in lists.members(stored)):
             stored = lists.changed(stored, lambda x: x.view(cl.u32))
-        return cls(lists.as_argument(stored), operand.dtype, k_major, width, layout, sharing)
+        # Where planes are vector registers, clamped rows would make each load a gather.
+        is_short = any(x.shape[-1] < layout.depth for x in lists.members(operand))
+        is_masked = is_short or target.vector_bytes > 0
+        return cls(
+            lists.as_argument(stored), operand.dtype, k_major, width, layout, sharing, is_masked
+        )
 
     def share(self) -> Share:
         (rows, depth, *_), (kind, units) = self.layout, self.sharing
         teams = self.sharing.teams(int(cl.PLANE_DIM))
         rows, units = rows // teams, units // teams
-        team, unit = divmod(cl.UNIT_POS % self.sharing.units, units)
-        top = team * rows if teams > 1 else 0
+        _, unit = _split(cl.UNIT_POS, int(cl.CUBE_DIM), self.sharing.units)
+        team, unit = _split(unit, self.sharing.units, units)
+        top = team * rows
         if self.is_k_major:
             first_outer, outer, first_inner, inner = top, rows, 0, depth // self.width
         else:
             first_outer, outer, first_inner, inner = 0, depth, top // self.width, rows // self.width
         across = min(inner, units)
-        down, (level, along) = units // across, divmod(unit, across)
+        down, (level, along) = units // across, _split(unit, units, across)
         start, step = (level * (outer // down), 1) if kind == "strided" else (level, down)
         return Share(
             (first_outer + start, first_inner + along),
@@ -133,8 +146,7 @@ class LineReader:
     first_row: Any
 
     def read(self, k: Any, is_last: bool = False) -> list[list[Any]]:
-        # Where planes are vector registers, clamped rows would make each load a gather.
-        if is_last or cl.target().vector_bytes:
+        if is_last or self.loader.is_masked:
             return [list(map(self.lines.get, row)) for row in self._indices(k, clamps=False)]
         return [[self.lines[index] for index in row] for row in self._indices(k, clamps=True)]
 

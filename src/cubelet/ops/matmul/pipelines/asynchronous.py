@@ -11,6 +11,7 @@ from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.tiles.instructions import InstructionTile, InstructionTiling
 
 hw = cl.hardware
+SPREAD = 4
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ class AsynchronousPipeline:
         operands = tile.fetch(rings[0][0], rings[1][0], 0)
         for k in range(place.first_k + in_flight * depth, last_k + in_flight * depth + 1, depth):
             for step in cl.unroll(range(tile.steps)):
-                copy(free, k, k < last_k, slice(step, None, tile.steps))
+                if step < SPREAD:
+                    copy(free, k, k < last_k, slice(step, None, min(tile.steps, SPREAD)))
                 # The last step's operands are in registers, so its MMAs hide the barrier.
                 if step == tile.steps - 1:
                     hw.commit_copies()

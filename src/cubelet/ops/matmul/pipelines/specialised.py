@@ -137,16 +137,18 @@ class SpecialisedPipeline:
     @cl.func
     def _multiply(self, ring: _Ring, tile: GroupTile, place: Place) -> Any:
         """Returns the last stage, whose MMAs are still running."""
-        previous, majors = 0, (self.a.is_k_major, self.b.is_k_major)
-        for k in range(place.first_k, place.end_k, self.a.depth):
+        previous, k, majors = 0, cl.index(place.first_k), (self.a.is_k_major, self.b.is_k_major)
+        # A loop that might not run would copy the sums at its exit, which serialises the MMAs.
+        while True:
             ring.full[ring.stage].wait(ring.parity)
             tile.multiply(ring.a[ring.stage], ring.b[ring.stage], majors, k == place.first_k)
             hw.mma_wait(1)  # this stage runs on, and the one before it is finished
             if k > place.first_k:
                 ring.release(previous)
-            previous = ring.stage
+            previous, k = ring.stage, k + self.a.depth
             ring.advance()
-        return previous
+            if k >= place.end_k:
+                return previous
 
     @cl.func
     def _finish(self, ring: _Ring, last: Any, tile: GroupTile, place: Place, writing: Any) -> None:

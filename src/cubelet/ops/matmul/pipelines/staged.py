@@ -26,10 +26,10 @@ class _Feed:
     def write(self, turn: Any) -> None:
         self.loader.write(self.stage(turn), self.waiting)
 
-    @cl.func
     def read(self, k: Any) -> None:
-        if k < self.last_k:
-            self.waiting = self.reader.read(k)
+        """Past the last whole stage it reads that again, which costs less than a branch."""
+        whole_k = cl.maximum(cl.minimum(k, self.last_k - self.loader.layout.depth), 0)
+        self.waiting = self.reader.read(whole_k)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import cubelet as cl
@@ -17,7 +17,7 @@ _Shares = list[list[Any]]  # this unit's, of each instruction's operand
 
 @dataclass(frozen=True)
 class InstructionTiling(PlaneTiling):
-    instruction: hw.MatrixInstruction
+    instruction: hw.MatrixInstruction = field(hash=False)
     scratch_bytes = 0
 
     def layout(
