@@ -198,9 +198,9 @@ def test_the_hopper_matmul_uses_its_hardware_and_spills_nothing(sass, monkeypatc
     monkeypatch.setattr(
         compiler, "build", lambda kernel: modules.append(build(kernel)) or modules[-1]
     )
-    a = np.ones((512, 64), bfloat16)
+    a, wide = np.ones((512, 64), bfloat16), ops.Algorithm("group_mma", tile=(128, 256, 64))
     with cl.device("sim:sm_90a"):
-        ops.matmul(a, a.T, bias=a[:, 0], epilogue=lambda x: x * cl.erf(x))
+        ops.matmul(a, a.T, bias=a[:, 0], epilogue=lambda x: x * cl.erf(x), algorithm=wide)
     listing = sass(modules[0].binary)
     for instruction in "HGMMA.64x256x16", "UTMALDG", "UTMASTG", "STSM":
         assert instruction in listing
@@ -219,3 +219,12 @@ def test_the_cache_is_used_and_a_damaged_entry_is_rebuilt(empty_cache, monkeypat
     (entry,) = (path for path in empty_cache.rglob("*") if path.is_file())
     entry.write_bytes(entry.read_bytes()[:100])
     assert lowered(fill, X).binary == first and len(builds) == 2
+
+
+def test_a_load_is_repeated_only_after_memory_may_have_changed():
+    def twice(x, out):
+        i = cl.UNIT_POS
+        out[i] = x.get(i) + x.get(i)
+        out[i + 1] = x.get(i)
+
+    assert lowered(twice, X, X.copy()).ir.count("= load") == 2

@@ -264,3 +264,19 @@ def test_the_cube_count_may_be_in_device_memory(counts):
 def test_a_bad_count_in_device_memory_is_refused():
     with pytest.raises(cl.ArgumentError, match="one to three integers"):
         copy_through[np.ones(2), 1](counting(1), counting(1), lambda x: x)
+
+
+def test_a_strided_view_reaches_separate_arrays_and_is_checked(device):
+    @cl.kernel
+    def pick(memory: cl.Tensor, offset: int, out: cl.Tensor):
+        i, j = cl.ABSOLUTE_POS_Y, cl.ABSOLUTE_POS_X
+        out[i, j] = memory.strided(out.shape, (-4, 2), offset)[i, j]
+
+    whole, out = cl.asarray(np.arange(20, dtype=np.float32)), np.empty((3, 2), np.float32)
+    memory = cl.span([whole[2:5], whole[10:14]])
+    assert memory.shape == (12,)
+    pick.over((2, 3))(memory, 9, out)
+    assert out.tolist() == [[11, 13], [7, 9], [3, 5]]
+    for offset in 7, 10:
+        with pytest.raises(cl.KernelError, match="strided"):
+            pick.over((2, 3))(memory, offset, out)

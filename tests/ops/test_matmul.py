@@ -20,7 +20,7 @@ from ..conformance.support import (
 )  # fmt: skip
 from .support import LAYOUTS, product, small
 
-pytestmark = pytest.mark.usefixtures("device")
+pytestmark = pytest.mark.usefixtures("product_device")
 
 
 @for_each("dtype", FLOATS | INTEGERS)
@@ -154,17 +154,17 @@ def test_out_may_overlap_the_inputs(dtype):
     assert (ops.matmul(a, b, out=a) == expected).all()
 
 
-def test_arrays_give_an_array(device):
+def test_arrays_give_an_array(product_device):
     a = small(24, 24)
     result = ops.matmul(cl.asarray(a), cl.asarray(a).T)
-    assert isinstance(result, cl.Array) and result.device is device
+    assert isinstance(result, cl.Array) and result.device is product_device
     assert (result.numpy() == product(a, a.T)).all()
 
 
 @for_each("a_order, b_order", LAYOUTS)
 @for_each("dtype", [np.float32, np.float64])
-def test_packed_panels_cross_every_edge_of_their_blocks(device, dtype, a_order, b_order):
-    if device.target.backend != "cpu" or device.name.startswith("sim"):
+def test_packed_panels_cross_every_edge_of_their_blocks(product_device, dtype, a_order, b_order):
+    if product_device.target.backend != "cpu" or product_device.name.startswith("sim"):
         pytest.skip("for the CPU")
     for m, n, k in (1045, 531, 387), (13, 1, 192), (1, 33, 193):
         a, b = small(m, k, dtype=dtype, order=a_order), small(k, n, dtype=dtype, order=b_order)
@@ -180,9 +180,9 @@ def test_integer_epilogues_keep_their_arguments_types():
     assert result.tolist() == [[10007], [0]]
 
 
-def test_a_large_problem(device):
-    if device.name.startswith("sim"):
-        pytest.skip("too large to simulate")
+def test_a_large_problem(product_device):
+    if product_device.target.is_simulated or product_device.target.confuses_barriers:
+        pytest.skip("too large to simulate, or for a software driver")
     a, b = small(4100, 1032, dtype=np.float16), small(1032, 4360, dtype=np.float16)
     for algorithm in None, "register_tiles":
         assert (ops.matmul(a, b, algorithm=algorithm) == product(a, b)).all()

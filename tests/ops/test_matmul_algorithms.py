@@ -102,10 +102,8 @@ def test_group_mma_takes_every_layout(hopper, a_order, b_order):
         ("group_mma_ping_pong tile=64x192x64 cluster=1 split_k=3", "CF"),
     ],
 )
-def test_group_mma_wraps_its_ring_over_many_tiles(hopper, device, algorithm, orders):
-    if device.name == "sim":
-        pytest.skip("simulated as sm_90a")
-    check(algorithm, 392 if device.target.is_simulated else 9000, 520, 440, orders=orders)
+def test_group_mma_wraps_its_ring_over_many_tiles(hopper, algorithm, orders):
+    check(algorithm, 392 if hopper.target.is_simulated else 9000, 520, 440, orders=orders)
 
 
 @for_each("columns", [77, 72])
@@ -115,7 +113,7 @@ def test_group_mma_writes_any_type_and_pitch(hopper, out_dtype, columns):
 
 
 @for_each("dtype, orders", [(np.float32, "CF"), (np.float32, "FC"), (np.float16, "CC")])
-def test_matvec(device, dtype, orders):
+def test_matvec(product_device, dtype, orders):
     for m, n, k in (1, 136, 2056), (261, 3, 77):
         check("matvec", m, n, k, dtype, orders)
 
@@ -131,7 +129,7 @@ def test_every_variant_on_a_gpu(cuda):
                 )
 
 
-def test_the_list_says_what_runs_and_why_the_others_cannot(device):
+def test_the_list_says_what_runs_and_why_the_others_cannot(product_device):
     a = np.random.default_rng(0).standard_normal((40, 40)).astype(np.float32)
     offers = ops.matmul_algorithms(a, a)
     assert sorted(offer.name for offer in offers) == sorted(NAMES)
@@ -151,3 +149,9 @@ def test_odd_pitches_reach_group_mma_and_new_shapes_compile_nothing():
             a = np.empty((side, side), bfloat16)
             chosen.add(ops.matmul_algorithms(a, a)[0].variants[0])
     assert len(chosen) <= 3 and all(x.name.startswith("group_mma") for x in chosen)
+
+
+@for_each("name, orders", [("packed_panels", "CC"), ("packed_panels", "FF"), ("matvec", "FC")])
+def test_the_cpu_algorithms_on_another_architecture(name, orders):
+    with open_or_skip("sim:neon"):
+        check(name, 27, 7, 21, np.float32, orders, split_k=2, split_k_mode="serial")

@@ -17,11 +17,13 @@ def relu(x):
 
 
 @for_each("mode", ["parallel", "serial"])
-def test_split_k(device, mode):
+def test_split_k(product_device, mode):
     shapes = [(8, 8, 2056), (264, 72, 520), (264, 520, 120)]
-    algorithm = "register_tiles tile=32x32x8 units=8x8x1" if device.target.is_shader else None
+    algorithm = (
+        "register_tiles tile=32x32x8 units=8x8x1" if product_device.target.is_shader else None
+    )
     for (m, n, k), slices in itertools.product(shapes, [2, 4, 5, 7]):
-        if device.target.is_simulated and (m > 8 or slices < 7):
+        if product_device.target.is_simulated and (m > 8 or slices < 7):
             continue
         a, b, c = small(m, k), small(k, n), small(m, n)
         with guarded(m, n, dtype=np.float32) as out:
@@ -31,9 +33,7 @@ def test_split_k(device, mode):
 
 
 @for_each("name", ["group_mma", "group_mma_ping_pong", "mma_sync"])
-def test_both_splits_give_the_same_bits_and_round_once(hopper, device, name):
-    if device.name == "sim":
-        pytest.skip("simulated as sm_90a")
+def test_both_splits_give_the_same_bits_and_round_once(hopper, name):
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal(shape).astype(bfloat16) for shape in [(2, 72, 520), (520, 40)])
     options = {"split_k": 4, "epilogue": relu, "algorithm": f"{name} tile=64x64x64"}
@@ -51,7 +51,7 @@ def test_a_split_is_the_same_on_every_run(cuda):
 
 
 @for_each("dtype", [np.float32, np.float16])
-def test_several_outputs(device, dtype):
+def test_several_outputs(product_device, dtype):
     a, b = small(72, 40, dtype=dtype), small(40, 64, dtype=dtype)
     linear = product(a, b)
     for _ in range(2):  # the second call is replayed
@@ -90,7 +90,7 @@ def test_gemm_transposes_and_never_reads_c_when_beta_is_zero():
 
 
 @for_each("dtype", [np.float32, np.float16])
-def test_a_list_of_products_is_one_launch(device, dtype):
+def test_a_list_of_products_is_one_launch(product_device, dtype):
     sizes = [(70, 40, 24), (0, 8, 8), (1, 136, 72), (33, 8, 0), (8, 8, 136)]
     a = [small(m, k, dtype=dtype) for m, _, k in sizes]
     b = [small(k, n, dtype=dtype, order="F") for _, n, k in sizes]
@@ -149,19 +149,17 @@ def check_chain(m, hidden, n, dtype, batch=(), **options):
 
 
 @for_each("dtype", [np.float32, np.float16])
-def test_back_to_back(device, dtype):
+def test_back_to_back(product_device, dtype):
     launches = check_chain(70, 24, 40, dtype, batch=[2])
-    assert launches == 1 or device.target.vector_bytes
+    assert launches == 1 or product_device.target.vector_bytes
 
 
 @for_each(
     "algorithm",
     ["group_mma tile=128x128x64", "group_mma_ping_pong tile=128x64x64", "mma_sync tile=64x64x32"],
 )
-def test_back_to_back_on_matrix_units(hopper, device, algorithm):
-    if device.name == "sim":
-        pytest.skip("simulated as sm_90a")
-    rows = 200 if algorithm.startswith("mma") else 700 if device.target.is_simulated else 70_000
+def test_back_to_back_on_matrix_units(hopper, algorithm):
+    rows = 200 if algorithm.startswith("mma") else 700 if hopper.target.is_simulated else 70_000
     assert check_chain(rows, 56, 136, np.float16, algorithm=algorithm) == 1
 
 

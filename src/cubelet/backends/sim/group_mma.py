@@ -78,18 +78,20 @@ def _mma(strand: Strand, op: ir.Op, mask: Array) -> None:
     plane, lane = np.divmod(strand.lanes, width)
     wide = F64 if instruction.c.element.is_float else I64
 
+    def cells(layout: Operand) -> tuple[Array, ...]:
+        """As (number, lane)."""
+        rows, columns = _coordinates(layout, width)
+        return plane, rows[:, lane], columns[:, lane]
+
     def matrix(layout: Operand, is_packed: bool) -> Array:
-        element = layout.element
+        element, count = layout.element, layout.per_register if is_packed else 1
+        values = np.stack([next(registers) for _ in range(len(layout) // count)])
+        if is_packed and element.bits <= 32:
+            shifts = np.arange(count, dtype=np.uint32)[:, None] * element.width
+            bits = (values[:, None] >> shifts & (1 << element.width) - 1).reshape(len(layout), -1)
+            values = bits.astype(UNSIGNED[element.bits].numpy).view(element.numpy)
         whole = np.zeros((plane[-1] + 1, layout.rows.size, layout.columns.size), wide.numpy)
-        for number in range(len(layout)):
-            if not is_packed or element.bits > 32:
-                values = next(registers)
-            else:
-                if not (position := number % layout.per_register):
-                    word = next(registers)
-                bits = word >> position * element.width & (1 << element.width) - 1
-                values = bits.astype(UNSIGNED[element.bits].numpy).view(element.numpy)
-            whole[(plane, *layout.coordinates(lane, number))] = semantics.cast(values, wide)
+        whole[cells(layout)] = semantics.cast(values, wide)
         return whole
 
     a, b, sums = (
@@ -98,6 +100,13 @@ def _mma(strand: Strand, op: ir.Op, mask: Array) -> None:
         matrix(instruction.c, False),
     )
     sums += a @ (1 - b) + (1 - a) @ b if instruction.combine == "xor" else a @ b
-    for number, result in enumerate(op.results):
-        share = sums[(plane, *instruction.c.coordinates(lane, number))]
-        strand.values[result] = semantics.cast(share, result.type)
+    shares = semantics.cast(sums[cells(instruction.c)], instruction.c.element)
+    strand.values.update(zip(op.results, shares, strict=True))
+
+
+@lru_cache(maxsize=64)
+def _coordinates(layout: Operand, plane_dim: int) -> Array:
+    """The row, then the column, of each element of each lane."""
+    lanes = np.arange(plane_dim)
+    pairs = (np.broadcast_arrays(*layout.coordinates(lanes, n)) for n in range(len(layout)))
+    return np.stack(list(pairs), axis=1)
