@@ -87,6 +87,14 @@ class CudaDevice(Device):
             cu.cuThreadExchangeStreamCaptureMode(mode)
             cu.cuCtxPopCurrent()
 
+    def adopt_thread(self) -> None:
+        """A thread without a context gets the first GPU's, as from CUDA's runtime.
+
+        Otherwise each of its launches fails once, which is slow, and which sanitizers report.
+        """
+        if self.dlpack_device[1] == 0 and not int(checked(self.cu.cuCtxGetCurrent()) or 0):
+            checked(self.cu.cuCtxSetCurrent(self._context))
+
     def load(self, kernel: ir.Kernel) -> Program:
         lower(kernel)
         return self.open(compiler.build(kernel))
@@ -195,6 +203,7 @@ class _Event(Event):
 class _CudaProgram(Program):
     def __init__(self, device: CudaDevice, kernel: Executable) -> None:
         self._device, cu = device, device.cu
+        device.adopt_thread()
         loaded = device.call(cu.cuModuleLoadData, kernel.binary)
         function = device.call(cu.cuModuleGetFunction, loaded, kernel.facts["entry"].encode())
         limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

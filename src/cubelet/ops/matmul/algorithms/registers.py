@@ -12,9 +12,8 @@ from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.tiles.registers import BLOCK_SIDE, RegisterTiling
 
 _TILES_AND_UNITS = [
-    ((128, 256, 16), (16, 16, 1)), ((128, 128, 8), (16, 16, 1)), ((128, 64, 16), (16, 8, 1)),
-    ((64, 64, 16), (16, 16, 1)), ((64, 64, 8), (16, 16, 1)), ((32, 32, 16), (8, 8, 2)),
-    ((16, 16, 16), (4, 4, 4)),
+    ((128, 128, 8), (16, 16, 1)), ((128, 64, 16), (16, 8, 1)), ((64, 64, 16), (16, 16, 1)),
+    ((64, 64, 8), (16, 16, 1)), ((32, 32, 16), (8, 8, 2)), ((16, 16, 16), (4, 4, 4)),
 ]  # fmt: skip
 
 
@@ -36,6 +35,7 @@ class RegisterFamily(TiledFamily):
     def variants(self, problem: Problem) -> Iterator[Variant]:
         if problem.target.is_shader:  # elsewhere it takes just too many registers for two cubes
             yield Variant((128, 128, 16), units=(16, 16, 1), loader="strided")
+        yield Variant((128, 256, 16), units=(16, 16, 1))
         for tile, units in _TILES_AND_UNITS:
             yield Variant(tile, units=units, loader="strided")
 

@@ -150,11 +150,11 @@ class LineReader:
             return [list(map(self.lines.get, row)) for row in self._indices(k, clamps=False)]
         return [[self.lines[index] for index in row] for row in self._indices(k, clamps=True)]
 
-    def copy(self, stage: Stage, k: Any, where: Any = None, part: slice = slice(None)) -> None:
-        """Starts some copies: of a whole stage if `where` holds, or with None of any stage."""
+    def copy(self, stage: Stage, k: Any, where: Any = None) -> None:
+        """Starts to copy a whole stage if `where` holds, or with None any stage."""
         places = self.loader.share().places(stage, self.loader.width)
         indices = [index for row in self._indices(k, clamps=where is not None) for index in row]
-        for place, index in zip(places[part], indices[part], strict=True):
+        for place, index in zip(places, indices, strict=True):
             cl.hardware.copy_async(place, (), self.lines, index, where=where)
 
     def _indices(self, k: Any, clamps: bool) -> list[list[tuple[Any, Any]]]:

@@ -11,7 +11,6 @@ from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.tiles.instructions import InstructionTile, InstructionTiling
 
 hw = cl.hardware
-SPREAD = 4
 
 
 @dataclass(frozen=True)
@@ -37,9 +36,9 @@ class AsynchronousPipeline:
         depth, in_flight = self.tiling.shape[2], self.stages - 2
         last_k = place.last_k(depth)
 
-        def copy(stage: Any, k: Any, where: Any, part: slice = slice(None)) -> None:
+        def copy(stage: Any, k: Any, where: Any) -> None:
             for reader, ring in zip(readers, rings, strict=True):
-                reader.copy(ring[stage], k, where, part)
+                reader.copy(ring[stage], k, where)
 
         copy(0, last_k, None)
         hw.commit_copies()
@@ -52,9 +51,8 @@ class AsynchronousPipeline:
         oldest, free = 0, self.stages - 1
         operands = tile.fetch(rings[0][0], rings[1][0], 0)
         for k in range(place.first_k + in_flight * depth, last_k + in_flight * depth + 1, depth):
+            copy(free, k, k < last_k)
             for step in cl.unroll(range(tile.steps)):
-                if step < SPREAD:
-                    copy(free, k, k < last_k, slice(step, None, min(tile.steps, SPREAD)))
                 # The last step's operands are in registers, so its MMAs hide the barrier.
                 if step == tile.steps - 1:
                     hw.commit_copies()
