@@ -76,13 +76,17 @@ _IN_QUAD = {run: (lambda lane, run=run: lane % 4 * run) for run in (1, 2, 4, 8, 
 _PTX_NAMES = {I8: "s8", I4: "s4", I32: "s32"}
 
 
+def ptx_name(type: types.ScalarType) -> str:
+    return _PTX_NAMES.get(type, type.name)
+
+
 def _mma_sync(m: int, k: int, a: Any, b: Any, c: Any, combine: str = "") -> MatrixInstruction:
     run = max(32 // a.width, 1)
     rows, blocks = Axis(m, _quad, tuple(range(0, m, 8))), range(0, k, 4 * run)
     depth = Axis(k, _IN_QUAD[run], tuple(block + n for block in blocks for n in range(run)))
     columns = Axis(8, _IN_QUAD[2], (0, 1))
     a_cells = tuple((row, first + n) for first in blocks for row in rows.steps for n in range(run))
-    spelling = ".".join(_PTX_NAMES.get(type, type.name) for type in (c, a, b, c))
+    spelling = ".".join(ptx_name(type) for type in (c, a, b, c))
     return MatrixInstruction(
         f"m{m}n8k{k}.row.col.{spelling}" + f".{combine}.popc" * bool(combine),
         Operand(a, rows, depth, a_cells),

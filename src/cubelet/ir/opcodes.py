@@ -11,6 +11,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -87,6 +88,13 @@ MUL_HI = Opcode("mul_hi", "I I -> I", semantics.mul_hi, commutes=True)
 POPCOUNT = Opcode("popcount", "I -> I", semantics.popcount)
 LEADING_ZEROS = Opcode("leading_zeros", "I -> I", semantics.leading_zeros)
 REVERSE_BITS = Opcode("reverse_bits", "I -> I", semantics.reverse_bits)
+BYTE_DOTS = {  # (word, word, total), by whether each word's bytes are signed
+    (a, b): Opcode(
+        f"dot_{'us'[a]}{'us'[b]}", "u32 u32 i32 -> i32", partial(semantics.dot_bytes, a, b)
+    )
+    for a in (False, True)
+    for b in (False, True)
+}
 EQ = Opcode("eq", "A A -> bool", np.equal, commutes=True)
 NE = Opcode("ne", "A A -> bool", np.not_equal, commutes=True)
 LT = Opcode("lt", "N N -> bool", np.less)

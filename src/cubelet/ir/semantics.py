@@ -176,3 +176,11 @@ def _exact_fma(a: float, b: float, c: float) -> float:
 
 erf = np.frompyfunc(math.erf, 1, 1)
 erfc = np.frompyfunc(math.erfc, 1, 1)
+
+
+def dot_bytes(is_a_signed: bool, is_b_signed: bool, a: Array, b: Array, total: Array) -> Array:
+    left, right = (
+        np.ascontiguousarray(words)[..., None].view(np.int8 if is_signed else np.uint8)
+        for words, is_signed in ((a, is_a_signed), (b, is_b_signed))
+    )
+    return np.asarray(total + (left.astype(np.int32) * right).sum(axis=-1, dtype=np.int32))

@@ -21,6 +21,7 @@ class Feature(enum.Enum):
     GROUP_MMA = "group MMA"
     REGISTER_BUDGETS = "register budgets"
     MATRIX_LOADS = "matrix loads"
+    BYTE_DOTS = "dot products of bytes"
     ASYNC_COPIES = "asynchronous copies"
     NARROW_ATOMICS = "atomic updates of 8 and 16 bits"
     NAN_EXTREMES = "f32 min and max that propagate NaN"
@@ -116,6 +117,7 @@ _CUDA_SHARED_KIB = {
 }  # fmt: skip
 _CUDA_FEATURES_SINCE = {
     Feature.NAMED_BARRIERS: 70,
+    Feature.BYTE_DOTS: 70,
     Feature.MATRIX_LOADS: 75,
     Feature.MATHS_LIBRARY: 70,
     Feature.EXP2_INSTRUCTION: 70,

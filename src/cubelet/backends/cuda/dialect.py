@@ -190,6 +190,11 @@ class Dialect(cpp.Printer):
     def _exp2(self, op: ir.Op) -> None:
         self.define(op.result, self.instruction("ex2.approx.ftz.f32", F32, *op.operands))
 
+    @prints(*opcodes.BYTE_DOTS.values())
+    def _dot_bytes(self, op: ir.Op) -> None:
+        mnemonic = "dp4a.{}32.{}32".format(*op.opcode.name[-2:])
+        self.define(op.result, self.instruction(mnemonic, op.result.type, *op.operands))
+
     @prints(*_BIT_FUNCTIONS)
     def _bit_function(self, op: ir.Op) -> None:
         name = _BIT_FUNCTIONS[op.opcode] + "ll" * (op.result.type.bits == 64)

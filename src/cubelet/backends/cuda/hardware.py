@@ -7,6 +7,7 @@ from cubelet import ir
 from cubelet.backends.cpp import prints, type_name
 from cubelet.backends.cuda.dialect import Dialect, constraint
 from cubelet.ir import opcodes
+from cubelet.ir.matrix_units import ptx_name
 from cubelet.ir.types import U32
 
 # `%n` is operand n, and `{name}` an attribute.
@@ -147,13 +148,14 @@ class HardwareDialect(Dialect):
 
     @prints(opcodes.GROUP_MMA)
     def _group_mma(self, op: ir.Op) -> None:
-        count, element = op.buffer.count, op.attributes["element"]
-        shape = f"m64n{2 * count}k{32 // element.bytes}.{op.buffer.element}.{element}.{element}"
-        transposes = ", ".join(str(int(not is_k_major)) for is_k_major in op.attributes["k_major"])
+        count, (a, b), sums = op.buffer.count, op.attributes["elements"], op.buffer.element
+        shape = f"m64n{2 * count}k{32 // a.bytes}.{'.'.join(map(ptx_name, (sums, a, b)))}"
+        transposes = [int(not is_k_major) for is_k_major in op.attributes["k_major"]]
+        options = "".join(f", {n}" for n in [1, 1] * sums.is_float + transposes * (a.bytes == 2))
         text = (
             f"{{ .reg .pred adds; setp.ne.b32 adds, %{count + 2}, 0; "
             f"wgmma.mma_async.sync.aligned.{shape} {_placeholders(0, count)}, "
-            f"%{count}, %{count + 1}, adds, 1, 1, {transposes}; }}"
+            f"%{count}, %{count + 1}, adds{options}; }}"
         )
         inputs = [*self._inputs(op.operands[:2]), f'"r"(i32({self.name(op.operands[2])}))']
         self._asm(text, inputs, [self._register(op.buffer, str(n)) for n in range(count)])

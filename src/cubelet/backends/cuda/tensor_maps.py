@@ -7,10 +7,12 @@ from typing import Any
 
 from cubelet.backends.cuda.bindings import checked, driver
 from cubelet.ir import ScalarType
+from cubelet.ir.types import TF32
 from cubelet.runtime.memory import View
 
 MAP_BYTES = 128
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # by size: a copy needs to know no more
+_ROUNDING_TO_TF32 = 11
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTE_256_BYTES = 3
 
@@ -30,7 +32,7 @@ def encode(
     pitches = [stride * size if extent > 1 else 16 for extent, stride in outer]
     encoded = call(
         cu.cuTensorMapEncodeTiled,
-        cu.CUtensorMapDataType(_UNSIGNED_TYPES[size]),
+        cu.CUtensorMapDataType(_ROUNDING_TO_TF32 if element is TF32 else _UNSIGNED_TYPES[size]),
         len(box),
         view.address,
         [cu.cuuint64_t(extent) for extent in reversed(view.shape)],

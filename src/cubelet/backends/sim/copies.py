@@ -10,9 +10,9 @@ from cubelet import ir
 from cubelet.backends.sim.barriers import barrier_at
 from cubelet.backends.sim.races import Access, Kind
 from cubelet.backends.sim.state import SHARED_BASE, Launch, Strand, handles
-from cubelet.ir import opcodes
+from cubelet.ir import opcodes, semantics
 from cubelet.ir.semantics import Array
-from cubelet.ir.types import U16
+from cubelet.ir.types import TF32, U16
 
 
 def swizzled(addresses: Array, swizzle_bytes: int) -> Array:
@@ -71,7 +71,9 @@ def _box_load(strand: Strand, op: ir.Op, mask: Array) -> None:
         checker.settle(op, access, started, Kind.SETTLED)
         memory = cubes.shared[cube].view(box.element.numpy)
         memory[box.places] = 0
-        memory[box.places_inside] = box.inside
+        memory[box.places_inside] = (
+            semantics.cast(box.inside, TF32) if box.element is TF32 else box.inside
+        )
         barrier_at(cubes, cube, barrier_address, op).update(0, -box.byte_count)
 
     for lane, (address, barrier_address, *corner) in strand.active_operands(op, mask):

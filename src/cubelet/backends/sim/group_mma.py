@@ -10,9 +10,10 @@ from cubelet.backends.sim.state import Strand, handles
 from cubelet.ir import opcodes, semantics
 from cubelet.ir.matrix_units import Operand
 from cubelet.ir.semantics import Array
-from cubelet.ir.types import F64, I64, UNSIGNED
+from cubelet.ir.types import F64, I64, TF32, UNSIGNED
 
 _QUEUE = "group MMA"
+_TF32_BITS = 0xFFFFE000
 
 
 @lru_cache(maxsize=1024)
@@ -36,7 +37,8 @@ def _group_mma(strand: Strand, op: ir.Op, mask: Array) -> None:
     if any((values != values[0]).any() for values in operands):
         raise strand.launch.error("the units of a plane give this MMA different operands", op)
     a, b, accumulates = (int(values[0]) for values in operands)
-    element, (is_a_k_major, is_b_k_major) = op.attributes["element"], op.attributes["k_major"]
+    elements, (is_a_k_major, is_b_k_major) = op.attributes["elements"], op.attributes["k_major"]
+    element = elements[0]
     registers = strand.local(op.buffer)
     first_row, columns = int(strand.unit[0]) % 128 // 32 * 16, 2 * len(registers)
     a_addresses = _addresses(a, 64, element.bytes, is_a_k_major)[first_row : first_row + 16]
@@ -51,8 +53,12 @@ def _group_mma(strand: Strand, op: ir.Op, mask: Array) -> None:
     def multiply() -> None:
         settle()
         strand.busy[op.buffer].pop(0)
-        memory = strand.cubes.shared[strand.cube[0]].view(element.numpy)
-        left, right = (memory[where].astype(registers.dtype) for where in places)
+        memory = strand.cubes.shared[strand.cube[0]].view(UNSIGNED[8 * element.bytes].numpy)
+        kept = _TF32_BITS if element is TF32 else np.iinfo(memory.dtype).max
+        left, right = (
+            (memory[where] & kept).view(type.numpy).astype(registers.dtype)
+            for where, type in zip(places, elements, strict=True)
+        )
         # Row 8 h + g, column 8 j + 2 q + e is register 4 j + 2 h + e of lane 4 g + q.
         product = np.einsum("mk,nk->mn", left, right).reshape(2, 8, columns // 8, 4, 2)
         by_register = product.transpose(2, 0, 4, 1, 3).reshape(registers.shape)

@@ -28,12 +28,13 @@ from cubelet.lang.hardware.group_mma import (
     Accumulator,
     MatrixDescriptor,
     group_mma,
+    has_group_mma,
     mma_commit,
     mma_fence,
     mma_wait,
     set_registers,
 )
-from cubelet.lang.hardware.mma import find_instruction, load_matrices, mma
+from cubelet.lang.hardware.mma import dot_bytes, find_instruction, load_matrices, mma
 
 __all__ = [
     "GROUP_DIM",
@@ -47,10 +48,12 @@ __all__ = [
     "commit_copies",
     "commit_stores",
     "copy_async",
+    "dot_bytes",
     "fence_async",
     "fence_barrier_init",
     "find_instruction",
     "group_mma",
+    "has_group_mma",
     "load_matrices",
     "mma",
     "mma_commit",

@@ -21,6 +21,7 @@ class TensorMap:
 
     The tensor's last axis has unit stride; its address and other strides are multiples of 16
     bytes. A box lies in shared memory row-major, swizzled if `swizzle_bytes` is 32, 64 or 128.
+    Loads round f32 values that are viewed as tf32.
     """
 
     tensor: Any

@@ -9,7 +9,7 @@ from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.ir import opcodes as op
 from cubelet.lang import tracing
-from cubelet.lang.dtypes import bf16, bool_, f16, f32, u32, u64
+from cubelet.lang.dtypes import bf16, bool_, e4m3, e5m2, f16, f32, i8, i32, tf32, u8, u32, u64
 from cubelet.lang.functions import Const, compile_time_int
 from cubelet.lang.memory import local
 from cubelet.lang.tensors import Tensor
@@ -18,7 +18,10 @@ from cubelet.lang.values import DType
 
 GROUP_DIM = 128
 _SWIZZLE_CODES = {0: 0, 128: 1, 64: 2, 32: 3}
-_ACCUMULATOR_TYPES: dict[DType, tuple[DType, ...]] = {f16: (f32,), bf16: (f32,)}
+# Operand types that may mix, and their sums'. An f32 is read as a tf32, by dropping its last bits.
+_FORMS: list[tuple[tuple[DType, ...], DType]] = [
+    ((f16,), f32), ((bf16,), f32), ((tf32, f32), f32), ((e4m3, e5m2), f32), ((i8, u8), i32),
+]  # fmt: skip
 
 
 class Accumulator:
@@ -90,19 +93,29 @@ class MatrixDescriptor:
         return u64(self.low) | self.high << 32
 
 
+def has_group_mma(a: DType, b: DType, sums: DType) -> bool:
+    """Whether a target with group MMA has it for those types."""
+    return any(a in operands and b in operands and sums is result for operands, result in _FORMS)
+
+
 def group_mma(
     accumulator: Accumulator, a: MatrixDescriptor, b: MatrixDescriptor, *, accumulate: Any = True
 ) -> None:
     """Starts `accumulator += a @ b`, or `=` unless `accumulate`, over 32 bytes of K."""
     result = accumulator.registers.dtype
-    if a.dtype is not b.dtype or result not in _ACCUMULATOR_TYPES.get(a.dtype, ()):
-        forms = ", ".join(f"{x.name} into {y[0].name}" for x, y in _ACCUMULATOR_TYPES.items())
+    if not has_group_mma(a.dtype, b.dtype, result):
+        forms = ", ".join(f"{' or '.join(x.name for x in xs)} into {y.name}" for xs, y in _FORMS)
         given = f"{a.dtype.name} and {b.dtype.name} into {result.name}"
         raise CompileError(f"group MMA takes {forms}; not {given}")
+    if a.dtype.itemsize != 2 and not (a.is_k_major and b.is_k_major):
+        raise CompileError(f"group MMA takes {a.dtype.name} only with K as the contiguous axis")
+    if result is i32 and accumulator.columns > 32 and accumulator.columns % 16:
+        raise CompileError("past 32, the columns of an i32 accumulator come in sixteens")
+    elements = tuple((tf32 if x.dtype is f32 else x.dtype).element for x in (a, b))
     operands = a.bits.ir, b.bits.ir, bool_(accumulate).ir
     k_major = a.is_k_major, b.is_k_major
     buffers = [accumulator.registers.buffer]
-    _emit(op.GROUP_MMA, *operands, buffers=buffers, element=a.dtype.element, k_major=k_major)
+    _emit(op.GROUP_MMA, *operands, buffers=buffers, elements=elements, k_major=k_major)
 
 
 def mma_fence() -> None:

@@ -7,8 +7,9 @@ from cubelet import ir
 from cubelet.errors import CompileError, UnsupportedError
 from cubelet.ir import opcodes as op
 from cubelet.ir.matrix_units import MatrixInstruction, Operand
-from cubelet.ir.types import U32
+from cubelet.ir.types import I32, U32
 from cubelet.lang import arithmetic, tracing
+from cubelet.lang.dtypes import i32, u32
 from cubelet.lang.functions import compile_time_int
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.topology import CUBE_DIM, PLANE_DIM
@@ -78,6 +79,14 @@ def load_matrices(row: Tensor, count: int = 4, *, transposed: bool = False) -> l
     results = [U32] * count
     load = tracing.emit(op.LOAD_MATRICES, row.address.ir, results=results, transposed=transposed)
     return list(map(Value.of, load.results))
+
+
+def dot_bytes(a: Any, b: Any, total: Any, *, signed: tuple[bool, bool] = (True, True)) -> Any:
+    """The i32 `total` plus the dot product of the four bytes of two u32 words."""
+    if not (target := tracing.in_kernel().target).supports(ir.Feature.BYTE_DOTS):
+        raise UnsupportedError(f"{target.name} has no {ir.Feature.BYTE_DOTS.value}")
+    opcode = op.BYTE_DOTS[bool(signed[0]), bool(signed[1])]
+    return Value.of(arithmetic.compute(opcode, u32(a).ir, u32(b).ir, i32(total).ir, type=I32))
 
 
 def require_whole_planes(what: str) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.matmul.algorithms import choice, launching, repacking
+from cubelet.ops.matmul import repacking
+from cubelet.ops.matmul.algorithms import choice, launching
 from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.epilogue import output_count
 from cubelet.ops.matmul.problem import Problem
@@ -37,9 +38,11 @@ def chained_matmul(
     for name, operand in ("a", a), ("b", b), ("second", second):
         if (viewed := operands.array(name, operand)).ndim < 2:
             raise cl.ArgumentError(f"argument `{name}` has shape {viewed.shape}; expected matrices")
+    if (dtype := cl.view(a).dtype).bits < 8 or dtype.lanes > 1:
+        raise cl.ArgumentError(f"argument `a` is {dtype.name}; a chain takes 8 bits or more")
     with known_as(bias="hidden_bias", epilogue="activation"):
         first = Statement(a, b, bias=hidden_bias, epilogue=activation)
-    hidden = first.placeholder(cl.view(a).dtype)
+    hidden = first.placeholder(dtype)
     if output_count(first.problem([hidden])) is not None:
         raise cl.ArgumentError("argument `activation` must return one number")
     with known_as(a="a @ b", b="second"):
@@ -47,7 +50,7 @@ def chained_matmul(
     if last.shape[:-2] != first.shape[:-2]:
         raise cl.ArgumentError(f"argument `second` must broadcast to the batch {first.shape[:-2]}")
     count, wanted = last.output_count(out, out_dtype), algorithm_of(algorithm)
-    results = last.results(out, out_dtype, a, count)
+    results = last.results(out, out_dtype, count)
     then = last.problem(results)
 
     def overlaps(array: cl.Array) -> bool:
@@ -57,7 +60,7 @@ def chained_matmul(
         problem = replace(
             disjoint(first.problem([hidden]), overlaps), then=disjoint(then, overlaps)
         )
-        if hidden.size and (fused := choice.choose(problem, wanted, None)):
+        if (hidden.size or wanted) and (fused := choice.choose(problem, wanted, None)):
             launching.run(fused)
         else:
             _run_in_bands(problem)

@@ -7,9 +7,18 @@ import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.matmul.algorithms import choice, launching
 from cubelet.ops.matmul.algorithms.settings import Algorithm
+from cubelet.ops.matmul.factors import Planar, deinterleaved
 from cubelet.ops.matmul.problem import Problem
-from cubelet.ops.matmul.statement import Statement, algorithm_of, disjoint, known_as, row_major
+from cubelet.ops.matmul.statement import (
+    Statement,
+    algorithm_of,
+    disjoint,
+    known_as,
+    row_major,
+    worded,
+)
 from cubelet.ops.operands import require_choice, transposed
+from cubelet.ops.quantisation.quantised import Quantised, Transposed
 
 _TRANSPOSES = [False, True, "n", "t", "c", "N", "T", "C"]
 
@@ -21,8 +30,8 @@ def matmul(
     *,
     bias: Any = None,
     c: Any = None,
-    alpha: float = 1,
-    beta: float = 0,
+    alpha: complex = 1,
+    beta: complex = 0,
     epilogue: Callable[..., Any] | None = None,
     epilogue_args: Sequence[Any] = (),
     out: Any = None,
@@ -32,6 +41,10 @@ def matmul(
     split_k: int | None = None,
     split_k_mode: str = "parallel",
     algorithm: Algorithm | str | None = None,
+    conjugate: Sequence[bool] = (False, False),
+    complex_form: str = "4m",
+    combine: str | None = None,
+    layout: str = "strided",
 ) -> Any:
     """`epilogue(alpha * a @ b + beta * c + bias, *epilogue_args)`, rounded once.
 
@@ -39,12 +52,13 @@ def matmul(
     result, which is `out` if that is given, and else an array of the same kind as `a`. If the
     epilogue returns a tuple, so does this, and `out` and `out_dtype` may be tuples.
     """
-    result, problem = _stated(
-        a, b, out, out_dtype, precision, split_k, split_k_mode,
-        bias=bias, c=c, alpha=alpha, beta=beta, epilogue=epilogue, epilogue_args=epilogue_args,
-        acc_dtype=acc_dtype,
-    )  # fmt: skip
     wanted = algorithm_of(algorithm)
+    result, problem = _stated(
+        a, b, wanted, out, out_dtype, split_k, split_k_mode, layout,
+        bias=bias, c=c, alpha=alpha, beta=beta, epilogue=epilogue, epilogue_args=epilogue_args,
+        precision=precision, acc_dtype=acc_dtype, conjugate=conjugate, complex_form=complex_form,
+        combine=combine,
+    )  # fmt: skip
     if problem.outs[0].size:
         problem = disjoint(problem, lambda array: any(map(array.overlaps, problem.outs)))
         chosen = choice.choose(problem, wanted, split_k and int(split_k))
@@ -59,7 +73,7 @@ def matmul_algorithms(a: Any, b: Any, **options: Any) -> list[choice.Offer]:
     They are ranked by the heuristic, so the first variant of the first is the one that would run.
     """
     wanted, split_k = algorithm_of(options.pop("algorithm", None)), options.get("split_k")
-    return choice.offers(_stated(a, b, **options)[1], wanted, split_k and int(split_k))
+    return choice.offers(_stated(a, b, wanted, **options)[1], wanted, split_k and int(split_k))
 
 
 @cl.replayed
@@ -68,51 +82,68 @@ def gemm(
     b: Any,
     c: Any = None,
     *,
-    alpha: float = 1,
-    beta: float = 0,
+    alpha: complex = 1,
+    beta: complex = 0,
     trans_a: bool | str = False,
     trans_b: bool | str = False,
     **options: Any,
 ) -> Any:
     """`c = alpha * op(a) @ op(b) + beta * c`, in place, or into a new array if there is no `c`.
 
-    `op` transposes for True, "t" or "c". With `beta` 0, `c` is never read. Other options are
+    `op` transposes for True or "t", and for "c" conjugates too.
+    With `beta` 0, `c` is never read. Other options are
     `matmul`'s.
     """
-    given = {"a": (a, trans_a), "b": (b, trans_b)}
-    left, right = (_transposed_if(name, *pair) for name, pair in given.items())
-    if "out" in options:
-        raise cl.ArgumentError("argument `out` is not for gemm, whose result goes to `c`")
-    stated = Statement(left, right, c=c, acc_dtype=options.get("acc_dtype"))
+    if not options.keys().isdisjoint({"out", "conjugate", "layout"}):
+        raise cl.ArgumentError("argument `out`, `conjugate` or `layout` is not for gemm")
+    left, right = _transposed_if("a", a, trans_a), _transposed_if("b", b, trans_b)
+    options |= {"c": c, "alpha": alpha, "beta": beta, "out": c}
     with known_as(out="c"):
-        (out,) = stated.results(c, options.pop("out_dtype", None), a, None)
-    return matmul(left, right, c=c, alpha=alpha, beta=beta, out=out, **options)
+        return matmul(
+            left, right, conjugate=(trans_a in ("c", "C"), trans_b in ("c", "C")), **options
+        )
 
 
-def _transposed_if(name: str, operand: Any, choice: Any) -> cl.Array:
+def _transposed_if(name: str, operand: Any, choice: Any) -> Any:
+    """It stays an array of its own kind, which the result takes after."""
     require_choice(f"trans_{name}", choice, _TRANSPOSES)
-    viewed = operands.array(name, operand)
-    if viewed.ndim < 2:
-        raise cl.ArgumentError(f"argument `{name}` has shape {viewed.shape}; expected matrices")
-    return viewed if choice in (False, "n", "N") else transposed(viewed)
+    if isinstance(operand, Planar):
+        return Planar(
+            *(_transposed_if(name, part, choice) for part in (operand.real, operand.imag))
+        )
+    is_kept = choice in (False, "n", "N")
+    if isinstance(operand, (Quantised, Transposed)):
+        return operand if is_kept else operand.T
+    if getattr(operand, "ndim", 0) < 2:
+        shape = operands.array(name, operand).shape
+        raise cl.ArgumentError(f"argument `{name}` has shape {shape}; expected matrices")
+    if is_kept:
+        return operand
+    return transposed(operand) if isinstance(operand, cl.Array) else operand.mT
 
 
 def _stated(
     a: Any,
     b: Any,
+    wanted: Algorithm | None,
     out: Any = None,
     out_dtype: Any = None,
-    precision: str = "exact",
     split_k: int | None = None,
     split_k_mode: str = "parallel",
+    layout: str = "strided",
     **terms: Any,
 ) -> tuple[Any, Problem]:
     """What the call returns, and the problem."""
-    require_choice("precision", precision, ["exact"])
+    require_choice("layout", layout, ["strided", "interleaved"])
     require_choice("split_k_mode", split_k_mode, ["parallel", "serial"])
     if split_k is not None:
         operands.count("split_k", 1 if split_k is True else split_k)
+    like = None
+    if layout == "interleaved":
+        like, (a, b, terms["bias"]) = a, deinterleaved(a, b, terms.get("bias"))
     stated = Statement(a, b, **terms)
+    stated.like = stated.like if like is None else like
     count = stated.output_count(out, out_dtype)
-    results = stated.results(out, out_dtype, a, count)
-    return results[0] if count is None else tuple(results), row_major(stated.problem(results))
+    results = stated.results(out, out_dtype, count)
+    problem = worded(row_major(stated.problem(results)), wanted)
+    return results[0] if count is None else tuple(results), problem

@@ -9,6 +9,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.matmul import lists
+from cubelet.ops.matmul.codings import Scales, scaled
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.tiles.sums import Run
@@ -26,25 +27,29 @@ class Epilogue:
     function: cl.Const[Any]
     arguments: tuple[Any, ...]
     out_dtypes: tuple[cl.DType, ...]
+    scales: tuple[Scales | None, ...]  # of A and B, where they hold for all of K
+    is_planar: cl.Const[bool]
 
     @classmethod
     def of(cls, problem: Problem) -> Epilogue:
         terms = problem.with_terms(lists.as_argument if problem.is_listed else Broadcast.of)
         dtypes = tuple(out.dtype for out in problem.outs)
-        return cls(
-            terms.alpha, terms.beta, terms.c, terms.bias, terms.function, terms.arguments, dtypes
-        )
+        scales = tuple(Scales.of(coding, in_loop=False) for coding in problem.codings)
+        linear = terms.alpha, terms.beta, terms.c, terms.bias
+        return cls(*linear, terms.function, terms.arguments, dtypes, scales, problem.is_planar)
 
     def terms(self, place: Place, run: Run) -> list[Any]:
-        """For each sum of a run, what it takes of `c`, `bias` and the arguments."""
-        row, first = place.row + run.row, place.column + run.column
-        return [
-            [
-                term.get((*place.batch, row, first + n)) if _is_array(term) else term
+        """For each sum of a run: its two scales, and its `c`, `bias` and arguments."""
+
+        def read(*position: Any) -> list[Any]:
+            scales = zip(self.scales, position, strict=True)
+            return [x and x.get(place.batch, at, 0) for x, at in scales] + [
+                term.get((*place.batch, *position)) if _is_array(term) else term
                 for term in (self.c, self.bias, *self.arguments)
             ]
-            for n in range(len(run.values))
-        ]
+
+        row, first = place.row + run.row, place.column + run.column
+        return [read(row, first + n) for n in range(len(run.values))]
 
     @cl.func
     def of_runs(self, place: Place, runs: list[Run]) -> list[list[Run]]:
@@ -63,11 +68,12 @@ class Epilogue:
 
     @cl.func
     def value(self, total: Any, terms: list[Any]) -> Any:
+        total = scaled(total, *terms[:2])
         c, bias, *arguments = [
-            total.dtype(x) if _is_array(source) and total.dtype.is_float and x.dtype.is_float else x
-            for x, source in zip(terms, (self.c, self.bias, *self.arguments), strict=True)
+            _widened(x, total.dtype) if _is_array(source) else x
+            for x, source in zip(terms[2:], (self.c, self.bias, *self.arguments), strict=True)
         ]
-        value = total if self.alpha is None else self.alpha * total
+        value = total if self.alpha is None else operator.mul(*_in_common(self.alpha, total))
         if c is not None:
             scale, term = _in_common(self.beta, c)
             value = operator.add(*_in_common(value, scale * term))
@@ -77,10 +83,19 @@ class Epilogue:
 
     def _rounded(self, value: Any) -> list[Any]:
         values = value if isinstance(value, (tuple, list)) else [value]
+        if self.is_planar:
+            values = [part for value in values for part in (value.real, value.imag)]
         if len(values) != len(self.out_dtypes):
             counts = f"{len(self.out_dtypes)} outputs, but the epilogue gives {len(values)} values"
-            raise cl.ArgumentError(f"argument `out` or `out_dtype` is for {counts}")
+            raise cl.ArgumentError(f"argument `out` stands for {counts}")
         return [_rounded(*pair) for pair in zip(values, self.out_dtypes, strict=True)]
+
+
+def _widened(term: Any, sums: cl.DType) -> Any:
+    """A float term takes the precision of float sums, though never that of 16-bit ones."""
+    if not (sums.part.is_float and term.dtype.part.is_float) or sums is cl.f16:
+        return term
+    return sums.part(term) if not term.dtype.is_complex else sums(term) if sums.is_complex else term
 
 
 def _is_array(term: Any) -> bool:

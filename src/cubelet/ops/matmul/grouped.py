@@ -13,7 +13,7 @@ from cubelet.ops.matmul.algorithms import choice, launching
 from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.lists import MatrixList
 from cubelet.ops.matmul.problem import Problem, is_k_major
-from cubelet.ops.matmul.statement import Statement, algorithm_of, disjoint, known_as
+from cubelet.ops.matmul.statement import Statement, algorithm_of, disjoint, known_as, worded
 
 
 def grouped_matmul(
@@ -27,6 +27,7 @@ def grouped_matmul(
     epilogue: Callable[..., Any] | None = None,
     out: Sequence[Any] | None = None,
     out_dtype: Any = None,
+    precision: str = "exact",
     acc_dtype: Any = None,
     algorithm: Algorithm | str | None = None,
 ) -> list[Any]:
@@ -49,9 +50,9 @@ def grouped_matmul(
         arrays = {name: members[n] for name, members in lists.items()}
         with known_as(**{name: f"{name}[{n}]" for name in lists}):
             into = arrays.pop("out", None)
-            stated = Statement(**arrays, **options)
-            results += stated.results(into, out_dtype, a[n], None)
-        problems.append(stated.problem(results[-1:]))
+            stated = Statement(**arrays, **options, precision=precision)
+            results += stated.results(into, out_dtype, None)
+        problems.append(worded(stated.problem(results[-1:]), wanted))
     if problems := [problem for problem in problems if problem.outs[0].size]:
         _solve(problems, wanted)
     return results

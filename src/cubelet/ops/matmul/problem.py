@@ -9,6 +9,8 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import cubelet as cl
+from cubelet.ops.matmul.arithmetic import Arithmetic
+from cubelet.ops.matmul.codings import Coding
 from cubelet.ops.matmul.lists import MatrixList, changed, members
 from cubelet.ops.operands import transposed
 
@@ -25,7 +27,9 @@ class Problem:
     a: Any  # (..., M, K)
     b: Any  # (..., N, K), so that the two operands load alike
     outs: tuple[Any, ...]
-    accumulator: cl.DType
+    arithmetic: Arithmetic
+    codings: tuple[Coding | None, ...] = (None, None)  # of `a` and `b`, if they are quantised
+    is_planar: bool = False  # each result goes to two outputs
     alpha: Any = None  # None stands for 1
     beta: Any = None
     c: Any = None
@@ -43,6 +47,15 @@ class Problem:
         return self.device.target
 
     @property
+    def accumulator(self) -> cl.DType:
+        return self.arithmetic.accumulator
+
+    @cached_property
+    def scaled_depths(self) -> list[int]:
+        """Along K, of the blocks whose scales are applied in the loop."""
+        return [coding.block[1] for coding in self.codings if coding and coding.varies_along_k]
+
+    @property
     def is_listed(self) -> bool:
         return not isinstance(self.a, cl.Array)
 
@@ -58,7 +71,8 @@ class Problem:
     def sizes(self) -> tuple[int, int, int]:
         """M, N and K."""
         m, n = self.outs[0].shape[-2:]
-        return m, n, self.a.shape[-1]
+        depths = [coding.sizes[1] for coding in self.codings if coding]
+        return m, n, min(depths or (self.a.shape[-1], self.b.shape[-1]))  # one may be padded
 
     def with_terms(self, change: Callable[[Any], Any]) -> Problem:
         """Changes each array that the epilogue reads."""
@@ -71,9 +85,9 @@ class Problem:
     def transposed(self) -> Problem:
         """The same product, stated for the transpose of the result."""
         turned = partial(changed, change=transposed)
-        return replace(
-            self.with_terms(turned), a=self.b, b=self.a, outs=tuple(map(turned, self.outs))
-        )
+        fields: dict[str, Any] = {"a": self.b, "b": self.a, "outs": tuple(map(turned, self.outs))}
+        fields |= {"arithmetic": self.arithmetic.transposed(), "codings": self.codings[::-1]}
+        return replace(self.with_terms(turned), **fields)
 
 
 def remembered(fact: Callable[[Problem], _T]) -> Callable[[Problem], _T]:

@@ -131,7 +131,11 @@ class ListSchedule(_Numbered):
     @classmethod
     def of(cls, problem: Problem, tile_shape: tuple[int, int], order: str) -> ListSchedule:
         grids = [
-            (pieces(len(a), tile_shape[0]), pieces(len(b), tile_shape[1]), a.shape[1])
+            (
+                pieces(len(a), tile_shape[0]),
+                pieces(len(b), tile_shape[1]),
+                min(a.shape[1], b.shape[1]),
+            )
             for a, b in zip(lists.members(problem.a), lists.members(problem.b), strict=True)
         ]
         *firsts, count = [0, *itertools.accumulate(rows * columns for rows, columns, _ in grids)]

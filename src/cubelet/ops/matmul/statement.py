@@ -15,12 +15,11 @@ import numpy as np
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.matmul import types
-from cubelet.ops.matmul.algorithms import repacking
+from cubelet.ops.matmul import repacking, types
 from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.epilogue import output_count
+from cubelet.ops.matmul.factors import Planar, factor, planar_parts, term
 from cubelet.ops.matmul.problem import Problem, is_k_major
-from cubelet.ops.operands import transposed
 
 
 class Statement:
@@ -38,45 +37,61 @@ class Statement:
         epilogue: Callable[..., Any] | None = None,
         epilogue_args: Sequence[Any] = (),
         acc_dtype: Any = None,
+        precision: str = "exact",
+        conjugate: Sequence[bool] = (False, False),
+        complex_form: str = "4m",
+        combine: str | None = None,
     ) -> None:
         _require_epilogue(epilogue, epilogue_args)
+        if not isinstance(conjugate, (tuple, list)) or list(map(type, conjugate)) != [bool, bool]:
+            raise cl.ArgumentError(f"argument `conjugate` is {conjugate!r}; expected two bools")
+        left, right = factor("a", a, False, conjugate[0]), factor("b", b, True, conjugate[1])
         argument_names = [f"epilogue_args[{n}]" for n in range(len(epilogue_args))]
-        arrays = {"a": a, "b": b} | {k: x for k, x in (("bias", bias), ("c", c)) if x is not None}
-        arrays |= {
+        arrays = {name: x for name, x in (("bias", bias), ("c", c)) if x is not None} | {
             name: value
             for name, value in zip(argument_names, epilogue_args, strict=True)
-            if not np.isscalar(value) and hasattr(value, "shape")
+            if isinstance(value, Planar) or (not np.isscalar(value) and hasattr(value, "shape"))
         }
-        arrays = {name: operands.array(name, value) for name, value in arrays.items()}
-        operands.require_one_device(arrays)
+        arrays = {name: term(name, value) for name, value in arrays.items()}
+        operands.require_one_device({"a": left.matrices, "b": right.matrices} | arrays)
 
-        left, right = arrays.pop("a"), arrays.pop("b")
-        self.dtype, accumulator = types.result_and_accumulator(left.dtype, right.dtype, acc_dtype)
+        self.dtype, arithmetic = types.arithmetic(
+            left, right, acc_dtype, precision, combine, complex_form
+        )
+        self.like, self._is_planar, accumulator = left.like, left.is_planar, arithmetic.accumulator
+        for name in sorted(arrays.keys() & {"bias", "c"}):
+            types.require_addable(name, arrays[name].dtype, accumulator)
         scales = types.scale("alpha", alpha, accumulator), types.scale("beta", beta, accumulator)
         if beta != 0 and c is None:
             raise cl.ArgumentError(
                 f"argument `beta` is {beta}, but there is no `c` for it to scale"
             )
         self.shape = _result_shape(left.shape, right.shape)
-        for name, term in arrays.items():
-            operands.require_broadcasts(name, term, self.shape)
+        for name, array in arrays.items():
+            operands.require_broadcasts(name, array, self.shape)
 
         # A vector is a matrix whose other axis the result leaves out.
-        self._as_matrices = (..., *[slice(None) if x.ndim > 1 else None for x in (left, right)])
-        terms = {name: x.broadcast_to(self.shape)[self._as_matrices] for name, x in arrays.items()}
-        left, right = (
-            left if left.ndim > 1 else left[None],
-            transposed(right) if right.ndim > 1 else right[None],
+        self._as_matrices = (
+            ...,
+            *[slice(None) if len(x.shape) > 1 else None for x in (left, right)],
         )
+        terms = {name: x.broadcast_to(self.shape)[self._as_matrices] for name, x in arrays.items()}
         batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+
+        def batched(matrices: cl.Array) -> cl.Array:
+            return matrices.broadcast_to((*batch, *matrices.shape[-2:]))
+
+        codings = [x and replace(x, scales=batched(x.scales)) for x in (left.coding, right.coding)]
         scalars = [
-            cl.f64(x) if type(x) is float and accumulator is cl.f64 else x for x in epilogue_args
+            cl.f64(x) if type(x) is float and accumulator.part is cl.f64 else x
+            for x in epilogue_args
         ]
         self._problem = Problem(
-            a=left.broadcast_to((*batch, *left.shape[-2:])),
-            b=right.broadcast_to((*batch, *right.shape[-2:])),
+            a=batched(left.matrices),
+            b=batched(right.matrices),
             outs=(),
-            accumulator=accumulator,
+            arithmetic=arithmetic,
+            codings=tuple(codings),
             alpha=None if alpha == 1 else scales[0],
             beta=None if beta == 0 else scales[1],
             c=None if beta == 0 else terms["c"],
@@ -94,40 +109,77 @@ class Statement:
             return lengths[0] if isinstance(out, (tuple, NoneType)) else None
         return output_count(self._problem)
 
-    def results(self, out: Any, out_dtype: Any, like: Any, count: int | None) -> list[Any]:
+    def results(self, out: Any, out_dtype: Any, count: int | None) -> list[Any]:
         """The arrays that were given, checked, and new ones for the others."""
         outs, dtypes = (
             x if isinstance(x, tuple) else (x,) * (count or 1) for x in (out, out_dtype)
         )
-        if len(outs) != len(dtypes):
-            raise cl.ArgumentError(
-                f"argument `out` is one array, but `out_dtype` has {len(dtypes)}"
-            )
-        results = [self._result(*pair, like) for pair in zip(outs, dtypes, strict=True)]
-        if any(cl.view(x).overlaps(cl.view(y)) for x, y in itertools.combinations(results, 2)):
+        if count is None and isinstance(out_dtype, tuple):
+            raise cl.ArgumentError("argument `out_dtype` is a tuple, but there is one `out`")
+        results = [self._result(*pair) for pair in zip(outs, dtypes, strict=True)]
+        if len({isinstance(result, Planar) for result in results}) > 1:
+            raise cl.ArgumentError("argument `out` mixes Planar outputs with others")
+        if any(x.overlaps(y) for x, y in itertools.combinations(_arrays(results), 2)):
             raise cl.ArgumentError("argument `out` has two outputs that overlap")
         return results
 
-    def _result(self, out: Any, out_dtype: Any, like: Any) -> Any:
+    def _result(self, out: Any, out_dtype: Any) -> Any:
         dtype = self.dtype if out_dtype is None else operands.dtype("out_dtype", out_dtype)
-        if out is None:
-            return cl.empty(self.shape, dtype, like=like)
-        viewed = operands.array("out", out)
-        operands.require_one_device({"a": self._problem.a, "out": viewed})
-        if out_dtype is not None and viewed.dtype is not dtype:
+        name = "out_dtype" if out is None else "out"
+        if out is None and self._is_planar:
+            out = Planar(*(cl.empty(self.shape, dtype.part, like=self.like) for _ in range(2)))
+        elif out is None:
+            out = cl.empty(self.shape, dtype, like=self.like)
+        is_planar, sums = isinstance(out, Planar), self._problem.accumulator
+        for viewed in planar_parts("out", out) if is_planar else [operands.array("out", out)]:
+            operands.require_one_device({"a": self._problem.a, "out": viewed})
+            if out_dtype is not None and viewed.dtype is not (dtype.part if is_planar else dtype):
+                raise cl.ArgumentError(
+                    f"argument `out` is {viewed.dtype.name}, but `out_dtype` is {dtype.name}"
+                )
+            operands.require_result(viewed, self.shape)
+        if viewed.dtype.lanes > 1:
+            advice = f"take {viewed.dtype.part.name}, and pack that with ops.cast"
+            raise cl.ArgumentError(f"argument `{name}` is {viewed.dtype.name}; {advice}")
+        if sums.is_complex and not (is_planar or viewed.dtype.is_complex or self._problem.function):
             raise cl.ArgumentError(
-                f"argument `out` is {viewed.dtype.name}, but `out_dtype` is {dtype.name}"
+                f"argument `{name}` is {viewed.dtype.name}, but the result is complex"
             )
-        operands.require_result(viewed, self.shape)
         return out
 
     def problem(self, results: Sequence[Any]) -> Problem:
-        return replace(self._problem, outs=tuple(cl.view(x)[self._as_matrices] for x in results))
+        outs = tuple(array[self._as_matrices] for array in _arrays(results))
+        return replace(self._problem, outs=outs, is_planar=isinstance(results[0], Planar))
 
     def placeholder(self, dtype: cl.DType) -> cl.Array:
         """Describes a row-major result that is never stored."""
         one: cl.Array = cl.empty((), dtype, like=self._problem.a)
         return one.broadcast_to(self.shape)
+
+
+def _arrays(results: Sequence[Any]) -> list[cl.Array]:
+    parts = ((x.real, x.imag) if isinstance(x, Planar) else (x,) for x in results)
+    return list(map(cl.view, itertools.chain(*parts)))
+
+
+def worded(problem: Problem, wanted: Algorithm | None) -> Problem:
+    """Elements of under 8 bits are multiplied a word at a time, as are bytes by dot products."""
+    arithmetic, target = problem.arithmetic, problem.target
+    takes_dots = (
+        arithmetic.unit_types[0] in (cl.i8, cl.u8)
+        and arithmetic.accumulator is cl.i32
+        and target.supports(cl.hardware.Feature.BYTE_DOTS)
+        and ("register" in wanted.name if wanted else not target.fragment_shapes(cl.i8, cl.i32))
+    )
+    if not takes_dots and arithmetic.factors[0] not in (cl.i4, cl.u4, cl.e2m1, cl.b1):
+        return problem
+    a, b = repacking.in_words(problem.a), repacking.in_words(problem.b)
+    codings = tuple(
+        x and replace(x, sizes=(x.sizes[0], min(a.shape[-1], b.shape[-1]))) for x in problem.codings
+    )
+    return replace(
+        problem, a=a, b=b, arithmetic=replace(arithmetic, in_words=True), codings=codings
+    )
 
 
 def row_major(problem: Problem) -> Problem:
@@ -145,10 +197,20 @@ def disjoint(problem: Problem, overlaps: Callable[[cl.Array], bool]) -> Problem:
     def operand(array: cl.Array) -> cl.Array:
         return repacking.copied(array) if overlaps(array) else array
 
-    def term(array: cl.Array) -> cl.Array:
+    def aligned(array: cl.Array) -> cl.Array:
+        """The copy is one that the copy engine can read, so it need not be copied again."""
+        return (
+            repacking.repacked(array)[..., : array.shape[-2], : array.shape[-1]]
+            if overlaps(array)
+            else array
+        )
+
+    def unless_same(array: cl.Array) -> cl.Array:
         return array if any(operands.coincide(array, x) for x in problem.outs) else operand(array)
 
-    return replace(problem.with_terms(term), a=operand(problem.a), b=operand(problem.b))
+    codings = tuple(x and replace(x, scales=operand(x.scales)) for x in problem.codings)
+    a, b = aligned(problem.a), aligned(problem.b)
+    return replace(problem.with_terms(unless_same), a=a, b=b, codings=codings)
 
 
 @contextmanager
@@ -172,9 +234,6 @@ def algorithm_of(value: Any) -> Algorithm | None:
 
 
 def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
-    for name, shape in (("a", a), ("b", b)):
-        if not shape:
-            raise cl.ArgumentError(f"argument `{name}` has no axes; expected a vector or matrices")
     shapes = f"argument `b` has shape {b}, and `a` has {a}"
     if a[-1] != b[-2:][0]:
         raise cl.ArgumentError(f"{shapes}: expected `b` to have {a[-1]} rows")

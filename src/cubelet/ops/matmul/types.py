@@ -1,42 +1,118 @@
 """Which types multiply, and in which type their products are summed."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import cubelet as cl
 from cubelet.ops import operands
+from cubelet.ops.matmul.arithmetic import FP8, Arithmetic
+from cubelet.ops.matmul.factors import Factor
 
-# For each operand type: the result's, then those that can accumulate it, the default first.
-_TYPES: dict[cl.DType, tuple[cl.DType, tuple[cl.DType, ...]]] = {
-    cl.f16: (cl.f16, (cl.f32, cl.f64)),
-    cl.bf16: (cl.bf16, (cl.f32, cl.f64)),
-    cl.f32: (cl.f32, (cl.f32, cl.f64)),
-    cl.f64: (cl.f64, (cl.f64,)),
-    cl.bool_: (cl.bool_, (cl.i32, cl.i64)),
-    **dict.fromkeys((cl.i8, cl.u8, cl.i16, cl.i32), (cl.i32, (cl.i32, cl.i64))),
-    **dict.fromkeys((cl.u16, cl.u32), (cl.u32, (cl.u32, cl.u64))),
-    cl.i64: (cl.i64, (cl.i64,)),
-    cl.u64: (cl.u64, (cl.u64,)),
-}
+PRECISIONS = ("exact", "tf32", "tf32x3", "fast")
+_TF32, _ACTIVATIONS = PRECISIONS[:3], (cl.f16, cl.bf16, cl.f32)
+_MOST_BYTE_PRODUCTS = 2**17  # that an i32 can add up
 
 
-def result_and_accumulator(a: cl.DType, b: cl.DType, acc_dtype: Any) -> tuple[cl.DType, cl.DType]:
-    if a is not b and {a, b} != {cl.i8, cl.u8}:
+class _Row(NamedTuple):
+    operands: tuple[cl.DType, ...]  # which may mix
+    result: cl.DType | None  # None stands for the accumulator's
+    accumulators: tuple[cl.DType, ...]  # the default first
+    precisions: tuple[str, ...] = ("exact",)
+
+
+_SIGNED, _UNSIGNED, _FLOATS = (cl.i32, cl.i64), (cl.u32, cl.u64), (cl.f32, cl.f64)
+_ROWS = [
+    _Row((cl.f16,), cl.f16, (*_FLOATS, cl.f16)),
+    _Row((cl.bf16,), cl.bf16, _FLOATS),
+    _Row((cl.f32,), cl.f32, _FLOATS, _TF32),
+    _Row((cl.tf32,), cl.f32, (cl.f32,)),
+    _Row((cl.f64,), cl.f64, (cl.f64,)),
+    _Row((cl.c64,), cl.c64, (cl.c64, cl.c128), _TF32),
+    _Row((cl.c128,), cl.c128, (cl.c128,)),
+    _Row(FP8, cl.f32, (cl.f32,), ("exact", "fast")),
+    *(_Row(types, cl.f32, (cl.f32,)) for types in [(cl.e2m3, cl.e3m2), (cl.e2m1,), (cl.e2m1x2,)]),
+    _Row((cl.bool_,), cl.bool_, _SIGNED),
+    *(_Row(types, None, _SIGNED) for types in [(cl.i8, cl.u8), (cl.i16,), (cl.i32,)]),
+    *(_Row((dtype,), None, _UNSIGNED) for dtype in (cl.u16, cl.u32)),
+    *(_Row((dtype,), None, (dtype,)) for dtype in (cl.i64, cl.u64)),
+    *(_Row(types, None, (cl.i32,)) for types in [(cl.i4, cl.u4), (cl.i4x2, cl.u4x2)]),
+    *(_Row((dtype,), None, (cl.i32,)) for dtype in (cl.b1, cl.b1x8)),
+]
+_MEANINGFUL = (
+    f"{'; '.join(' or '.join(dtype.name for dtype in row.operands) for row in _ROWS)}; "
+    "Planar of one float type, as both operands; "
+    "Quantised with f16, bf16, f32, fp8 or another Quantised"
+)
+
+
+def arithmetic(
+    a: Factor, b: Factor, acc_dtype: Any, precision: str, combine: str | None, complex_form: str
+) -> tuple[cl.DType, Arithmetic]:
+    """The result's default type, and how it is computed."""
+    operands.require_choice("combine", combine, [None, "and", "xor"])
+    operands.require_choice("complex_form", complex_form, ["4m", "3m"])
+    row, factors = _quantised_row(a, b) if a.coding or b.coding else _plain_row(a, b)
+    accumulator = row.accumulators[0]
+    if acc_dtype is not None:
+        accumulator = operands.dtype("acc_dtype", acc_dtype, row.accumulators)
+    is_widened = accumulator is not row.accumulators[0]
+    operands.require_choice("precision", precision, row.precisions[: 1 if is_widened else None])
+    if combine and factors[0] is not cl.b1:
+        raise cl.ArgumentError(f"argument `combine` is for b1 and b1x8, not {a.dtype.name}")
+    is_complex = accumulator.is_complex
+    if complex_form == "3m" and not is_complex:
         raise cl.ArgumentError(
-            f"argument `b` is {b.name}; expected {a.name}, like `a`. Only i8 and u8 mix"
+            f"argument `complex_form` is for complex numbers, not {a.dtype.name}"
         )
-    if a not in _TYPES:
-        known = ", ".join(dtype.name for dtype in _TYPES)
-        raise cl.ArgumentError(f"argument `a` is {a.name}; expected one of {known}")
-    result, accumulators = _TYPES[a]
-    accumulator = accumulators[0] if acc_dtype is None else operands.dtype("acc_dtype", acc_dtype)
-    if accumulator not in accumulators:
-        choices = " or ".join(choice.name for choice in accumulators)
-        raise cl.ArgumentError(
-            f"argument `acc_dtype` is {accumulator.name}; {a.name} takes {choices}"
-        )
-    return accumulator if result.is_integer else result, accumulator
+    return row.result or accumulator, Arithmetic(
+        factors,
+        accumulator,
+        "tf32" if factors[0] is cl.tf32 else precision,
+        combine or "and" * (factors[0] is cl.b1),
+        (a.is_conjugated and is_complex, b.is_conjugated and is_complex),
+        is_gaussian=complex_form == "3m",
+        in_words=is_complex and factors[0].itemsize == 2,
+    )
+
+
+def _plain_row(a: Factor, b: Factor) -> tuple[_Row, tuple[cl.DType, cl.DType]]:
+    factors = a.dtype.part, b.dtype.part
+    if a.is_planar and b.is_planar and a.dtype is b.dtype and a.dtype.itemsize == 2:
+        return _Row((), a.dtype, (cl.c64,)), factors
+    for row in _ROWS if a.is_planar == b.is_planar else ():
+        if a.dtype in row.operands and b.dtype in row.operands:
+            return row, factors
+    raise _meaningless(a, b)
+
+
+def _quantised_row(a: Factor, b: Factor) -> tuple[_Row, tuple[cl.DType, cl.DType]]:
+    """Where no matrix unit takes the two, they are multiplied as f32."""
+    plain = next((x for x in (a, b) if not x.coding), None)
+    if plain and (plain.is_planar or plain.dtype not in _ACTIVATIONS + FP8):
+        raise _meaningless(a, b)
+    if plain and plain.dtype in _ACTIVATIONS:
+        return _Row((), plain.dtype, (cl.f32,)), (plain.dtype, plain.dtype)
+    if a.dtype in FP8 and b.dtype in FP8:
+        return _Row((), cl.f32, (cl.f32,), ("exact", "fast")), (a.dtype, b.dtype)
+    if a.dtype is b.dtype is cl.i8:
+        in_loop = any(x.coding and x.coding.varies_along_k for x in (a, b))
+        sums = cl.f32 if in_loop or a.shape[-1] >= _MOST_BYTE_PRODUCTS else cl.i32
+        return _Row((), cl.f32, (sums,)), (cl.i8, cl.i8)
+    return _Row((), cl.f32, (cl.f32,)), (cl.f32, cl.f32)
+
+
+def _meaningless(a: Factor, b: Factor) -> cl.ArgumentError:
+    mix = f"argument `b` is {b}, and `a` is {a}, which have no product"
+    return cl.ArgumentError(f"{mix}. Both must be of one of these kinds: {_MEANINGFUL}")
+
+
+def require_addable(name: str, term: cl.DType, accumulator: cl.DType) -> None:
+    pair = {term, accumulator}
+    has_no_common_type = cl.u64 in pair and any(x.is_integer and x.is_signed for x in pair)
+    if term.lanes > 1 or term.is_complex > accumulator.is_complex or has_no_common_type:
+        sums = f"which cannot be added to sums of {accumulator.name}"
+        raise cl.ArgumentError(f"argument `{name}` is {term.name}, {sums}")
 
 
 def scale(name: str, value: Any, accumulator: cl.DType) -> Any:
@@ -44,10 +120,17 @@ def scale(name: str, value: Any, accumulator: cl.DType) -> Any:
     number = value.item() if isinstance(value, np.generic) else value
     if isinstance(number, int) and abs(number) > cl.f64.max:
         raise cl.ArgumentError(f"argument `{name}` is too large for a float")
+    if accumulator.is_complex and isinstance(number, (int, float, complex)):
+        return accumulator(complex(number))
     if not isinstance(number, (int, float)):
-        raise cl.ArgumentError(f"argument `{name}` must be a number, not {type(value).__name__}")
+        raise cl.ArgumentError(
+            f"argument `{name}` must be a number of the operands' kind, not {type(value).__name__}"
+        )
     if accumulator.is_float:
-        return accumulator(float(number))
-    if accumulator.min <= number <= accumulator.max and number == int(number):
-        return accumulator(int(number))
+        return (cl.f32 if accumulator is cl.f16 else accumulator)(float(number))
+    if abs(number) < 2**64 and number == int(number):
+        for dtype in accumulator, *[cl.i64] * (accumulator.bits == 32):
+            if dtype.min <= number <= dtype.max:
+                return dtype(int(number))
+        raise cl.ArgumentError(f"argument `{name}` is {number}, which {dtype.name} cannot hold")
     return (cl.f32 if accumulator.bits == 32 else cl.f64)(float(number))

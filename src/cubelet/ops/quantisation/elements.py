@@ -54,19 +54,28 @@ def code(value: Any, part: cl.DType, may_overflow: bool) -> Any:
 def decode(stored: Any) -> Any:
     """Every lane of a line of values, as f32."""
     dtype = stored.dtype
-    if dtype in (cl.i8, cl.e4m3, cl.e5m2):
+    if dtype in (cl.e4m3, cl.e5m2):
         return cl.f32(stored)
     word = {1: cl.u8, 2: cl.u16}.get(len(stored), cl.u32)
     starts = range(0, word.bits, 8 // dtype.lanes)
     words: Any = cl.u32(cl.bitcast(cl.bitcast(stored, cl.u8), word))
     words = words if isinstance(words, cl.Line) else [words]
+    if dtype.part in _INTEGERS:
+        return cl.line(*[_integer(x, start, dtype.part.bits) for x in words for start in starts])
     return cl.line(*[_widened(x >> start, dtype.part) for x in words for start in starts])
 
 
+def _integer(word: Any, start: int, bits: int) -> Any:
+    """A signed field, put in the fraction of an f32, since conversion instructions are slow."""
+    if start >= 16:
+        word, start = word >> 16, start - 16
+    anchor, half = 2.0 ** (_FRACTION_BITS - start), 1 << bits - 1
+    biased = word & (2 * half - 1) << start ^ (_bits_of(anchor) | half << start)
+    return cl.bitcast(biased, cl.f32) - (anchor + half)
+
+
 def _widened(bits: Any, part: cl.DType) -> Any:
-    """The value in the lowest of `bits`, of a type that has no NaN."""
-    if part is cl.i4:
-        return cl.f32(cl.i32(bits << 28) >> 28)
+    """The float in the lowest of `bits`, of a type that has no NaN."""
     # In an f16, the same fields make a number that is smaller by a constant, subnormal or not.
     sign = _width(part) - 1
     fields = (bits & (1 << sign) - 1) << _places(cl.f16) - _places(part) | (bits >> sign & 1) << 15

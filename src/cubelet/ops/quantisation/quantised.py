@@ -46,6 +46,11 @@ class Quantised:
             )
         self._fill(stored, factors.reshape(grid), block, shape, values)
 
+    @property
+    def T(self) -> "Transposed":  # noqa: N802
+        """For `ops.matmul`: the same array, with its last two axes swapped."""
+        return Transposed(self)
+
     @classmethod
     def _empty(
         cls, shape: Shape, block: Shape, dtype: cl.DType, scale_dtype: cl.DType, like: Any
@@ -60,6 +65,11 @@ class Quantised:
 
     def _fill(self, *fields: Any) -> None:
         vars(self).update(zip(self.__dataclass_fields__, fields, strict=True))
+
+
+@dataclass(frozen=True, eq=False)
+class Transposed:
+    T: Quantised
 
 
 def block_extents(block: Any, shape: Shape) -> Shape:

@@ -13,6 +13,7 @@ from cubelet.cli.bench.gemm import sizes, types
 
 MOST_ROWS = 5000
 LAYOUTS = "nn", "nt", "tn", "tt"
+_OTHER_TYPES = "tf32", "tf32x3", "f64", "c64", "c128", "c128-3m", "e4m3", "e4m3-fast", "i8"
 DEFAULT, ALL, VARIANTS = "default", "all", "variants"
 
 
@@ -64,6 +65,8 @@ def standard(device: cl.Device) -> list[Case]:
         *cases("4096", epilogue="bias-gelu"),
         *cases("4096", "f32"),
         *cases("4096", algorithm="mma_sync"),
+        *(case for dtype in _OTHER_TYPES for case in cases("4096", dtype)),
+        *cases("16x14336x4096", "i4-weights"),
     ]
 
 

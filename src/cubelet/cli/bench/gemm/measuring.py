@@ -15,8 +15,10 @@ from cubelet.cli.bench import timing
 from cubelet.cli.bench.gemm.cases import ALL, DEFAULT, VARIANTS, Case
 from cubelet.cli.bench.gemm.peers import Peer
 from cubelet.cli.bench.report import Row
+from cubelet.ops.operands import FLOATS, transposed
 
 _CHECKED_ROWS = 64
+_GROUP = 128  # weights that share a scale
 _REFUSALS = cl.ArgumentError, cl.UnsupportedError
 
 
@@ -34,7 +36,8 @@ def measure(case: Case, peer: Peer) -> Iterator[Row]:
     problem = _Problem(case, peer)
 
     def row(algorithm: object, outcome: Any) -> Row:
-        return Row(case.labels | {"algorithm": str(algorithm)}, case.size.multiply_adds, outcome)
+        real_products = case.size.multiply_adds * (4 if case.numbers.dtype.is_complex else 1)
+        return Row(case.labels | {"algorithm": str(algorithm)}, real_products, outcome)
 
     try:
         choices = _choices(case.algorithm, problem.offers())
@@ -59,26 +62,41 @@ def _choices(wanted: str | ops.Algorithm, offers: list[Any]) -> list[tuple[Any, 
 
 class _Problem:
     def __init__(self, case: Case, peer: Peer) -> None:
-        (m, n, k, batch), dtype = case.size, case.numbers.dtype
+        (m, n, k, batch), numbers = case.size, case.numbers
+        dtype, wide = numbers.dtype, cl.c128 if numbers.dtype.is_complex else cl.f64
         self._case, self._peer, self._rows = case, peer, checked_rows(m)
-        self._poisoned = partial(peer.poisoned, (*batch, m, n), dtype)
-        a = peer.matrices((*batch, m, k), dtype, case.layout[0])
-        b = peer.matrices((*batch, k, n), dtype, case.layout[1], scale=k**-0.5)
+        self._poisoned = partial(peer.poisoned, (*batch, m, n), numbers.result or dtype)
+        # Sums are near 1, unless the type is too narrow for small values.
+        size = 16 if dtype.itemsize == 1 else 1
+        self._typical: float = size * size * k**0.5 if dtype.itemsize == 1 else 1
+        a = peer.matrices((*batch, m, k), dtype, case.layout[0], size)
+        b = peer.matrices((*batch, k, n), dtype, case.layout[1], self._typical / size * k**-0.5)
+        self._operands = peer.for_cubelet(a), peer.for_cubelet(b)
+        if numbers.weights:
+            weights = ops.quantise(
+                transposed(cl.view(self._operands[1])), numbers.weights, block=_GROUP
+            )
+            self._operands = self._operands[0], weights.T
+            b = peer.cast(peer.taken(ops.dequantise(weights)).mT, dtype)
         self._options: dict[str, Any] = {"split_k": case.split_k, "split_k_mode": case.split_k_mode}
-        sums = peer.cast(a[self._rows], cl.f64) @ peer.cast(b, cl.f64)
+        self._options |= {"precision": numbers.precision, "complex_form": numbers.complex_form}
+        sums = peer.cast(a[self._rows], wide) @ peer.cast(b, wide)
         if case.epilogue == "none":
             self._expected = cl.view(sums).numpy()
-            self._theirs = partial(peer.functions.matmul, a, b, out=self._poisoned())
+            self._theirs = peer.product(numbers, a, b, self._poisoned())
+        elif dtype not in FLOATS:
+            raise cl.ArgumentError(f"--epilogue {case.epilogue} is not for {numbers.name}")
         else:
             bias = peer.matrices((n,), dtype)
             sums += peer.cast(bias, cl.f64)
             self._expected = _gelu(cl.view(sums).numpy(), np.vectorize(math.erf))
             self._theirs = partial(peer.bias_gelu, a, b, bias, self._poisoned())
             self._options |= {"bias": peer.for_cubelet(bias), "epilogue": _gelu}
-        self._operands = peer.for_cubelet(a), peer.for_cubelet(b)
 
     def offers(self) -> list[Any]:
-        return ops.matmul_algorithms(*self._operands, **self._options)
+        return ops.matmul_algorithms(
+            *self._operands, out_dtype=self._case.numbers.result, **self._options
+        )
 
     def timed(self, algorithm: ops.Algorithm) -> Any:
         """The times, or the reason that the algorithm refused. A wrong result is an error."""
@@ -95,6 +113,8 @@ class _Problem:
             return error.message
         work = f"{case}, by {algorithm}"
         actual, tolerance = cl.view(out)[self._rows], case.numbers.tolerance
-        timing.require_close(work, actual, self._expected, tolerance, atol=tolerance)
+        timing.require_close(
+            work, actual, self._expected, tolerance, atol=tolerance * self._typical
+        )
         devices = {"device": peer.device, "peer_device": peer.own_device}
         return timing.compare_checked(ours, self._theirs, **devices)

@@ -1,14 +1,16 @@
 """The libraries that make the operands, work out the answers, and are timed beside Cubelet."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import cubelet as cl
 from cubelet.cli.bench import timing
+from cubelet.cli.bench.gemm.types import Numbers
 
 _SEED = 0
 
@@ -29,10 +31,24 @@ class Peer:
         """Normal values, stored row by row if `order` is n, and column by column if it is t."""
         if order == "t":
             return self.matrices((*shape[:-2], shape[-1], shape[-2]), dtype, scale=scale).mT
-        return self.cast(self._normal(shape) * scale, dtype)
+        values = (
+            self._normal(shape) + 1j * self._normal(shape)
+            if dtype.is_complex
+            else self._normal(shape)
+        )
+        return self.cast(values * scale, dtype)
+
+    def product(self, numbers: Numbers, a: Any, b: Any, out: Any) -> Callable[[], Any]:
+        if numbers.result:  # NumPy multiplies no narrow type into a wider one
+            a, b = self.cast(a, numbers.result), self.cast(b, numbers.result)
+        return partial(np.matmul, a, b, out=out)
+
+    def taken(self, x: Any) -> Any:
+        """From Cubelet."""
+        return cl.view(x).numpy()
 
     def poisoned(self, shape: tuple[int, ...], dtype: cl.DType) -> Any:
-        return np.full(shape, np.nan, dtype.numpy)
+        return np.full(shape, _poison(dtype), dtype.numpy)
 
     def for_cubelet(self, x: Any) -> Any:
         return x
@@ -62,7 +78,27 @@ class _Torch(Peer):
         self._generator = self.functions.Generator(self._place).manual_seed(_SEED)
 
     def poisoned(self, shape: tuple[int, ...], dtype: cl.DType) -> Any:
-        return self.functions.full(shape, math.nan, dtype=self._dtype(dtype), device=self._place)
+        return self.functions.full(
+            shape, _poison(dtype), dtype=self._dtype(dtype), device=self._place
+        )
+
+    def product(self, numbers: Numbers, a: Any, b: Any, out: Any) -> Callable[[], Any]:
+        torch = self.functions
+        torch.backends.cuda.matmul.allow_tf32 = numbers.precision == "tf32"
+        if numbers.dtype.itemsize > 1:
+            return partial(torch.matmul, a, b, out=out)
+        if a.ndim > 2 or len(a) <= 16 or a.stride(0) % 16 or b.stride(1) % 16 or b.shape[1] % 16:
+            shapes = "single matrices in layout nt, with M over 16, and N and K in sixteens"
+            raise cl.ArgumentError(f"PyTorch multiplies {numbers.name} only as {shapes}")
+        if numbers.dtype is cl.i8:
+            return partial(torch._int_mm, a, b, out=out)
+        one, is_fast = torch.ones((), device=self._place), numbers.precision == "fast"
+        return partial(
+            torch._scaled_mm, a, b, one, one, out_dtype=out.dtype, use_fast_accum=is_fast
+        )
+
+    def taken(self, x: Any) -> Any:
+        return self.functions.from_numpy(super().taken(x)).to(self._place)
 
     def for_cubelet(self, x: Any) -> Any:
         if not self.device.target.is_shader:  # a shader cannot use PyTorch's memory
@@ -86,6 +122,10 @@ class _Torch(Peer):
 
     def _dtype(self, dtype: cl.DType) -> Any:
         return getattr(self.functions, dtype.numpy.name)
+
+
+def _poison(dtype: cl.DType) -> Any:
+    return dtype.min if dtype.is_integer else math.nan
 
 
 @contextmanager

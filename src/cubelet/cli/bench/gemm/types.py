@@ -9,14 +9,27 @@ import cubelet as cl
 class Numbers(NamedTuple):
     name: str
     dtype: cl.DType
-    tolerance: float  # both relative and absolute, since operands are scaled to give sums near 1
+    tolerance: float  # relative, and absolute in units of a typical sum
+    precision: str = "exact"
+    complex_form: str = "4m"
+    result: cl.DType | None = None  # if it is not `dtype`
+    weights: cl.DType | None = None  # to which B is quantised, for Cubelet alone
 
 
 _TYPES = [
     Numbers("f16", cl.f16, 2**-10),
     Numbers("bf16", cl.bf16, 2**-7),
     Numbers("f32", cl.f32, 1e-4),
+    Numbers("tf32", cl.f32, 2e-3, "tf32"),
+    Numbers("tf32x3", cl.f32, 1e-5, "tf32x3"),
     Numbers("f64", cl.f64, 1e-12),
+    Numbers("c64", cl.c64, 1e-4),
+    Numbers("c128", cl.c128, 1e-12),
+    Numbers("c128-3m", cl.c128, 1e-12, complex_form="3m"),
+    Numbers("e4m3", cl.e4m3, 2**-7, result=cl.bf16),
+    Numbers("e4m3-fast", cl.e4m3, 2**-5, "fast", result=cl.bf16),
+    Numbers("i8", cl.i8, 0, result=cl.i32),
+    Numbers("i4-weights", cl.bf16, 2**-6, weights=cl.i4),
 ]
 _BY_NAME = {numbers.name: numbers for numbers in _TYPES}
 NAMES = ", ".join(_BY_NAME)

@@ -12,6 +12,7 @@ from cubelet.ops.matmul.algorithms.family import Family, Variant
 from cubelet.ops.matmul.algorithms.groups import GroupFamily
 from cubelet.ops.matmul.algorithms.panels import PanelFamily
 from cubelet.ops.matmul.algorithms.registers import RegisterFamily
+from cubelet.ops.matmul.algorithms.rings import RingFamily
 from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.algorithms.vectors import VectorFamily
 from cubelet.ops.matmul.problem import Problem
@@ -19,12 +20,12 @@ from cubelet.ops.matmul.problem import Problem
 FAMILIES: dict[str, Family] = {
     "group_mma": GroupFamily(takes_turns=False),
     "group_mma_ping_pong": GroupFamily(takes_turns=True),
-    "mma_sync": planes.RingFamily(),
+    "mma_sync": RingFamily(),
     "mma_sync_two_stage": planes.TwoStageFamily(),
     "fragments": planes.FragmentFamily((1, 1)),
     "fragments_double": planes.FragmentFamily((2, 2)),
     "fragments_ordered": planes.OrderedFamily((1, 2)),
-    "fragments_specialised": planes.DividedFamily((2, 2)),
+    "fragments_specialised": planes.LoadingPlanesFamily((2, 2)),
     "matvec": VectorFamily(),
     "packed_panels": PanelFamily(),
     "register_tiles": RegisterFamily(2),

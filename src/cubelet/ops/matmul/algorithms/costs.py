@@ -71,13 +71,16 @@ def clocks(problem: Problem, variant: Any, slices: int, speeds: Speeds) -> float
 @remembered
 def _facts(problem: Problem) -> tuple[int, int, list[float], int, float]:
     """Multiprocessors, an element's bytes, skews, a result's bytes, and clocks for memory."""
-    (m, n, k), processors, size = (
+    (m, n, _), processors, size = (
         problem.sizes,
         problem.device.multiprocessors,
         problem.a.dtype.itemsize,
     )
     out_size = sum(out.dtype.itemsize for out in problem.outs)
-    moved = problem.batch_size * ((m + n) * k * size + m * n * out_size)
+    moved = problem.batch_size * (
+        sum(math.prod(x.shape[-2:]) * x.dtype.itemsize for x in (problem.a, problem.b))
+        + m * n * out_size
+    )
     skews = [_skew(lists.members(operand)[0]) for operand in (problem.a, problem.b)]
     return processors, size, skews, out_size, moved / (processors * _FROM_MEMORY)
 

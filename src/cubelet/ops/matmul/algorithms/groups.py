@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cubelet as cl
 from cubelet.ops.axes import pieces
-from cubelet.ops.matmul.algorithms import repacking
+from cubelet.ops.matmul import repacking
 from cubelet.ops.matmul.algorithms.costs import Speeds
 from cubelet.ops.matmul.algorithms.family import Family, Plan, Variant, schedule_of, shortfall
+from cubelet.ops.matmul.codings import Scales
 from cubelet.ops.matmul.epilogue import Epilogue
-from cubelet.ops.matmul.loaders.boxes import SWIZZLE_BYTES, BoxLoader, box_side
+from cubelet.ops.matmul.loaders.boxes import (
+    INSTRUCTION_BYTES,
+    SWIZZLE_BYTES,
+    Boxes,
+    BoxLoader,
+    box_side,
+)
 from cubelet.ops.matmul.pipelines.specialised import SpecialisedPipeline
 from cubelet.ops.matmul.problem import Problem, is_k_major, remembered
 from cubelet.ops.matmul.tiles.groups import BLOCK_ROWS
@@ -40,8 +47,16 @@ class GroupFamily(Family):
     def obstacle(self, problem: Problem) -> str | None:
         if not problem.target.supports(hw.Feature.GROUP_MMA, hw.Feature.TENSOR_MAPS):
             return f"{problem.target.name} has no group MMA"
-        if problem.a.dtype not in (cl.f16, cl.bf16) or problem.accumulator is not cl.f32:
-            return "it takes f16 or bf16, and accumulates in f32"
+        arithmetic, types = problem.arithmetic, problem.arithmetic.unit_types
+        is_plain = (problem.a.dtype, problem.b.dtype) == arithmetic.factors
+        if not (is_plain and hw.has_group_mma(*types)):
+            return "it takes f16, bf16, tf32 or fp8 into f32, and 8-bit integers into i32"
+        if any(depth % INSTRUCTION_BYTES for depth in problem.scaled_depths):
+            return f"it takes scales for multiples of {INSTRUCTION_BYTES} along K"
+        if self.takes_turns and _promotes(problem):
+            return "one consumer alone would leave the matrix unit idle while it promotes its sums"
+        if problem.then and types[0].itemsize != 2:
+            return "it chains only 16-bit products"
         if problem.is_listed:
             return "a tensor map cannot describe a list of matrices"
         if len(problem.batch_shape) > _MOST_BATCH_AXES:
@@ -63,8 +78,11 @@ class GroupFamily(Family):
         (rows, columns, depth), side = variant.tile, box_side(problem.a.dtype)
         if rows not in (64, 128, 256) or columns > 256 or depth != side:
             return f"a tile has 64, 128 or 256 rows, at most 256 columns, and a K of {side}"
-        if self._group_rows(variant) * columns > _MOST_SUMS * hw.GROUP_DIM:
+        sum_rows = self._group_rows(variant) + BLOCK_ROWS * _promotes(problem)
+        if sum_rows * columns > _MOST_SUMS * hw.GROUP_DIM:
             return f"a unit has registers for at most {_MOST_SUMS} sums"
+        if problem.a.dtype.is_integer and columns % 16:
+            return "for integers, a tile's columns come in steps of 16"
         if variant.cluster not in (1, 2, 4):
             return "a cluster has 1, 2 or 4 cubes"
         if columns % (step := variant.cluster * (8 if _is_b_k_major(problem) else side)):
@@ -74,13 +92,13 @@ class GroupFamily(Family):
         if not 2 <= (stages := variant.stages or 2) <= _MOST_STAGES:
             return f"it takes 2 to {_MOST_STAGES} stages"
         return shortfall(
-            problem, self._other_bytes(problem, variant) + stages * _stage_bytes(variant)
+            problem, self._other_bytes(problem, variant) + stages * _stage_bytes(problem, variant)
         )
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
         rows, columns, _ = variant.tile
         return Speeds(
-            stage_clocks=0.0231 * rows * columns + 0.65 * rows,
+            stage_clocks=(0.0231 * rows * columns + 0.65 * rows) * len(problem.arithmetic.products),
             stage_latency=96 + 550 / self._stages(problem, variant),
             start_clocks=1070,
             writes_boxes=columns >= box_side(problem.outs[0].dtype),
@@ -91,9 +109,10 @@ class GroupFamily(Family):
     def plan(self, problem: Problem, variant: Variant) -> Plan:
         (rows, columns, _), consumers = variant.tile, self._consumers(variant)
         pipeline = SpecialisedPipeline(
-            BoxLoader.of(_boxable(problem.a), rows),
-            BoxLoader.of(_boxable(problem.b), columns, variant.cluster),
-            problem.accumulator,
+            _loader(problem, problem.a, rows),
+            _loader(problem, problem.b, columns, variant.cluster),
+            problem.arithmetic,
+            tuple(Scales.of(coding, in_loop=True) for coding in problem.codings),
             self._stages(problem, variant),
             consumers,
             self.takes_turns,
@@ -103,7 +122,7 @@ class GroupFamily(Family):
                 Epilogue.of(problem),
                 (problem.sizes[1], then.sizes[1]),
                 _writer(then, _CHAINED_COLUMNS),
-                BoxLoader.of(_boxable(then.b), _CHAINED_COLUMNS),
+                _loader(then, then.b, _CHAINED_COLUMNS),
                 _chained_boxes(then, variant),
                 self._group_rows(variant),
             )
@@ -129,11 +148,30 @@ class GroupFamily(Family):
 
     def _stages(self, problem: Problem, variant: Variant) -> int:
         free_bytes = problem.target.max_shared_bytes - self._other_bytes(problem, variant)
-        return variant.stages or min(free_bytes // _stage_bytes(variant), _MOST_STAGES)
+        return variant.stages or min(free_bytes // _stage_bytes(problem, variant), _MOST_STAGES)
 
 
-def _stage_bytes(variant: Variant) -> int:
-    return (variant.tile[0] + variant.tile[1]) * SWIZZLE_BYTES
+def _stage_bytes(problem: Problem, variant: Variant) -> int:
+    return (variant.tile[0] + variant.tile[1]) * SWIZZLE_BYTES * (1 + _is_split(problem))
+
+
+def _is_split(problem: Problem) -> bool:
+    return problem.arithmetic.precision == "tf32x3"
+
+
+def _promotes(problem: Problem) -> bool:
+    return problem.arithmetic.promotes or bool(problem.scaled_depths)
+
+
+def _loader(problem: Problem, operand: cl.Array, rows: int, shares: int = 1) -> BoxLoader:
+    if _needs_repacking(operand):
+        operand = repacking.repacked(operand, k_major=operand.dtype.itemsize != 2)
+    if problem.arithmetic.precision == "tf32":
+        operand = operand.view(cl.tf32)  # which the copy engine then rounds
+    loader = BoxLoader.of(operand, rows, shares)
+    if not _is_split(problem):
+        return loader
+    return replace(loader, remainders=Boxes.of(repacking.tf32_remainder(operand), rows // shares))
 
 
 def _chained_boxes(then: Problem, variant: Variant) -> tuple[int, int]:
@@ -145,11 +183,9 @@ def _writer(problem: Problem, columns: int) -> BoxWriter | LineWriter:
 
 
 def _needs_repacking(operand: cl.Array) -> bool:
-    return BoxLoader.of(operand, BLOCK_ROWS).boxes.obstacle is not None
-
-
-def _boxable(operand: cl.Array) -> cl.Array:
-    return repacking.repacked(operand) if _needs_repacking(operand) else operand
+    """Only 16-bit operands may have rows as their nearer neighbours."""
+    must_turn = operand.dtype.itemsize != 2 and not is_k_major(operand)
+    return must_turn or BoxLoader.of(operand, BLOCK_ROWS).boxes.obstacle is not None
 
 
 @remembered
@@ -159,4 +195,6 @@ def _repacked_bytes(problem: Problem) -> int:
 
 @remembered
 def _is_b_k_major(problem: Problem) -> bool:
+    if problem.b.dtype.itemsize != 2:
+        return True
     return (repacking.becomes_k_major if _needs_repacking(problem.b) else is_k_major)(problem.b)

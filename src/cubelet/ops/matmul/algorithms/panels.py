@@ -7,6 +7,7 @@ import math
 from cubelet.ops.axes import pieces
 from cubelet.ops.matmul.algorithms.costs import Speeds
 from cubelet.ops.matmul.algorithms.family import Family, Plan, Variant
+from cubelet.ops.matmul.codings import Decoded
 from cubelet.ops.matmul.loaders.panels import PanelLoader
 from cubelet.ops.matmul.pipelines.packed import PackedPipeline
 from cubelet.ops.matmul.problem import Problem
@@ -29,8 +30,9 @@ class PanelFamily(Family):
 
     def variants(self, problem: Problem) -> list[Variant]:
         """Each row of a tile is two registers. A quarter of all are left for the operands."""
-        target, size = problem.target, problem.accumulator.itemsize
-        rows, columns = target.vector_registers * 3 // 8, 2 * target.vector_bytes // size
+        target, parts = problem.target, 2 if problem.accumulator.is_complex else 1
+        size = max(problem.accumulator.part.itemsize, 4)
+        rows, columns = target.vector_registers * 3 // (8 * parts), 2 * target.vector_bytes // size
         return [Variant((rows, columns, _SLICE_GRAIN))]
 
     def flaw(self, problem: Problem, variant: Variant) -> None:
@@ -40,10 +42,11 @@ class PanelFamily(Family):
         return Speeds(variant.tile[0] * variant.tile[2], 0)  # a clock for each row of registers
 
     def plan(self, problem: Problem, variant: Variant) -> Plan:
-        (rows, columns, _), size = variant.tile, problem.accumulator.itemsize
+        (rows, columns, _), size = variant.tile, max(problem.accumulator.itemsize, 4)
         largest = (_BLOCK_ROWS // rows, _BLOCK_ROW_BYTES // (size * columns), _BLOCK_DEPTH)
-        a, b = PanelLoader.of(problem.a, rows), PanelLoader.of(problem.b, columns)
-        pipeline = PackedPipeline(a, b, largest, problem.accumulator)
+        sources = map(Decoded.of, (problem.a, problem.b), problem.codings)
+        a, b = map(PanelLoader.of, sources, (rows, columns))
+        pipeline = PackedPipeline(a, b, largest, problem.arithmetic)
         blocks = BlockListSchedule if problem.is_listed else BlockSchedule
         schedule = blocks.of(problem, _block_shape(problem, variant, largest), variant.order)
         return Plan(schedule, pipeline, LineWriter.of(problem), columns)

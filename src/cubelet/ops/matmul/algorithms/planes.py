@@ -10,22 +10,22 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.matmul.algorithms.family import Variant
 from cubelet.ops.matmul.algorithms.tiled import TiledFamily, narrow_bytes
-from cubelet.ops.matmul.loaders.lines import LineLoader, Sharing
-from cubelet.ops.matmul.pipelines.asynchronous import AsynchronousPipeline
-from cubelet.ops.matmul.pipelines.staged import DividedPipeline
+from cubelet.ops.matmul.loaders.lines import Sharing
+from cubelet.ops.matmul.pipelines.staged import LoadingPlanesPipeline
 from cubelet.ops.matmul.problem import Problem, remembered
 from cubelet.ops.matmul.tiles.fragments import FragmentTiling
 from cubelet.ops.matmul.tiles.instructions import InstructionTiling
 
 hw = cl.hardware
 
-_USUAL_STAGES, _MOST_STAGES = 4, 8
 _PRODUCTS_PER_CLOCK = {1: 3720, 2: 1860, 4: 930, 8: 128}  # by the size of an element
 # Rows, columns, bytes of K, and planes.
 _INSTRUCTION_TILES = [
     (128, 256, 128, (2, 4)), (128, 256, 64, (2, 4)), (128, 128, 64, (2, 2)),
     (128, 128, 128, (2, 4)), (128, 64, 128, (2, 2)), (64, 64, 128, (2, 2)), (32, 32, 128, (2, 2)),
 ]  # fmt: skip
+_COMPLEX_TILES = [(64, 64, 128, (2, 4)), (32, 32, 128, (2, 2))]
+_DECODING = 4  # times as long, where a loader decodes each element alone
 
 
 class _PlaneFamily(TiledFamily):
@@ -36,7 +36,7 @@ class _PlaneFamily(TiledFamily):
     def obstacle(self, problem: Problem) -> str | None:
         if self.product(problem):
             return None
-        types = f"{problem.a.dtype.name} and {problem.b.dtype.name} into {problem.accumulator.name}"
+        types = "{} and {} into {}".format(*(x.name for x in problem.arithmetic.unit_types))
         return f"{problem.target.name} has no such matrix instruction for {types}"
 
     def tiling_flaw(self, problem: Problem, variant: Variant) -> str | None:
@@ -47,10 +47,12 @@ class _PlaneFamily(TiledFamily):
         return None
 
     def product_clocks(self, problem: Problem, variant: Variant) -> float:
-        size = problem.a.dtype.itemsize
-        loads = variant.planes[0] / variant.tile[0] + variant.planes[1] / variant.tile[1]
-        stalls = 1.3 if self.passes_registers else 1
-        return float(stalls * (1 / _PRODUCTS_PER_CLOCK[size] + 1.16 * loads * size / 128))
+        tiling = self.tiling(problem, variant)
+        staged, products = tiling.staged(0), len(problem.arithmetic.products)
+        loads = 1 / tiling.block[0] + 1 / tiling.block[1]
+        stalls = (_DECODING if any(problem.codings) else 1.3) if self.passes_registers else 1
+        arithmetic = products / _PRODUCTS_PER_CLOCK[staged.part.itemsize]
+        return float(stalls * (arithmetic + 1.16 * loads * staged.itemsize / 128))
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class FragmentFamily(_PlaneFamily):
     def tiling(self, problem: Problem, variant: Variant) -> FragmentTiling:
         product: Any = self.product(problem)
         return FragmentTiling(
-            variant.tile, variant.planes, problem.accumulator, product, variant.reuse
+            variant.tile, variant.planes, problem.arithmetic, product, variant.reuse
         )
 
     def stages(self, problem: Problem, variant: Variant) -> tuple[int, int]:
@@ -91,87 +93,68 @@ class OrderedFamily(FragmentFamily):
             return "each plane has rows of its own, so there is one plane along N"
         return super().tiling_flaw(problem, variant)
 
-    def sharings(self, variant: Variant, units: int, plane_dim: int) -> tuple[Sharing, Sharing]:
+    def sharings(self, variant: Variant, units: int) -> tuple[Sharing, Sharing]:
         return Sharing("tile_wise", units), Sharing(variant.loader, units)
 
 
-class DividedFamily(FragmentFamily):
+class LoadingPlanesFamily(FragmentFamily):
     def obstacle(self, problem: Problem) -> str | None:
         chained = "its loading planes cannot follow a second product"
         return super().obstacle(problem) or (chained if problem.then else None)
 
-    def loading_units(self, units: int, plane_dim: int) -> int:
+    def loading_units(self, units: int) -> int:
         return units
 
-    def sharings(self, variant: Variant, units: int, plane_dim: int) -> tuple[Sharing, Sharing]:
-        return super().sharings(variant, self.loading_units(units, plane_dim), plane_dim)
-
-    def pipeline(self, a: LineLoader, b: LineLoader, tiling: Any, stages: tuple[int, int]) -> Any:
-        return DividedPipeline(a, b, tiling)
+    def pipeline(self, problem: Problem, *parts: Any) -> Any:
+        return LoadingPlanesPipeline(*parts[:3])
 
 
-class TwoStageFamily(_PlaneFamily):
-    settings: tuple[str, ...] = "tile", "planes", "loader", "order"
-
+class InstructionFamily(_PlaneFamily):
     def product(self, problem: Problem) -> tuple[int, int, int] | None:
-        return instruction.shape if (instruction := _instruction(problem)) else None
-
-    def is_contender(self, problem: Problem) -> bool:
-        """Against the ring, only because it need not repack."""
-        has_ring = problem.target.supports(hw.Feature.ASYNC_COPIES)
-        return not self.passes_registers or not has_ring or narrow_bytes(problem) > 0
+        if not (instruction := _instruction(problem)):
+            return None
+        m, n, k = instruction.shape
+        return m, n, k // instruction.a.per_register if problem.arithmetic.in_words else k
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
-        for rows, columns, depth_bytes, planes in _INSTRUCTION_TILES:
-            yield Variant((rows, columns, depth_bytes // problem.a.dtype.itemsize), planes)
+        size = max(problem.a.dtype.itemsize, problem.b.dtype.itemsize)
+        tiles = _COMPLEX_TILES if problem.accumulator.is_complex else _INSTRUCTION_TILES
+        for rows, columns, depth_bytes, planes in tiles:
+            yield Variant((rows, columns, depth_bytes // size), planes)
 
     def tiling(self, problem: Problem, variant: Variant) -> InstructionTiling:
-        found: Any = _instruction(problem)
-        return InstructionTiling(
-            variant.tile, variant.planes, problem.accumulator, found.shape, found
-        )
+        found: Any = self.product(problem), _instruction(problem)
+        return InstructionTiling(variant.tile, variant.planes, problem.arithmetic, *found)
+
+
+class TwoStageFamily(InstructionFamily):
+    settings = "tile", "planes", "loader", "order"
+
+    def obstacle(self, problem: Problem) -> str | None:
+        if problem.scaled_depths and problem.arithmetic.factors[0].itemsize == 1:
+            return "it cannot scale the sums of 8-bit products along K"
+        return super().obstacle(problem)
+
+    def is_contender(self, problem: Problem) -> bool:
+        """Against the ring, only because it need not repack, and decodes any weights."""
+        has_ring = problem.target.supports(hw.Feature.ASYNC_COPIES)
+        return not has_ring or narrow_bytes(problem) > 0 or any(problem.codings)
 
     def stages(self, problem: Problem, variant: Variant) -> tuple[int, int]:
         return 2, 2
 
 
-class RingFamily(TwoStageFamily):
-    settings = "tile", "planes", "stages", "loader", "order"
-    passes_registers = False
-
-    def obstacle(self, problem: Problem) -> str | None:
-        if not problem.target.supports(hw.Feature.ASYNC_COPIES):
-            return f"{problem.target.name} has no asynchronous copies"
-        return super().obstacle(problem)
-
-    def tiling_flaw(self, problem: Problem, variant: Variant) -> str | None:
-        if not 2 <= (variant.stages or 2) <= _MOST_STAGES:
-            return f"it takes 2 to {_MOST_STAGES} stages"
-        return super().tiling_flaw(problem, variant)
-
-    def stages(self, problem: Problem, variant: Variant) -> tuple[int, int]:
-        fits = (
-            self.shared_bytes(problem, variant, (_USUAL_STAGES,) * 2)
-            <= problem.target.max_shared_bytes
-        )
-        return (variant.stages or _USUAL_STAGES - (not fits),) * 2
-
-    def repacks(self, problem: Problem) -> bool:
-        return not problem.is_listed
-
-    def pipeline(self, a: LineLoader, b: LineLoader, tiling: Any, stages: tuple[int, int]) -> Any:
-        return AsynchronousPipeline(a, b, tiling, stages[0])
-
-
 @remembered
 def _instruction(problem: Problem) -> hw.MatrixInstruction | None:
-    return hw.find_instruction(
-        problem.target, problem.a.dtype, problem.b.dtype, problem.accumulator
-    )
+    arithmetic = problem.arithmetic
+    return hw.find_instruction(problem.target, *arithmetic.unit_types, combine=arithmetic.combine)
 
 
 @remembered
 def fragment_shape(problem: Problem) -> tuple[int, int, int] | None:
-    shapes = problem.target.fragment_shapes(problem.a.dtype, problem.accumulator)
-    is_taken = problem.a.dtype is problem.b.dtype and problem.a.dtype.itemsize <= 2
-    return shapes[0] if shapes and is_taken else None
+    arithmetic, (a, b) = problem.arithmetic, problem.arithmetic.factors
+    shapes = problem.target.fragment_shapes(a, problem.accumulator)
+    is_plain = not (
+        arithmetic.in_words or arithmetic.promotes or (problem.scaled_depths and a.itemsize == 1)
+    )
+    return shapes[0] if shapes and is_plain and a is b and a.itemsize <= 2 else None

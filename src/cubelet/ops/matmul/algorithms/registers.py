@@ -9,11 +9,12 @@ from cubelet.ops.matmul.algorithms.family import Variant
 from cubelet.ops.matmul.algorithms.planes import fragment_shape
 from cubelet.ops.matmul.algorithms.tiled import TiledFamily
 from cubelet.ops.matmul.problem import Problem
-from cubelet.ops.matmul.tiles.registers import BLOCK_SIDE, RegisterTiling
+from cubelet.ops.matmul.tiles.registers import RegisterTiling
 
 _TILES_AND_UNITS = [
     ((128, 128, 8), (16, 16, 1)), ((128, 64, 16), (16, 8, 1)), ((64, 64, 16), (16, 16, 1)),
     ((64, 64, 8), (16, 16, 1)), ((32, 32, 16), (8, 8, 2)), ((16, 16, 16), (4, 4, 4)),
+    ((16, 16, 8), (8, 8, 1)),
 ]  # fmt: skip
 
 
@@ -40,10 +41,11 @@ class RegisterFamily(TiledFamily):
             yield Variant(tile, units=units, loader="strided")
 
     def tiling(self, problem: Problem, variant: Variant) -> RegisterTiling:
-        return RegisterTiling(variant.tile, variant.units, problem.accumulator)
+        return RegisterTiling(variant.tile, variant.units, problem.arithmetic)
 
     def tiling_flaw(self, problem: Problem, variant: Variant) -> str | None:
-        least = BLOCK_SIDE * variant.units[0], BLOCK_SIDE * variant.units[1], variant.units[2]
+        block = self.tiling(problem, variant).side
+        least = block * variant.units[0], block * variant.units[1], variant.units[2]
         if any(side < need for side, need in zip(variant.tile, least, strict=True)):
             return f"those units need a tile of at least {'x'.join(map(str, least))}"
         if variant.tile[1] > 64 * variant.units[1]:
@@ -59,4 +61,5 @@ class RegisterFamily(TiledFamily):
     def product_clocks(self, problem: Problem, variant: Variant) -> float:
         loads = variant.units[0] / variant.tile[0] + variant.units[1] / variant.tile[1]
         stalls = 1 if self.buffers > 1 else 1.1
-        return (1 + 0.11 * loads) * stalls * problem.accumulator.itemsize / (4 * 96)
+        work = problem.accumulator.itemsize / 4 * (2 if problem.accumulator.is_complex else 1)
+        return (1 + 0.11 * loads) * stalls * work * (8 if problem.arithmetic.in_words else 1) / 96

@@ -63,7 +63,7 @@ class Algorithm:
     @classmethod
     def parse(cls, text: str) -> Algorithm:
         """Reads what `str` gives, such as "group_mma tile=128x256x64 cluster=2"."""
-        name, *words = text.split() or [text]
+        name, *words = str(text).split() or [text]
         algorithm = cls(name)
         for setting, _, value in (word.partition("=") for word in words):
             operands.require_choice("algorithm", setting, [*_LENGTHS, *_COUNTS, *_CHOICES])

@@ -7,10 +7,10 @@ from functools import lru_cache
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.matmul import lists
-from cubelet.ops.matmul.algorithms import repacking
+from cubelet.ops.matmul import lists, repacking
 from cubelet.ops.matmul.algorithms.costs import Speeds
 from cubelet.ops.matmul.algorithms.family import Family, Plan, Variant, schedule_of, shortfall
+from cubelet.ops.matmul.codings import Decoded
 from cubelet.ops.matmul.epilogue import Epilogue
 from cubelet.ops.matmul.loaders.lines import LineLoader, Sharing
 from cubelet.ops.matmul.pipelines.staged import StagedPipeline
@@ -44,14 +44,24 @@ class TiledFamily(Family):
     def product_clocks(self, problem: Problem, variant: Variant) -> float:
         """For one multiply-add, with its share of the loads from shared memory."""
 
-    def pipeline(self, a: LineLoader, b: LineLoader, tiling: Any, stages: tuple[int, int]) -> Any:
-        return StagedPipeline(a, b, tiling, stages)
+    def pipeline(self, problem: Problem, *parts: Any) -> Any:
+        """From the two loaders, the tiling and the stages."""
+        return StagedPipeline(*parts)
 
-    def sharings(self, variant: Variant, units: int, plane_dim: int) -> tuple[Sharing, Sharing]:
+    def loader(self, problem: Problem, operand: int, tiling: Any, sharing: Sharing) -> LineLoader:
+        """For A (0) or B (1)."""
+        source = Decoded.of((problem.a, problem.b)[operand], problem.codings[operand])
+        if isinstance(source, cl.Array) and self.repacks(problem):
+            source = aligned(source, k_major=source.dtype.itemsize == 1)
+        k_major = isinstance(source, Decoded) or is_k_major(source)
+        layout = tiling.layout(operand, k_major, problem.target)
+        return LineLoader.of(source, layout, sharing, tiling.widest_line)
+
+    def sharings(self, variant: Variant, units: int) -> tuple[Sharing, Sharing]:
         """For A and for B, where so many units multiply."""
         return (Sharing(variant.loader, units),) * 2
 
-    def loading_units(self, units: int, plane_dim: int) -> int:
+    def loading_units(self, units: int) -> int:
         """Those that a cube has besides the ones that multiply."""
         return 0
 
@@ -65,20 +75,21 @@ class TiledFamily(Family):
         if flaw := self.tiling_flaw(problem, variant):
             return flaw
         units = self.tiling(problem, variant).cube_dim(target.plane_dim)
-        if (cube_dim := units + self.loading_units(units, target.plane_dim)) > target.max_cube_dim:
+        if (cube_dim := units + self.loading_units(units)) > target.max_cube_dim:
             return (
                 f"it needs cubes of {cube_dim} units, and {target.name} has {target.max_cube_dim}"
             )
-        parts = variant.units[2] if variant.units else 1
-        if rows * columns * parts * problem.accumulator.itemsize > _MOST_SUM_BYTES * units:
+        if _sum_bytes(problem, variant) > _MOST_SUM_BYTES * units:
             return f"a unit has registers for at most {_MOST_SUM_BYTES} bytes of sums"
-        for side, sharing in zip(
-            (rows, columns), self.sharings(variant, units, target.plane_dim), strict=True
-        ):
+        for side, sharing in zip((rows, columns), self.sharings(variant, units), strict=True):
             if side * depth < sharing.units or not 0 < sharing.teams(target.plane_dim) <= side:
                 return "a stage is too small for its loader to share out"
             if side * depth * problem.a.dtype.itemsize > _MOST_LOADED_BYTES * sharing.units:
                 return f"a unit loads at most {_MOST_LOADED_BYTES} bytes of a stage"
+        if problem.then and not problem.sizes[1]:
+            return "the first product has no columns"
+        if problem.then and problem.then.arithmetic != problem.arithmetic:
+            return "both products must have the same types"
         if problem.then and not max(problem.sizes[1], depth) <= columns:
             return "a tile must span the first product's columns, and a stage's K"
         return shortfall(
@@ -87,34 +98,22 @@ class TiledFamily(Family):
 
     def shared_bytes(self, problem: Problem, variant: Variant, stages: tuple[int, int]) -> int:
         tiling, (_, columns, depth) = self.tiling(problem, variant), variant.tile
-        a, b = _stage_bytes(tiling, problem.a.dtype, problem.target)
+        a, b = _stage_bytes(tiling, problem.target)
         total: int = stages[0] * a + stages[1] * b + tiling.scratch_bytes
         if problem.then:
             total += columns // depth * a + b + tiling.scratch_bytes
         return total
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
-        stages, target, (rows, columns, depth) = (
-            self.stages(problem, variant),
-            problem.target,
-            variant.tile,
-        )
-        units = self.tiling(problem, variant).cube_dim(target.plane_dim)
-        sums = (
-            rows
-            * columns
-            * (variant.units[2] if variant.units else 1)
-            * problem.accumulator.itemsize
-        )
+        stages, (rows, columns, depth) = self.stages(problem, variant), variant.tile
+        units = self.tiling(problem, variant).cube_dim(problem.target.plane_dim)
         waiting = (rows + columns) * depth * problem.a.dtype.itemsize * self.passes_registers
-        resident = min(
-            _REGISTER_BYTES // (sums + waiting + _OTHER_REGISTER_BYTES * units),
-            max(target.max_shared_bytes, _LEAST_SHARED_BYTES)
-            // self.shared_bytes(problem, variant, stages),
-        )
+        registers = _sum_bytes(problem, variant) + waiting + _OTHER_REGISTER_BYTES * units
+        shared_bytes = max(problem.target.max_shared_bytes, _LEAST_SHARED_BYTES)
+        fitting = shared_bytes // self.shared_bytes(problem, variant, stages)
+        resident = max(min(_REGISTER_BYTES // registers, fitting), 1)
         arithmetic = rows * columns * depth * self.product_clocks(problem, variant)
-        latency = _MEMORY_LATENCY / max(stages[1] - 1, 1)
-        speeds = Speeds(arithmetic, latency, max(resident, 1))
+        speeds = Speeds(arithmetic, _MEMORY_LATENCY / max(stages[1] - 1, 1), resident)
         if self.repacks(problem):
             return speeds._replace(repacked_bytes=narrow_bytes(problem))
         is_slowed = narrow_bytes(problem) and problem.a.dtype.itemsize < 4
@@ -122,39 +121,42 @@ class TiledFamily(Family):
 
     def plan(self, problem: Problem, variant: Variant) -> Plan:
         tiling, plane_dim = self.tiling(problem, variant), problem.target.plane_dim
-        units, (rows, columns, _) = tiling.cube_dim(plane_dim), variant.tile
-        a_sharing, b_sharing = self.sharings(variant, units, plane_dim)
-
-        def loader(operand: Any, side: int, sharing: Sharing, as_words: bool) -> LineLoader:
-            if self.repacks(problem) and not repacking.has_wide_lines(operand):
-                operand = repacking.repacked(operand)
-            layout = tiling.layout(side, operand.dtype, is_k_major(operand), problem.target)
-            return LineLoader.of(operand, layout, sharing, tiling.widest_line, as_words)
-
-        a = loader(problem.a, rows, a_sharing, self.passes_registers)
-        b = loader(problem.b, columns, b_sharing, self.passes_registers)
+        units = tiling.cube_dim(plane_dim)
+        sharings = self.sharings(variant, units)
+        a, b = (self.loader(problem, n, tiling, sharing) for n, sharing in enumerate(sharings))
         if then := problem.then:
             writer: Any = StagedChain(
                 Epilogue.of(problem),
                 (problem.sizes[1], then.sizes[1]),
                 LineWriter.of(then),
-                loader(then.b, columns, b_sharing, True),
-                tiling.layout(rows, problem.a.dtype, True, problem.target),
+                TiledFamily.loader(self, then, 1, tiling, sharings[1]),
+                tiling.layout(0, True, problem.target),
                 tiling,
             )
         else:
             writer = LineWriter.of(problem)
-        pipeline = self.pipeline(a, b, tiling, self.stages(problem, variant))
-        cube_dim = units + self.loading_units(units, plane_dim)
+        pipeline = self.pipeline(problem, a, b, tiling, self.stages(problem, variant))
+        cube_dim = units + self.loading_units(units)
         return Plan(schedule_of(problem, variant), pipeline, writer, cube_dim)
 
 
+def aligned(operand: cl.Array, k_major: bool) -> cl.Array:
+    """With wide lines; and with `k_major`, along K."""
+    is_fit = repacking.has_wide_lines(operand) and (is_k_major(operand) or not k_major)
+    return operand if is_fit else repacking.repacked(operand, k_major)
+
+
+def _sum_bytes(problem: Problem, variant: Variant) -> int:
+    parts = variant.units[2] if variant.units else 1
+    return variant.tile[0] * variant.tile[1] * parts * max(problem.accumulator.itemsize, 4)
+
+
 @lru_cache(maxsize=1024)
-def _stage_bytes(tiling: Any, dtype: cl.DType, target: cl.Target) -> list[int]:
+def _stage_bytes(tiling: Any, target: cl.Target) -> list[int]:
     """Of A and of B, whichever their order."""
     return [
-        max(tiling.layout(side, dtype, order, target).bytes for order in (True, False))
-        for side in tiling.shape[:2]
+        max(tiling.layout(operand, order, target).bytes for order in (True, False))
+        for operand in range(2)
     ]
 
 

@@ -32,6 +32,10 @@ class VectorFamily(Family):
     def obstacle(self, problem: Problem) -> str | None:
         if problem.sizes[1] > MOST_VECTORS:
             return f"it takes at most {MOST_VECTORS} vectors"
+        if problem.scaled_depths or max(problem.a.dtype.lanes, problem.b.dtype.lanes) > 1:
+            return "it cannot decode quantised values"
+        if problem.arithmetic.in_words and problem.a.shape[-1] != problem.b.shape[-1]:
+            return "its operands are padded differently"
         return "it cannot chain a second product" if problem.then else None
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
@@ -72,7 +76,7 @@ class VectorFamily(Family):
         rows, columns, depth = variant.tile
         stage = StageLayout(rows, depth, problem.a.dtype, _is_k_major(problem))
         a = LineLoader.of(problem.a, stage, _sharing(problem), _width(problem))
-        pipeline = DirectPipeline(a, lists.as_argument(problem.b), columns, problem.accumulator)
+        pipeline = DirectPipeline(a, lists.as_argument(problem.b), columns, problem.arithmetic)
         return Plan(
             schedule_of(problem, variant), pipeline, LineWriter.of(problem), _cube_dim(problem)
         )

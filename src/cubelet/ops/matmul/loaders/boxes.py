@@ -13,7 +13,7 @@ from cubelet.ops.operands import transposed
 hw = cl.hardware
 
 SWIZZLE_BYTES = 128
-_INSTRUCTION_BYTES = 32  # of K
+INSTRUCTION_BYTES = 32  # of K
 
 
 def box_side(dtype: cl.DType) -> int:
@@ -53,6 +53,7 @@ class BoxLoader:
     rows: cl.Const[int]
     is_k_major: cl.Const[bool]
     shares: cl.Const[int]
+    remainders: Boxes | None = None  # of tf32 values. In a stage, their rows follow the others.
 
     @classmethod
     def of(cls, operand: cl.Array, rows: int, shares: int = 1) -> BoxLoader:
@@ -61,27 +62,31 @@ class BoxLoader:
         return cls(Boxes.of(transposed(operand), box_side(operand.dtype)), rows, False, shares)
 
     @property
+    def sources(self) -> list[Boxes]:
+        return [self.boxes] if self.remainders is None else [self.boxes, self.remainders]
+
+    @property
     def stage_bytes(self) -> int:
-        return self.rows * SWIZZLE_BYTES
+        return len(self.sources) * self.rows * SWIZZLE_BYTES
 
     @property
     def depth(self) -> int:
         return self.boxes.map.box[-1]
 
     def allocate(self, stages: int) -> Any:
-        return cl.shared((stages, self.rows, self.depth), self.boxes.map.dtype)
+        return cl.shared((stages, len(self.sources) * self.rows, self.depth), self.boxes.map.dtype)
 
     @cl.func
     def load(
         self, stage: cl.Tensor, batch: tuple[Any, ...], first_row: Any, k: Any, full: Any
     ) -> None:
-        share, boxes = self.rows // self.shares, self.boxes
-        for offset in cl.unroll(range(0, share, boxes.map.box[-2])):
+        share, multicast = self.rows // self.shares, self.shares > 1
+        for offset in cl.unroll(range(0, share, self.boxes.map.box[-2])):
             row = cl.CUBE_POS_CLUSTER % self.shares * share + offset
             corner = (first_row + row, k) if self.is_k_major else (k, first_row + row)
-            boxes.map.load(
-                stage[row], boxes.corner(batch, *corner), full, multicast=self.shares > 1
-            )
+            for n, boxes in enumerate(self.sources):
+                place = stage[n * self.rows + row]
+                boxes.map.load(place, boxes.corner(batch, *corner), full, multicast=multicast)
 
 
 def descriptors(stage: cl.Tensor, is_k_major: bool, row: Any = 0) -> list[hw.MatrixDescriptor]:
@@ -90,5 +95,5 @@ def descriptors(stage: cl.Tensor, is_k_major: bool, row: Any = 0) -> list[hw.Mat
     first = hw.MatrixDescriptor.of(
         stage[row], k_major=is_k_major, leading_bytes=side * SWIZZLE_BYTES
     )
-    steps = range(0, SWIZZLE_BYTES, _INSTRUCTION_BYTES)
+    steps = range(0, SWIZZLE_BYTES, INSTRUCTION_BYTES)
     return [first.advanced(step if is_k_major else step * side) for step in steps]

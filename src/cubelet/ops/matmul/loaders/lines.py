@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import cubelet as cl
 from cubelet.ops.matmul import lists
+from cubelet.ops.matmul.codings import Decoded
 from cubelet.ops.matmul.loaders.stages import Stage, StageLayout
 from cubelet.ops.matmul.problem import is_k_major
 from cubelet.ops.operands import transposed
@@ -65,12 +66,16 @@ class LineLoader:
     layout: cl.Const[StageLayout]
     sharing: cl.Const[Sharing]
     is_masked: cl.Const[bool]  # in every stage, and not just the last
+    lanes: cl.Const[int] = 1  # how much of K an element holds
 
     @classmethod
     def of(
         cls, operand: Any, layout: StageLayout, sharing: Sharing, most: int, as_words: bool = True
     ) -> LineLoader:
         """`most` limits a line's width. A unit would have to wait for a word to take it apart."""
+        if isinstance(operand, Decoded):
+            width = min(most, layout.rows * layout.depth // sharing.units, layout.depth)
+            return cls(operand, operand.dtype, True, width, layout, sharing, is_masked=True)
         k_major, size = is_k_major(operand), operand.dtype.itemsize
         stored = operand if k_major else lists.changed(operand, transposed)
         target = lists.members(operand)[0].device.target
@@ -159,7 +164,7 @@ class LineReader:
 
     def _indices(self, k: Any, clamps: bool) -> list[list[tuple[Any, Any]]]:
         share, width = self.loader.share(), self.loader.width
-        is_k_major = self.loader.is_k_major
+        is_k_major, k = self.loader.is_k_major, k // self.loader.lanes
         first_outer, first_inner = (self.first_row, k) if is_k_major else (k, self.first_row)
         outers = [first_outer + outer for outer in share.outers]
         inners = [first_inner // width + inner for inner in share.inners]

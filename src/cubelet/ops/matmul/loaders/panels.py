@@ -7,6 +7,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.matmul import lists
+from cubelet.ops.matmul.codings import Decoded
 from cubelet.ops.matmul.problem import is_k_major
 
 
@@ -23,7 +24,11 @@ class PanelLoader:
 
     @classmethod
     def of(cls, operand: Any, rows: int) -> PanelLoader:
-        return cls(lists.as_argument(operand), rows, is_k_major(operand))
+        return cls(
+            lists.as_argument(operand),
+            rows,
+            not isinstance(operand, Decoded) and is_k_major(operand),
+        )
 
     def at(self, batch: tuple[Any, ...]) -> PanelLoader:
         """For one matrix, which is what the methods that load take."""

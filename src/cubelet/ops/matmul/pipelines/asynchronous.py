@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.matmul.codings import TileScales
 from cubelet.ops.matmul.loaders.lines import LineLoader
 from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.tiles.instructions import InstructionTile, InstructionTiling
@@ -19,12 +20,16 @@ class AsynchronousPipeline:
     b: LineLoader
     tiling: cl.Const[InstructionTiling]
     stages: cl.Const[int]
+    scales: Any = None  # of A and B, if either varies along K
 
     @cl.func
     def run(self, schedule: Any, writer: Any) -> None:
         rings = self.a.layout.allocate(self.stages), self.b.layout.allocate(self.stages)
         for number in schedule.numbers():
-            place, tile = schedule.place(number), self.tiling.tile()
+            place = schedule.place(number)
+            tile = self.tiling.tile(
+                self.scales and TileScales(self.scales, place, self.tiling.shape)
+            )
             self._multiply(tile, rings, place)
             hw.wait_copies()
             cl.sync_cube()
@@ -48,8 +53,8 @@ class AsynchronousPipeline:
         hw.wait_copies(in_flight)
         cl.sync_cube()
 
-        oldest, free = 0, self.stages - 1
-        operands = tile.fetch(rings[0][0], rings[1][0], 0)
+        oldest, free, oldest_k = 0, self.stages - 1, last_k
+        operands = tile.fetch(rings[0][0], rings[1][0], 0, last_k)
         for k in range(place.first_k + in_flight * depth, last_k + in_flight * depth + 1, depth):
             copy(free, k, k < last_k)
             for step in cl.unroll(range(tile.steps)):
@@ -59,6 +64,9 @@ class AsynchronousPipeline:
                     hw.wait_copies(in_flight)
                     cl.sync_cube()
                     oldest, free = cl.select(oldest == self.stages - 1, 0, oldest + 1), oldest
-                following = tile.fetch(rings[0][oldest], rings[1][oldest], (step + 1) % tile.steps)
+                    oldest_k = k - in_flight * depth
+                following = tile.fetch(
+                    rings[0][oldest], rings[1][oldest], (step + 1) % tile.steps, oldest_k
+                )
                 tile.accumulate(*operands)
                 operands = following

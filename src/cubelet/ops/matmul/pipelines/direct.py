@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.loaders.lines import LineLoader, LineReader
 from cubelet.ops.matmul.tiles.sums import FoldedTile
 
@@ -17,7 +18,7 @@ class DirectPipeline:
     a: LineLoader
     vectors: Any
     columns: cl.Const[int]
-    accumulator: cl.DType
+    arithmetic: cl.Const[Arithmetic]
 
     @cl.func
     def run(self, schedule: Any, writer: Any) -> None:
@@ -25,13 +26,13 @@ class DirectPipeline:
         rows = share.outers
         if not self.a.is_k_major:
             rows = [n * self.a.width + lane for n in share.inners for lane in range(self.a.width)]
-        tile = FoldedTile(share.seats, (tile_rows, self.columns), self.accumulator)
+        tile = FoldedTile(share.seats, (tile_rows, self.columns), self.arithmetic.accumulator)
         for number in schedule.numbers():
             place = schedule.place(number)
             reader, last_k = self.a.reader(place.batch, place.row), place.last_k(depth)
             matrix = self.vectors[(*place.batch, ...)]
             vectors = [matrix[min(place.column + n, len(matrix) - 1)] for n in range(self.columns)]
-            totals = [[self.accumulator(0)] * len(vectors) for _ in rows]
+            totals = [[self.arithmetic.accumulator(0)] * len(vectors) for _ in rows]
             self._add(totals, reader, vectors, last_k, is_last=True)
             for k in range(place.first_k, last_k, depth):
                 self._add(totals, reader, vectors, k)
@@ -43,7 +44,7 @@ class DirectPipeline:
     def _add(
         self, totals: Any, reader: LineReader, vectors: list[Any], k: Any, is_last: bool = False
     ) -> None:
-        share, width, wide = self.a.share(), self.a.width, self.accumulator
+        share, width, wide = self.a.share(), self.a.width, self.arithmetic.staged
         lines = self.a.unpacked(reader.read(k, is_last))
 
         def read(tensor: cl.Tensor, index: Any) -> Any:
@@ -63,4 +64,4 @@ class DirectPipeline:
         for sums, row in zip(totals, left, strict=True):
             for column, vector in enumerate(right):
                 for x, y in zip(row, vector, strict=True):
-                    sums[column] += x * y
+                    sums[column] = self.arithmetic.add_product(sums[column], x, y)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.loaders.panels import PanelLoader
 from cubelet.ops.matmul.schedule import Place, Schedule
 from cubelet.ops.matmul.tiles.registers import PlaneTile
@@ -21,21 +22,23 @@ class PackedPipeline:
     a: PanelLoader
     b: PanelLoader
     largest_block: cl.Const[tuple[int, int, int]]  # panels of A, panels of B, and depth
-    accumulator: cl.DType
+    arithmetic: cl.Const[Arithmetic]
 
     @cl.func
     def run(self, schedule: Schedule, writer: Any) -> None:
         a_count, b_count, depth = self.largest_block
-        dtype, tile_shape = self.accumulator, (self.a.rows, self.b.rows)
+        dtype, tile_shape = self.arithmetic.staged, (self.a.rows, self.b.rows)
         a_panel = self.a.allocate(depth, dtype)
         # The padding keeps the panels' rows in different sets of the cache.
         b_panels = cl.shared((b_count, depth + 1, self.b.rows), dtype, align=64)
-        unfinished = cl.shared((a_count * b_count, *tile_shape), dtype, align=64)
+        unfinished = cl.shared(
+            (a_count * b_count, *tile_shape), self.arithmetic.accumulator, align=64
+        )
         for number in schedule.numbers():
             batch, top, left, first_k, end_k, slice_, _ = schedule.place(number)
             a, b = self.a.at(batch), self.b.at(batch)
-            rows = range(top, min(top + schedule.tile_shape[0], len(a.operand)), a.rows)
-            columns = range(left, min(left + schedule.tile_shape[1], len(b.operand)), b.rows)
+            rows = range(top, min(top + schedule.tile_shape[0], a.operand.shape[0]), a.rows)
+            columns = range(left, min(left + schedule.tile_shape[1], b.operand.shape[0]), b.rows)
             for k in range(first_k, max(end_k, 1), depth):
                 used = min(end_k - k + -end_k % PlaneTile.STEP, depth)
                 cl.sync_plane()
@@ -53,7 +56,7 @@ class PackedPipeline:
     @cl.func
     def _advance(self, panels: Any, kept: cl.Tensor, k: Any, writer: Any, place: Place) -> None:
         """Takes one tile through a stretch of K. Until the last, its sums are `kept`."""
-        tile, column = PlaneTile(self.a.rows, self.accumulator), cl.UNIT_POS
+        tile, column = PlaneTile(self.a.rows, self.arithmetic), cl.UNIT_POS
         is_last = k + self.largest_block[2] >= place.end_k
         for row in cl.unroll(range(self.a.rows)):
             kept.prefetch((row, column))

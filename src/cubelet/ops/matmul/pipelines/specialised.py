@@ -7,9 +7,11 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.axes import pieces
+from cubelet.ops.matmul.arithmetic import Arithmetic
+from cubelet.ops.matmul.codings import Scales
 from cubelet.ops.matmul.loaders.boxes import BoxLoader
 from cubelet.ops.matmul.schedule import Place, Schedule
-from cubelet.ops.matmul.tiles.groups import GroupTile
+from cubelet.ops.matmul.tiles.groups import GroupTile, PromotingTile
 
 hw = cl.hardware
 
@@ -60,7 +62,8 @@ class SpecialisedPipeline:
 
     a: BoxLoader
     b: BoxLoader
-    accumulator: cl.DType
+    arithmetic: cl.Const[Arithmetic]
+    scales: tuple[Scales | None, ...]  # of A and B, where they vary along K
     stages: cl.Const[int]
     consumers: cl.Const[int]
     takes_turns: cl.Const[bool]
@@ -116,7 +119,11 @@ class SpecialisedPipeline:
     ) -> None:
         rows = self.a.rows // self._sharers
         top = group * rows if self._sharers > 1 else 0
-        tile = GroupTile(group, top, rows, self.b.rows, self.accumulator)
+        if self.arithmetic.promotes or any(self.scales):
+            shape = self.a.rows, self.b.rows, self.a.depth
+            tile: GroupTile = PromotingTile(group, top, rows, shape, self.arithmetic, self.scales)
+        else:
+            tile = GroupTile(group, top, rows, self.b.rows, self.arithmetic.accumulator)
         is_mine, parity = group == 0, cl.i32(group == 0)
         for number in schedule.numbers():
             place = schedule.place(number)
@@ -138,13 +145,16 @@ class SpecialisedPipeline:
     def _multiply(self, ring: _Ring, tile: GroupTile, place: Place) -> Any:
         """Returns the last stage, whose MMAs are still running."""
         previous, k, majors = 0, cl.index(place.first_k), (self.a.is_k_major, self.b.is_k_major)
+        tile.clear()
         # A loop that might not run would copy the sums at its exit, which serialises the MMAs.
         while True:
             ring.full[ring.stage].wait(ring.parity)
-            tile.multiply(ring.a[ring.stage], ring.b[ring.stage], majors, k == place.first_k)
-            hw.mma_wait(1)  # this stage runs on, and the one before it is finished
-            if k > place.first_k:
-                ring.release(previous)
+            stages = ring.a[ring.stage], ring.b[ring.stage]
+            tile.multiply(*stages, majors, k == place.first_k, (place, k))
+            if tile.runs_on:
+                hw.mma_wait(1)  # the stage before this one is finished
+            if k > place.first_k or not tile.runs_on:
+                ring.release(previous if tile.runs_on else ring.stage)
             previous, k = ring.stage, k + self.a.depth
             ring.advance()
             if k >= place.end_k:
@@ -153,6 +163,7 @@ class SpecialisedPipeline:
     @cl.func
     def _finish(self, ring: _Ring, last: Any, tile: GroupTile, place: Place, writing: Any) -> None:
         primed = writing.primed(tile, place)
-        hw.mma_wait(0)
-        ring.release(last)
+        if tile.runs_on:
+            hw.mma_wait(0)
+            ring.release(last)
         primed.write(tile, place)

@@ -78,7 +78,7 @@ class StagedPipeline:
 
 
 @dataclass(frozen=True)
-class DividedPipeline:
+class LoadingPlanesPipeline:
     """The last planes of the cube fill one stage while the others multiply the other."""
 
     a: LineLoader

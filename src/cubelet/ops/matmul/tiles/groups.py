@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.matmul.arithmetic import Arithmetic
+from cubelet.ops.matmul.codings import TileScales, scaled
 from cubelet.ops.matmul.loaders.boxes import descriptors
 from cubelet.ops.matmul.tiles.sums import Run, TileInRegisters
 
@@ -16,12 +20,22 @@ BLOCK_ROWS = 64
 class GroupTile(TileInRegisters):
     """Consumer group `group` has the `rows` from `top` of the cube's tile, in blocks of 64."""
 
+    runs_on = True  # its MMAs are still running when `multiply` returns
+
     def __init__(self, group: Any, top: Any, rows: int, columns: int, dtype: cl.DType) -> None:
         self.group, self.top, self.columns = group, top, columns
         self.blocks = [hw.Accumulator(columns, dtype) for _ in range(rows // BLOCK_ROWS)]
 
+    def clear(self) -> None:
+        """For a new tile. Here the first MMA does that."""
+
     def multiply(
-        self, a: cl.Tensor, b: cl.Tensor, are_k_major: tuple[bool, bool], is_first: Any
+        self,
+        a: cl.Tensor,
+        b: cl.Tensor,
+        are_k_major: tuple[bool, bool],
+        is_first: Any,
+        at: Any = None,
     ) -> None:
         """Starts a batch of MMAs on a stage of each operand, and leaves it running."""
         tops = [self.top + n * BLOCK_ROWS for n in range(len(self.blocks))]
@@ -47,3 +61,59 @@ class GroupTile(TileInRegisters):
     def runs_of(self, block: int, columns: range) -> list[Run]:
         sums, places = self.blocks[block], self.places_of(block, columns)
         return [Run(row, column, [sums[n] for n in numbers]) for row, column, numbers in places]
+
+
+class PromotingTile(GroupTile):
+    """Each block's MMAs start a new sum, which ordinary instructions then scale and add."""
+
+    runs_on = False
+
+    def __init__(
+        self,
+        group: Any,
+        top: Any,
+        rows: int,
+        shape: tuple[int, ...],
+        arithmetic: Arithmetic,
+        scales: Any,
+    ) -> None:
+        super().__init__(group, top, rows, shape[1], arithmetic.accumulator)
+        self.partial = hw.Accumulator(shape[1], arithmetic.unit_types[2])
+        self.shape, self.products, self.scales = shape, arithmetic.products, scales
+        self.depth = math.gcd(shape[2], *[x.block[1] for x in scales if x])  # of one sum
+
+    def clear(self) -> None:
+        for block in self.blocks:
+            for n in range(len(block)):
+                block[n] = 0
+
+    def multiply(
+        self,
+        a: cl.Tensor,
+        b: cl.Tensor,
+        are_k_major: tuple[bool, bool],
+        is_first: Any,
+        at: Any = None,
+    ) -> None:
+        rights = [descriptors(b, True, first) for first in range(0, len(b), self.shape[1])]
+        (place, k), steps = at, len(rights[0]) * self.depth // self.shape[2]
+        scale = TileScales(self.scales, place, self.shape).get
+        for number, block in enumerate(self.blocks):
+            top = self.top + number * BLOCK_ROWS
+            lefts = [descriptors(a, True, top + first) for first in range(0, len(a), self.shape[0])]
+            for part in range(self.shape[2] // self.depth):
+                scales = [
+                    (
+                        scale(0, top + row, k, part * self.depth),
+                        scale(1, column, k, part * self.depth),
+                    )
+                    for row, column in map(block.coordinates, range(len(block)))
+                ]
+                work = itertools.product(self.products, range(part * steps, (part + 1) * steps))
+                hw.mma_fence()
+                for n, ((_, i, j), step) in enumerate(work):
+                    hw.group_mma(self.partial, lefts[i][step], rights[j][step], accumulate=n > 0)
+                hw.mma_commit()
+                hw.mma_wait(0)
+                for n, pair in enumerate(scales):
+                    block[n] += scaled(self.partial[n], *pair)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES, StageLayout
 
 
@@ -16,15 +17,25 @@ class PlaneTiling:
 
     shape: tuple[int, ...]
     planes: tuple[int, ...]
-    accumulator: cl.DType
-    product: tuple[int, int, int]  # the M, N and K of one instruction
-    widest_line = LINE_BYTES  # in elements
+    arithmetic: Arithmetic
+    product: tuple[int, int, int]  # the M, N and K of one step
 
-    def layout(
-        self, rows: int, dtype: cl.DType, is_k_major: bool, target: cl.Target
-    ) -> StageLayout:
-        """Of a stage of such an operand."""
-        return StageLayout(rows, self.shape[2], dtype, is_k_major)
+    @property
+    def accumulator(self) -> cl.DType:
+        return self.arithmetic.accumulator
+
+    @property
+    def widest_line(self) -> int:
+        return LINE_BYTES // self.staged(0).itemsize
+
+    def staged(self, operand: int) -> cl.DType:
+        """The type in which A (0) or B (1) waits in a stage."""
+        is_whole = self.arithmetic.in_words or self.accumulator.is_complex
+        return self.arithmetic.staged if is_whole else self.arithmetic.factors[operand]
+
+    def layout(self, operand: int, is_k_major: bool, target: cl.Target) -> StageLayout:
+        """Of a stage of A (0) or B (1)."""
+        return StageLayout(self.shape[operand], self.shape[2], self.staged(operand), is_k_major)
 
     def cube_dim(self, plane_dim: int) -> int:
         return math.prod(self.planes) * plane_dim

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.matmul.loaders.stages import Stage, StageLayout
+from cubelet.ops.matmul.arithmetic import Arithmetic
+from cubelet.ops.matmul.loaders.stages import LINE_BYTES, Stage, StageLayout
 from cubelet.ops.matmul.tiles.sums import FoldedTile, Run, TileInRegisters, Visitor
 
 BLOCK_SIDE = 4
@@ -19,14 +21,23 @@ class RegisterTiling:
 
     shape: tuple[int, ...]
     units: tuple[int, ...]
-    accumulator: cl.DType
+    arithmetic: Arithmetic
     widest_line = BLOCK_SIDE
 
-    def layout(
-        self, rows: int, dtype: cl.DType, is_k_major: bool, target: cl.Target
-    ) -> StageLayout:
+    @property
+    def accumulator(self) -> cl.DType:
+        return self.arithmetic.accumulator
+
+    @property
+    def side(self) -> int:
+        """Of a unit's blocks: no more than one access reads."""
+        return min(BLOCK_SIDE, LINE_BYTES // self.arithmetic.staged.itemsize)
+
+    def layout(self, operand: int, is_k_major: bool, target: cl.Target) -> StageLayout:
         """A stage has neighbouring rows side by side, whatever the operand has."""
-        return StageLayout(rows, self.shape[2], self.accumulator, is_k_major=False)
+        return StageLayout(
+            self.shape[operand], self.shape[2], self.arithmetic.staged, is_k_major=False
+        )
 
     def cube_dim(self, plane_dim: int) -> int:
         return math.prod(self.units)
@@ -41,7 +52,7 @@ class RegisterTiling:
 
 
 class RegisterTile(TileInRegisters):
-    """Each unit has 4x4 blocks, spread so that a plane reads whole rows of a stage."""
+    """Each unit has square blocks, spread so that a plane reads whole rows of a stage."""
 
     def __init__(self, tiling: RegisterTiling) -> None:
         down, across, parts = tiling.units
@@ -52,18 +63,21 @@ class RegisterTile(TileInRegisters):
         pairs = min(down, 2)
         band, column = divmod(unit // pairs, across)
         self.row_lines, self.column_lines = (
-            [start + line for line in range(0, side // BLOCK_SIDE, units)]
+            [start + line for line in range(0, side // self.tiling.side, units)]
             for start, side, units in zip(
                 (band * pairs + unit % pairs, column), tiling.shape, tiling.units, strict=False
             )
         )
-        share = [BLOCK_SIDE * len(lines) for lines in (self.row_lines, self.column_lines)]
+        share = [self.tiling.side * len(lines) for lines in (self.row_lines, self.column_lines)]
         self.totals = cl.local(share, tiling.accumulator, fill=0)
 
     @cl.func
     def multiply(self, a_stage: Stage, b_stage: Stage) -> None:
         steps = range(0, a_stage.layout.depth, self.tiling.units[2])
-        a_lines, b_lines = a_stage.storage.lines(BLOCK_SIDE), b_stage.storage.lines(BLOCK_SIDE)
+        a_lines, b_lines = (
+            a_stage.storage.lines(self.tiling.side),
+            b_stage.storage.lines(self.tiling.side),
+        )
         # A plane that is vector registers has too few of them to gain from a longer body.
         for k in (
             steps if cl.target().vector_bytes or cl.target().is_simulated else cl.unroll(steps)
@@ -72,12 +86,19 @@ class RegisterTile(TileInRegisters):
             b = cl.line(x for line in self.column_lines for x in b_lines[k + self.part, line])
             rows = self.totals.lines(len(b))
             for row, value in enumerate(a):
-                rows[row, 0] += value * b
+                add = partial(self.tiling.arithmetic.add_product, a=value)
+                rows[row, 0] = cl.line(
+                    add(total, b=x) for total, x in zip(rows[row, 0], b, strict=True)
+                )
 
     def runs(self) -> list[Run]:
-        rows = [line * BLOCK_SIDE + lane for line in self.row_lines for lane in range(BLOCK_SIDE)]
+        rows = [
+            line * self.tiling.side + lane
+            for line in self.row_lines
+            for lane in range(self.tiling.side)
+        ]
         return [
-            Run(row, line * BLOCK_SIDE, list(self.totals.lines(BLOCK_SIDE)[i, j]))
+            Run(row, line * self.tiling.side, list(self.totals.lines(self.tiling.side)[i, j]))
             for i, row in enumerate(rows)
             for j, line in enumerate(self.column_lines)
         ]
@@ -100,8 +121,9 @@ class PlaneTile(TileInRegisters):
 
     STEP, _AHEAD = 4, 16  # along K
 
-    def __init__(self, rows: int, dtype: cl.DType) -> None:
-        self.totals: list[Any] = [dtype(0)] * rows
+    def __init__(self, rows: int, arithmetic: Arithmetic) -> None:
+        self.add_product = arithmetic.add_product
+        self.totals: list[Any] = [arithmetic.accumulator(0)] * rows
 
     @cl.func
     def multiply(self, a_panel: cl.Tensor, b_panel: cl.Tensor) -> None:
@@ -110,7 +132,9 @@ class PlaneTile(TileInRegisters):
                 b = b_panel[first + k, cl.UNIT_POS]
                 b_panel.prefetch((first + k + self._AHEAD, cl.UNIT_POS))
                 for row in cl.unroll(range(len(self.totals))):
-                    self.totals[row] += a_panel[first + k, row] * b
+                    self.totals[row] = self.add_product(
+                        self.totals[row], a_panel[first + k, row], b
+                    )
 
     def runs(self) -> list[Run]:
         return [Run(row, cl.UNIT_POS, [total]) for row, total in enumerate(self.totals)]

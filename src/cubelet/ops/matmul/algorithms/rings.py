@@ -1,0 +1,95 @@
+"""`mma_sync`: a plane's matrix instruction, fed by a ring of asynchronous copies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops.matmul.algorithms.family import Variant
+from cubelet.ops.matmul.algorithms.planes import InstructionFamily
+from cubelet.ops.matmul.algorithms.tiled import aligned
+from cubelet.ops.matmul.codings import Scales
+from cubelet.ops.matmul.loaders.lines import LineLoader, Sharing
+from cubelet.ops.matmul.loaders.stages import LINE_BYTES
+from cubelet.ops.matmul.pipelines.asynchronous import AsynchronousPipeline
+from cubelet.ops.matmul.problem import Problem, is_k_major
+from cubelet.ops.matmul.tiles.instructions import InstructionTiling
+from cubelet.ops.matmul.tiles.weights import WeightTiling
+
+_USUAL_STAGES, _MOST_STAGES = 4, 8
+_WEIGHT_TILES = [
+    ((16, 64, 256), (1, 4)), ((16, 128, 128), (1, 8)), ((32, 64, 128), (1, 4)),
+    ((64, 128, 128), (1, 8)), ((128, 128, 64), (2, 4)),
+]  # fmt: skip
+
+
+class RingFamily(InstructionFamily):
+    settings = "tile", "planes", "stages", "loader", "order"
+    passes_registers = False
+
+    def oriented(self, problem: Problem) -> Problem:
+        """So that weights are B."""
+        return (
+            problem.transposed() if problem.a.dtype.itemsize < problem.b.dtype.itemsize else problem
+        )
+
+    def obstacle(self, problem: Problem) -> str | None:
+        if not problem.target.supports(cl.hardware.Feature.ASYNC_COPIES):
+            return f"{problem.target.name} has no asynchronous copies"
+        if not (product := self.product(problem)):
+            return super().obstacle(problem)
+        if any(depth % product[2] for depth in problem.scaled_depths):
+            return f"it takes scales for multiples of {product[2]} along K"
+        if problem.b.dtype.lanes > 1 and problem.codings[1] and not problem.codings[1].packs_k:
+            return "it takes weights that are packed along K"
+        return None
+
+    def product(self, problem: Problem) -> tuple[int, int, int] | None:
+        product = super().product(problem)
+        if product and _has_weights(problem):
+            return *product[:2], LINE_BYTES * problem.b.dtype.lanes
+        return product
+
+    def variants(self, problem: Problem) -> Iterator[Variant]:
+        if _has_weights(problem):
+            return (Variant(tile, planes) for tile, planes in _WEIGHT_TILES)
+        return super().variants(problem)
+
+    def tiling(self, problem: Problem, variant: Variant) -> InstructionTiling:
+        tiling = super().tiling(problem, variant)
+        if not _has_weights(problem):
+            return tiling
+        return WeightTiling(**vars(tiling), weights=problem.b.dtype)
+
+    def tiling_flaw(self, problem: Problem, variant: Variant) -> str | None:
+        if not 2 <= (variant.stages or 2) <= _MOST_STAGES:
+            return f"it takes 2 to {_MOST_STAGES} stages"
+        return super().tiling_flaw(problem, variant)
+
+    def stages(self, problem: Problem, variant: Variant) -> tuple[int, int]:
+        usual_bytes = self.shared_bytes(problem, variant, (_USUAL_STAGES,) * 2)
+        fitting = _USUAL_STAGES - (usual_bytes > problem.target.max_shared_bytes)
+        return (variant.stages or fitting,) * 2
+
+    def repacks(self, problem: Problem) -> bool:
+        return not problem.is_listed
+
+    def loader(self, problem: Problem, operand: int, tiling: Any, sharing: Sharing) -> LineLoader:
+        source, lanes = (problem.a, problem.b)[operand], 1
+        if operand and _has_weights(problem):
+            source, lanes = source.view(cl.u8), source.dtype.lanes
+        if self.repacks(problem):
+            source = aligned(source, k_major=problem.b.dtype.itemsize == 1)
+        layout = tiling.layout(operand, is_k_major(source), problem.target)
+        return replace(LineLoader.of(source, layout, sharing, LINE_BYTES, False), lanes=lanes)
+
+    def pipeline(self, problem: Problem, *parts: Any) -> Any:
+        a, b, tiling, stages = parts
+        scales = tuple(Scales.of(coding, in_loop=True) for coding in problem.codings)
+        return AsynchronousPipeline(a, b, tiling, stages[0], scales if any(scales) else None)
+
+
+def _has_weights(problem: Problem) -> bool:
+    return bool(problem.b.dtype.itemsize < problem.a.dtype.itemsize)

@@ -1,0 +1,145 @@
+"""Quantised operands: their scales, and their values as a loader reads them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops.operands import Broadcast
+
+
+@dataclass(frozen=True)
+class Coding:
+    """What a quantised operand has besides its values, by (..., row, K)."""
+
+    scales: cl.Array
+    block: tuple[int, int]
+    sizes: tuple[int, int]  # counting lanes
+    packs_k: bool  # else lanes are rows
+    unit: float  # that a value counts
+
+    @property
+    def varies_along_k(self) -> bool:
+        """If not, the epilogue applies the scales."""
+        return self.scales.shape[-1] > 1
+
+
+@dataclass(frozen=True)
+class Scales:
+    grid: Broadcast
+    block: cl.Const[tuple[int, int]]
+    unit: cl.Const[float]
+
+    @classmethod
+    def of(cls, coding: Coding | None, in_loop: bool) -> Scales | None:
+        """None unless they are applied there: in the loop over K, or else in the epilogue."""
+        if coding is None or coding.varies_along_k != in_loop:
+            return None
+        # A block that spans an axis is a size, on which no kernel is specialised.
+        rows, depth = (
+            n if count > 1 else 1
+            for n, count in zip(coding.block, coding.scales.shape[-2:], strict=True)
+        )
+        return cls(Broadcast.of(coding.scales), (rows, depth), coding.unit)
+
+    def get(self, batch: tuple[Any, ...], row: Any, k: Any) -> Any:
+        return self.of_block(batch, row // self.block[0], k // self.block[1])
+
+    def of_block(self, batch: tuple[Any, ...], row: Any, k: Any) -> Any:
+        scale = cl.f32(self.grid.get((*batch, row, k)))
+        return scale if self.unit == 1 else scale * self.unit
+
+
+@dataclass(frozen=True)
+class TileScales:
+    """The scales in the loop for one tile, whose shape is that of a stage."""
+
+    scales: tuple[Scales | None, Scales | None]
+    place: Any
+    shape: cl.Const[tuple[int, ...]]
+
+    def get(self, operand: int, row: Any, stage_k: Any, k: int) -> Any:
+        """For a row of A (0) or B (1), and a place in a stage. It is None if there is no scale."""
+        if (scales := self.scales[operand]) is None:
+            return None
+        first_row = (self.place.row, self.place.column)[operand]
+        row = _block(first_row, self.shape[operand], row, scales.block[0])
+        return scales.of_block(
+            self.place.batch, row, _block(stage_k, self.shape[2], k, scales.block[1])
+        )
+
+
+def _block(first: Any, side: int, offset: Any, block: int) -> Any:
+    """`(first + offset) // block`, in a form that lets equal loads be seen to be equal."""
+    if block % side == 0:
+        return first // block
+    return first // block + offset // block if side % block == 0 else (first + offset) // block
+
+
+def scaled(value: Any, *scales: Any) -> Any:
+    """Times those scales that are not None. They are multiplied first, since sums share them."""
+    present = [scale for scale in scales if scale is not None]
+    if not present:
+        return value
+    return cl.f32(value) * (present[0] if len(present) == 1 else present[0] * present[1])
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """Stands for a tensor of the values, scaled if that is for the loop. It has only `get`."""
+
+    values: Any
+    scales: Scales | None
+    sizes: tuple[int, int]
+    packs_k: cl.Const[bool]
+    batch: tuple[Any, ...] = ()
+    corner: tuple[Any, Any] | None = None
+    width: cl.Const[int] = 0
+
+    @classmethod
+    def of(cls, values: cl.Array, coding: Coding | None) -> Any:
+        """Or the values themselves, if a cast decodes them."""
+        if coding is None or (values.dtype.lanes == 1 and not coding.varies_along_k):
+            return values
+        return cls(values, Scales.of(coding, in_loop=True), coding.sizes, coding.packs_k)
+
+    @property
+    def dtype(self) -> cl.DType:
+        return cl.f32
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.sizes
+
+    def __getitem__(self, key: tuple[Any, ...]) -> Decoded:
+        """One matrix of the batch, or what lies past a corner of one."""
+        if key[-1] is Ellipsis:
+            return replace(self, batch=key[:-1])
+        return replace(self, corner=(key[0].start, key[1].start))
+
+    def lines(self, width: int) -> Decoded:
+        """Along K."""
+        return replace(self, width=width)
+
+    def prefetch(self, index: Any) -> None:
+        pass
+
+    def get(self, index: tuple[Any, Any]) -> Any:
+        row, k = (
+            index if self.corner is None else (self.corner[0] + index[0], self.corner[1] + index[1])
+        )
+        if self.width:
+            return cl.line(self._element(row, k * self.width + n) for n in range(self.width))
+        return self._element(row, k)
+
+    def _element(self, row: Any, k: Any) -> Any:
+        if self.values.dtype.lanes == 1:
+            value = cl.f32(self.values.get((*self.batch, row, k)))
+        else:
+            pair, lane = ((row, k // 2), k % 2) if self.packs_k else ((row // 2, k), row % 2)
+            low, high = cl.f32(self.values.get((*self.batch, *pair)))
+            value = cl.select(lane == 0, low, high)
+        if self.scales is not None:
+            value *= self.scales.get(self.batch, row, k)
+        return cl.select(k < self.sizes[1], value, 0)

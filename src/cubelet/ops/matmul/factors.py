@@ -1,0 +1,110 @@
+"""The forms that an operand of a product can take, each restated as matrices of (row, K)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cubelet as cl
+from cubelet.ops import operands
+from cubelet.ops.matmul import repacking
+from cubelet.ops.matmul.codings import Coding
+from cubelet.ops.operands import transposed
+from cubelet.ops.quantisation.quantised import Quantised, Transposed
+
+_MXINT8_UNIT = 2.0**-6
+
+
+@dataclass(frozen=True, eq=False)
+class Planar:
+    """Complex numbers, as two arrays of one shape and float type."""
+
+    real: Any
+    imag: Any
+
+
+class Factor(NamedTuple):
+    matrices: cl.Array  # a vector is one row
+    shape: tuple[int, ...]  # as the caller sees it
+    dtype: cl.DType
+    like: Any  # an array of the kind that the caller works with
+    is_conjugated: bool = False
+    is_planar: bool = False
+    coding: Coding | None = None
+
+    def __str__(self) -> str:
+        return f"{'Planar ' * self.is_planar}{'Quantised ' * bool(self.coding)}{self.dtype.name}"
+
+
+def factor(name: str, value: Any, is_turned: bool, is_conjugated: bool) -> Factor:
+    """`is_turned` says that K is the last axis but one."""
+    if isinstance(value, (Quantised, Transposed)):
+        return _quantised(name, value, is_turned)
+    if isinstance(value, Planar):
+        real, imag = (_as_rows(name, x, is_turned) for x in planar_parts(name, value))
+        joined = repacking.interleaved(real, imag)
+        dtype = joined.dtype if joined.dtype.is_complex else real.dtype
+        return Factor(joined, cl.view(value.real).shape, dtype, value.real, is_conjugated, True)
+    if hasattr(value, "is_conj") and value.is_conj():  # PyTorch conjugates lazily
+        value, is_conjugated = value.conj(), not is_conjugated
+    array = operands.array(name, value)
+    return Factor(_as_rows(name, array, is_turned), array.shape, array.dtype, value, is_conjugated)
+
+
+def planar_parts(name: str, value: Planar) -> tuple[cl.Array, cl.Array]:
+    parts = {
+        f"{name}.{part}": operands.array(f"{name}.{part}", x) for part, x in vars(value).items()
+    }
+    operands.require_one_device(parts)
+    real, imag = parts.values()
+    operands.dtype(f"{name}.real", real.dtype, operands.FLOATS)
+    if (real.shape, real.dtype) != (imag.shape, imag.dtype):
+        raise cl.ArgumentError(f"argument `{name}` has parts that differ: {real!r} and {imag!r}")
+    return real, imag
+
+
+def term(name: str, value: Any) -> cl.Array:
+    """An array that the epilogue reads."""
+    if not isinstance(value, Planar):
+        return operands.array(name, value)
+    real, imag = planar_parts(name, value)
+    return repacking.as_complex(real[None, None], imag[None, None])[0, 0]
+
+
+def _as_rows(name: str, array: cl.Array, is_turned: bool) -> cl.Array:
+    if not array.ndim:
+        raise cl.ArgumentError(f"argument `{name}` has no axes; expected a vector or matrices")
+    return array[None] if array.ndim == 1 else transposed(array) if is_turned else array
+
+
+def _quantised(name: str, value: Quantised | Transposed, is_turned: bool) -> Factor:
+    stored = value if isinstance(value, Quantised) else value.T
+    shape, is_matrix = stored.shape, len(stored.shape) > 1
+    if stored is not value and is_matrix:
+        shape, is_turned = (*shape[:-2], shape[-1], shape[-2]), not is_turned
+    values, scales = (_as_rows(name, x, is_turned) for x in (stored.values, stored.scales))
+    if any(count not in (1, n) for count, n in zip(scales.shape[:-2], shape, strict=False)):
+        raise cl.ArgumentError(f"argument `{name}` has blocks that span only part of its batch")
+    order = -1 if is_turned and is_matrix else 1
+    block, sizes = ((1, *x)[-2:][::order] for x in (stored.block, stored.shape))
+    unit = _MXINT8_UNIT if (values.dtype, scales.dtype) == (cl.i8, cl.ue8m0) else 1
+    coding = Coding(scales, (block[0], block[1]), (sizes[0], sizes[1]), order == 1, unit)
+    return Factor(values, shape, values.dtype, stored._like, coding=coding)
+
+
+def deinterleaved(a: Any, b: Any, bias: Any) -> tuple[cl.Array, cl.Array, Any]:
+    """Restates operands of (..., K/x, rows, x) as a batch, whose result is (..., N/x, M, x)."""
+    left, right = operands.array("a", a), operands.array("b", b)
+    if min(left.ndim, right.ndim) < 3 or left.shape[-3::2] != right.shape[-3::2]:
+        shapes = f"argument `b` has shape {right.shape}, and `a` has {left.shape}"
+        raise cl.ArgumentError(f"{shapes}: expected (..., K/x, N, x) and (..., K/x, M, x)")
+    *batch, groups, n, stored = right.shape
+    if not (x := stored * right.dtype.lanes) or n % x:
+        raise cl.ArgumentError(f"argument `b` has {n} columns, which groups of {x} do not divide")
+    left, right = (
+        repacking.copied(y.transpose(*range(y.ndim - 3), -2, -3, -1), True) for y in (left, right)
+    )
+    if bias is not None and operands.array("bias", bias).shape == (n,):
+        bias = cl.view(bias).reshape(n // x, 1, x)
+    left = left.reshape(*left.shape[:-3], 1, left.shape[-3], groups * stored)
+    return left, transposed(right.reshape(*batch, n // x, x, groups * stored)), bias

@@ -1,0 +1,133 @@
+"""Copies operands into the forms that pipelines read: aligned, K-major, in words, interleaved."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops import operands
+from cubelet.ops.axes import pieces, unravelled
+from cubelet.ops.copies.plans import copy
+from cubelet.ops.matmul.loaders.stages import LINE_BYTES
+from cubelet.ops.matmul.problem import is_k_major
+from cubelet.ops.operands import transposed
+
+_SHORT_ROW = 64  # padding would add more than an eighth
+_SECTOR_BYTES = 128
+_TF32_BITS = 0xFFFFE000
+
+
+def has_wide_lines(operand: cl.Array) -> bool:
+    stored = operand if is_k_major(operand) else transposed(operand)
+    return operands.line_width(stored) * operand.dtype.itemsize >= LINE_BYTES or not operand.size
+
+
+def stored_bytes(operand: cl.Array) -> int:
+    return operands.distinct(operand, operand.ndim - 2).size * operand.dtype.itemsize
+
+
+def becomes_k_major(operand: cl.Array) -> bool:
+    """A copy keeps the operand's order, unless its rows are short."""
+    along, across = operand.shape[-2:][:: -1 if is_k_major(operand) else 1]
+    return is_k_major(operand) != (along < min(_SHORT_ROW, across))
+
+
+def repacked(operand: cl.Array, k_major: bool = False) -> cl.Array:
+    """Its axis of nearer neighbours is longer, by the zeros that fill the last line."""
+    k_major, width = k_major or becomes_k_major(operand), LINE_BYTES // operand.dtype.itemsize
+    source = operands.distinct(operand if k_major else transposed(operand), operand.ndim - 2)
+    padded = _padded(source, source.shape[-1], source.dtype)
+    # A transpose needs tiles, which a copy has.
+    turned = 0 if is_k_major(source) else source.shape[-1] // width * width
+    copy(source[..., :turned], padded[..., :turned])
+    _rewrite([source[..., turned:]], padded[..., turned:], 1, _same)
+    padded = padded.broadcast_to((*operand.shape[:-2], *padded.shape[-2:]))
+    return padded if k_major else transposed(padded)
+
+
+def in_words(operand: cl.Array) -> cl.Array:
+    """K-major u32 words of narrow elements, the first lowest, with zeros after the last."""
+    bits = 8 if operand.dtype.lanes > 1 else operand.dtype.bits
+    source, count = operands.distinct(operand, operand.ndim - 2), 32 // bits
+    if bits == 8 and source.size and operands.line_width(source) >= count:
+        words = source.view(cl.u32)
+    else:
+        length = pieces(source.shape[-1], count)
+        words = _padded(source, length, cl.u32)
+        _rewrite([source], words, count, _word)
+    return words.broadcast_to((*operand.shape[:-1], words.shape[-1]))
+
+
+def tf32_remainder(operand: cl.Array) -> cl.Array:
+    """What a matrix unit drops of a K-major f32 operand."""
+    source = operands.distinct(operand, operand.ndim - 2)
+    _rewrite([source], rest := _padded(source, source.shape[-1], cl.f32), 1, _remainder)
+    return rest.broadcast_to((*operand.shape[:-1], rest.shape[-1]))
+
+
+def interleaved(real: cl.Array, imag: cl.Array) -> cl.Array:
+    """Complex numbers; or for 16-bit parts, K-major words."""
+    if real.dtype.itemsize > 2:
+        return as_complex(real, imag)
+    _rewrite([real, imag], words := _padded(real, real.shape[-1], cl.u32), 1, _word)
+    return words
+
+
+def as_complex(real: cl.Array, imag: cl.Array) -> cl.Array:
+    if not is_k_major(real) and is_k_major(transposed(real)):
+        return transposed(as_complex(transposed(real), transposed(imag)))
+    joined: cl.Array = cl.empty(real.shape, cl.c128 if real.dtype is cl.f64 else cl.c64, like=real)
+    _rewrite([real, imag], joined, 1, joined.dtype)
+    return joined
+
+
+def copied(array: cl.Array, is_whole: bool = False) -> cl.Array:
+    """The same values in new memory. Unless `is_whole`, axes that only repeat take no room."""
+    distinct = array if is_whole else operands.distinct(array)
+    result: cl.Array = cl.empty(distinct.shape, array.dtype, like=array)
+    copy(distinct, result)
+    return result.broadcast_to(array.shape) if not is_whole else result
+
+
+def _padded(like: cl.Array, length: int, dtype: cl.DType) -> cl.Array:
+    """Rows of whole lines, with at least that length."""
+    width = LINE_BYTES // dtype.itemsize
+    # Rows that start on whole sectors cross fewer of them.
+    is_long = length * dtype.itemsize >= 16 * _SECTOR_BYTES
+    grain = _SECTOR_BYTES // dtype.itemsize if is_long else width
+    rows: cl.Array = cl.empty((*like.shape[:-1], pieces(length, grain) * grain), dtype, like=like)
+    return rows[..., : pieces(length, width) * width]
+
+
+def _rewrite(sources: list[cl.Array], out: cl.Array, count: int, function: Any) -> None:
+    """Each element is `function` of `count` neighbours of each source, which are 0 past the end."""
+    if out.size:
+        width = 1 if count > 4 else operands.line_width(out)
+        _rewrite_lines.over(out.size // width)(tuple(sources), out, width, count, function)
+
+
+@cl.kernel(checked=False)
+def _rewrite_lines(
+    sources: Any, out: Any, width: cl.Const[int], count: cl.Const[int], function: cl.Const[Any]
+) -> None:
+    lines = out.lines(width)
+    *outer, line = unravelled(cl.ABSOLUTE_POS, lines.shape)
+    firsts = [(line * width + lane) * count for lane in range(width)]
+    lines[(*outer, line)] = cl.line(
+        function(*[x.get((*outer, first + n)) for x in sources for n in range(count)])
+        for first in firsts
+    )
+
+
+def _same(element: Any) -> Any:
+    return element
+
+
+def _word(*elements: Any) -> Any:
+    bits, raw = 32 // len(elements), cl.u16 if elements[0].dtype.itemsize == 2 else cl.u8
+    fields = [cl.u32(cl.bitcast(element, raw)) & (1 << bits) - 1 for element in elements]
+    return sum(field << n * bits for n, field in enumerate(fields))
+
+
+def _remainder(x: Any) -> Any:
+    return cl.f32(cl.tf32(x - cl.bitcast(cl.bitcast(x, cl.u32) & _TF32_BITS, cl.f32)))
