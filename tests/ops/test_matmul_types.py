@@ -204,6 +204,7 @@ def test_scaled_products(portable):
     "activations, weights, block",
     [
         (bfloat16, cl.i4, 128),
+        (np.float16, cl.i4, "row"),
         (np.float16, cl.e2m1, 32),
         (bfloat16, cl.e3m2, "row"),
         (np.float16, cl.e4m3, (16, 16)),
@@ -245,3 +246,10 @@ def test_a_bad_mix_is_named(named, a, b, options):
 def test_a_meaningless_mix_lists_the_others():
     with pytest.raises(cl.ArgumentError, match=r"e4m3 or e5m2.*i8 or u8.*Quantised with f16"):
         ops.matmul(np.ones((4, 4), "e"), np.ones((4, 4), "i1"))
+
+
+@for_each("dtype", [np.float32, np.complex64])
+def test_no_matrix_unit_takes_exact_f32(gpu, dtype):
+    a = np.zeros((512, 512), dtype)
+    able = {offer.name for offer in ops.matmul_algorithms(a, a) if offer.variants}
+    assert able == {"register_tiles", "register_tiles_single"}

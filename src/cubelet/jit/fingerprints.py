@@ -69,12 +69,21 @@ def _plain(value: Any, inputs: list[Any]) -> object:
     return type(value), value
 
 
-def _composite(value: Any, inputs: list[Any]) -> object:
-    hints, parts = field_annotations(type(value)), objects.parts(value) or {}
-    return type(value), *[
-        (name, (_constant if is_const(hints.get(name)) else READERS[type(part)])(part, inputs))
-        for name, part in zip(getattr(value, "_fields", parts), parts.values(), strict=True)
-    ]
+def _sequence(value: Any, inputs: list[Any]) -> object:
+    return type(value), *[READERS[type(part)](part, inputs) for part in value]
+
+
+def _composite_reader(kind: type) -> Reader:
+    constants = {name for name, hint in field_annotations(kind).items() if is_const(hint)}
+
+    def read(value: Any, inputs: list[Any]) -> object:
+        parts = objects.parts(value) or {}
+        return kind, *[
+            (name, (_constant if name in constants else READERS[type(part)])(part, inputs))
+            for name, part in zip(getattr(value, "_fields", parts), parts.values(), strict=True)
+        ]
+
+    return read
 
 
 def _choose(kind: type) -> Reader:
@@ -84,7 +93,8 @@ def _choose(kind: type) -> Reader:
     if issubclass(kind, (np.ndarray, torch.Tensor if torch else ())):
         return _refuse
     is_record = dataclasses.is_dataclass(kind) and "__call__" not in dir(kind)
-    return _composite if is_record or issubclass(kind, (tuple, list, dict)) else _constant
+    is_composite = is_record or issubclass(kind, (tuple, list, dict))
+    return _composite_reader(kind) if is_composite else _constant
 
 
 def _refuse(value: Any, inputs: list[Any]) -> object:
@@ -92,4 +102,4 @@ def _refuse(value: Any, inputs: list[Any]) -> object:
 
 
 _PLAIN: dict[type, Reader] = dict.fromkeys((type(None), bool, int, str), _plain)
-READERS = _Readers({**_PLAIN, np.ndarray: _numpy, Array: _array})
+READERS = _Readers({**_PLAIN, tuple: _sequence, list: _sequence, np.ndarray: _numpy, Array: _array})

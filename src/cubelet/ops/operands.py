@@ -141,3 +141,6 @@ class Broadcast:
 
     def get(self, coordinates: tuple[Any, ...]) -> Any:
         return self.tensor.get(tuple(coordinates[axis] for axis in self.axes))
+
+    def prefetch(self, coordinates: tuple[Any, ...]) -> None:
+        self.tensor.prefetch(tuple(coordinates[axis] for axis in self.axes))

@@ -8,6 +8,8 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.operands import Broadcast
 
+_SECTOR = 8  # scales that memory brings together
+
 
 @dataclass(frozen=True)
 class Coding:
@@ -58,6 +60,16 @@ class TileScales:
     scales: tuple[Scales | None, Scales | None]
     place: Any
     shape: cl.Const[tuple[int, ...]]
+
+    @cl.func
+    def prefetch(self) -> None:
+        """The loop reads a scale only a step before it needs it."""
+        batch, first_k, end_k = self.place.batch, self.place.first_k, self.place.end_k
+        for scales, top, rows in zip(self.scales, self.place[1:3], self.shape, strict=False):
+            if scales is not None and rows > cl.UNIT_POS:
+                row = (top + cl.UNIT_POS) // scales.block[0]
+                for block in range(first_k // scales.block[1], end_k // scales.block[1], _SECTOR):
+                    scales.grid.prefetch((*batch, row, block))
 
     def get(self, operand: int, row: Any, stage_k: Any, k: int) -> Any:
         """For a row of A (0) or B (1), and a place in a stage. It is None if there is no scale."""

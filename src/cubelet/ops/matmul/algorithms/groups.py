@@ -49,7 +49,7 @@ class GroupFamily(Family):
             return f"{problem.target.name} has no group MMA"
         arithmetic, types = problem.arithmetic, problem.arithmetic.unit_types
         is_plain = (problem.a.dtype, problem.b.dtype) == arithmetic.factors
-        if not (is_plain and hw.has_group_mma(*types)):
+        if not (is_plain and hw.has_group_mma(*types)) or types[0] is cl.f32:  # read as tf32
             return "it takes f16, bf16, tf32 or fp8 into f32, and 8-bit integers into i32"
         if any(depth % INSTRUCTION_BYTES for depth in problem.scaled_depths):
             return f"it takes scales for multiples of {INSTRUCTION_BYTES} along K"

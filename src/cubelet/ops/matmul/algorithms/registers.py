@@ -38,7 +38,9 @@ class RegisterFamily(TiledFamily):
             yield Variant((128, 128, 16), units=(16, 16, 1), loader="strided")
         yield Variant((128, 256, 16), units=(16, 16, 1))
         for tile, units in _TILES_AND_UNITS:
-            yield Variant(tile, units=units, loader="strided")
+            # For complex numbers it is slower than its estimate, and than its neighbours.
+            if not (problem.accumulator.is_complex and tile == (128, 64, 16)):
+                yield Variant(tile, units=units, loader="strided")
 
     def tiling(self, problem: Problem, variant: Variant) -> RegisterTiling:
         return RegisterTiling(variant.tile, variant.units, problem.arithmetic)

@@ -50,6 +50,8 @@ class AsynchronousPipeline:
         for ahead in cl.unroll(range(in_flight)):
             copy(1 + ahead, k := place.first_k + ahead * depth, k < last_k)
             hw.commit_copies()
+        if tile.scales is not None:
+            tile.scales.prefetch()
         hw.wait_copies(in_flight)
         cl.sync_cube()
 

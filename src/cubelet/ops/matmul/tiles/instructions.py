@@ -62,6 +62,11 @@ class InstructionTile(TileInRegisters):
         """The shares that `products` name."""
         return list(zip(*[self.tiling.arithmetic.pieces(x, operand) for x in share], strict=True))
 
+    def start(self, a_pieces: Any) -> list[Any] | None:
+        """What a step's sums begin with, if they are promoted after it."""
+        is_promoted = self.tiling.arithmetic.promotes or self.scales
+        return [0] * len(self.tiling.instruction.c) if is_promoted else None
+
     def multiply(self, a_stage: Stage, b_stage: Stage) -> None:
         for step in range(self.steps):
             self.accumulate(*self.fetch(a_stage, b_stage, step))
@@ -77,16 +82,15 @@ class InstructionTile(TileInRegisters):
 
     def accumulate(self, lefts: Shares, rights: Shares, scales: list[Any]) -> None:
         instruction, columns = self.tiling.instruction, list(range(len(rights)))
-        promotes = self.tiling.arithmetic.promotes or bool(scales)
         b_pieces = [self.pieces(right, 1) for right in rights]
         for i, totals in enumerate(self.totals):
-            a_pieces, zeros = self.pieces(lefts[i], 0), [0] * len(instruction.c)
-            sums = [[zeros] * len(columns) for _ in totals] if promotes else totals
+            start = self.start(a_pieces := self.pieces(lefts[i], 0))
+            sums = [[start] * len(columns) for _ in totals] if start else totals
             for n, a, b in self.products():
                 # Back and forth, so that each instruction has an operand in common with the last.
                 for j in columns[:: -1 if i % 2 else 1]:
                     sums[n][j] = hw.mma(instruction, a_pieces[a], b_pieces[j][b], sums[n][j])
-            for n, j in itertools.product(range(len(totals) * promotes), columns):
+            for n, j in itertools.product(range(len(totals) if start else 0), columns):
                 terms = zip(
                     sums[n][j], *((scales[0][i], scales[1][j]) if scales else ()), strict=True
                 )

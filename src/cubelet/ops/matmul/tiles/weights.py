@@ -6,6 +6,7 @@ but a sum does not mind their order, so the unit reads the same neighbours of A.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +38,7 @@ class WeightTiling(InstructionTiling):
         return StageLayout(rows, depth, self.staged(0), True, 2 * LINE_BYTES * lanes)
 
     def tile(self, scales: TileScales | None = None) -> WeightTile:
-        return WeightTile(self, scales)
+        return (NibbleTile if self.weights is cl.i4x2 else WeightTile)(self, scales)
 
 
 class WeightTile(InstructionTile):
@@ -71,3 +72,44 @@ class WeightTile(InstructionTile):
         if self.tiling.staged(0) is cl.f16:
             return cl.bitcast(cl.f16(cl.line(low, high)), cl.u32)
         return cl.bitcast(low, cl.u32) >> 16 | cl.bitcast(high, cl.u32) & 0xFFFF0000
+
+
+class NibbleTile(WeightTile):
+    """Two int4 weights become floats at once, as the top of the fraction of 16.
+
+    They then count 24 too much, so the sums start at -24 times A.
+    """
+
+    _BASE, _EXCESS = 16, 24
+
+    def pieces(self, share: list[Any], operand: int) -> Any:
+        """A word pairs the weights that lie four apart."""
+        if operand:
+            words = [self._floats(share[0], 4 * n) for n in range(4)]
+            return [words[:2], words[2:]]
+        return [
+            [pair(share[n + row], share[n + row + 4]) for pair in (_lows, _highs) for row in (0, 1)]
+            for n in (0, 2)
+        ]
+
+    def start(self, a_pieces: Any) -> list[Any]:
+        sums, excess = [0] * 4, [self._twice(-self._EXCESS)] * 2
+        for piece in a_pieces:
+            sums = cl.hardware.mma(self.tiling.instruction, piece, excess, sums)
+        return sums
+
+    def _floats(self, word: Any, first_bit: int) -> Any:
+        place = round(-math.log2(self.tiling.staged(0).eps)) - 4
+        moved = word << place - first_bit if place > first_bit else word >> first_bit - place
+        return moved & 0x000F000F << place ^ (self._twice(self._BASE) | 0x00080008 << place)
+
+    def _twice(self, number: int) -> Any:
+        return cl.u32(cl.bitcast(self.tiling.staged(0)(number), cl.u16)) * 0x10001
+
+
+def _lows(first: Any, second: Any) -> Any:
+    return first & 0xFFFF | second << 16
+
+
+def _highs(first: Any, second: Any) -> Any:
+    return first >> 16 | second & 0xFFFF0000
