@@ -9,6 +9,7 @@ import pytest
 import cubelet as cl
 from cubelet import ir, ops
 from cubelet.backends.cuda import compiler
+from cubelet.backends.sim import device as simulator
 from cubelet.ir import opcodes
 from cubelet.ir.types import F32, I32, INDEX
 
@@ -228,3 +229,44 @@ def test_a_load_is_repeated_only_after_memory_may_have_changed():
         out[i + 1] = x.get(i)
 
     assert lowered(twice, X, X.copy()).ir.count("= load") == 2
+
+
+def _operands(dtype):
+    if dtype == "planar":
+        return [ops.Planar(*np.zeros((2, 128, 128), np.float16))] * 2
+    if dtype == "weights":
+        codes, scales = cl.empty((128, 64), cl.i4x2), cl.empty((128, 1), cl.f32)
+        return cl.empty((16, 128), cl.f16), ops.Quantised(codes, scales, "row").T
+    return cl.empty((128, 128), dtype), cl.empty((128, 128), dtype).T
+
+
+@for_each(
+    "dtype, options, instructions",  # for sm_75, sm_80 and sm_90a
+    [
+        (cl.f16, {"acc_dtype": cl.f16}, "HMMA.1688.F16 HMMA.16816.F16 HMMA.16816.F16"),
+        (cl.f32, {"precision": "tf32"}, "FFMA HMMA.1688.F32.TF32 F32.TF32"),
+        (cl.f32, {"precision": "tf32x3"}, "FFMA HMMA.1688.F32.TF32 F32.TF32"),
+        (cl.f64, {}, "DFMA DMMA DMMA"),
+        (cl.c64, {"precision": "tf32"}, "FFMA HMMA.1688.F32.TF32 HMMA.1688.F32.TF32"),
+        (cl.c128, {"complex_form": "3m"}, "DFMA DMMA DMMA"),
+        ("planar", {}, "HMMA HMMA HMMA"),
+        (cl.u8, {}, "IMMA.8816.U8 IMMA.16832.U8 MMA."),
+        (cl.i8, {"algorithm": "register_tiles"}, "IDP.4A IDP.4A IDP.4A"),
+        (cl.i4x2, {}, "IMMA.8832.S4 IMMA.16864.S4 IMMA"),
+        (cl.b1x8, {"combine": "xor"}, "BMMA BMMA BMMA"),
+        (cl.b1x8, {"combine": "and"}, "BMMA BMMA BMMA"),
+        (cl.e4m3, {}, "FFMA FFMA MMA."),
+        ("weights", {}, "HMMA HMMA HMMA"),
+    ],
+)
+def test_each_type_of_product_gets_its_instruction(sass, monkeypatch, dtype, options, instructions):
+    kernels = {}
+
+    def note(program, *_):
+        kernels[program.kernel.name] = program.kernel
+
+    monkeypatch.setattr(simulator._Simulation, "launch", note)
+    for target, instruction in zip(["sm_75", "sm_80", "sm_90a"], instructions.split(), strict=True):
+        with cl.device(f"sim:{target}"):
+            ops.matmul(*_operands(dtype), split_k=1, **options)
+        assert instruction in sass(compiler.build(kernels["matmul"]).binary), target

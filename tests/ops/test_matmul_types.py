@@ -253,3 +253,9 @@ def test_no_matrix_unit_takes_exact_f32(gpu, dtype):
     a = np.zeros((512, 512), dtype)
     able = {offer.name for offer in ops.matmul_algorithms(a, a) if offer.variants}
     assert able == {"register_tiles", "register_tiles_single"}
+
+
+def test_turing_has_smaller_instructions_and_no_and_of_bits():
+    with cl.device("sim:sm_75"):
+        test_bits(None, "and")
+        test_nibbles(None)

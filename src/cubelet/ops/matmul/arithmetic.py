@@ -83,6 +83,8 @@ class Arithmetic:
     @property
     def products(self) -> list[tuple[int, int, int]]:
         """The instructions for one product: a sum, and which of the `pieces` of A and B it gets."""
+        if self.combine == "and by xor":  # twice |a & b| is |a ^ 0| + |0 ^ b| - |a ^ b|
+            return [(0, 0, 1), (0, 1, 0), (1, 0, 0)]
         if not self.accumulator.is_complex:
             products: Any = [(0, 0, 0)]
         elif self.in_words:
@@ -93,9 +95,13 @@ class Arithmetic:
             return list(products)
         return [(n, 2 * a + i, 2 * b + j) for i, j in SPLIT_PRODUCTS for n, a, b in products]
 
+    def without_and(self) -> Arithmetic:
+        """For a matrix unit that has only XOR."""
+        return replace(self, combine="and by xor")
+
     def pieces(self, element: Any, operand: int) -> list[Any]:
         """What instructions take of one element of A (0) or B (1), or of one word of them."""
-        parts = [element]
+        parts = [element, cl.u32(0)] if self.combine == "and by xor" else [element]
         if self.accumulator.is_complex and self.in_words:
             # The instruction runs along real and imaginary parts as if they were K.
             word = element ^ _IMAGINARY_SIGN if self.conjugates[operand] else element
@@ -112,6 +118,8 @@ class Arithmetic:
 
     def total(self, sums: Any) -> Any:
         """From the sums that `products` name."""
+        if self.combine == "and by xor":
+            return (sums[0] - sums[1]) >> 1
         if len(sums) == 3:
             return self.accumulator(sums[0] - sums[1], sums[2] - sums[0] - sums[1])
         return self.accumulator(*sums)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import cubelet as cl
@@ -24,7 +25,7 @@ _INSTRUCTION_TILES = [
     (128, 256, 128, (2, 4)), (128, 256, 64, (2, 4)), (128, 128, 64, (2, 2)),
     (128, 128, 128, (2, 4)), (128, 64, 128, (2, 2)), (64, 64, 128, (2, 2)), (32, 32, 128, (2, 2)),
 ]  # fmt: skip
-_COMPLEX_TILES = [(64, 64, 256, (4, 2)), (32, 32, 128, (2, 2))]
+_SMALLER_TILES = [(64, 64, 256, (4, 2)), (32, 32, 128, (2, 2))]
 _DECODING = 4  # times as long, where a loader decodes each element alone
 
 
@@ -118,13 +119,19 @@ class InstructionFamily(_PlaneFamily):
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
         size = max(problem.a.dtype.itemsize, problem.b.dtype.itemsize)
-        tiles = _COMPLEX_TILES if problem.accumulator.is_complex else _INSTRUCTION_TILES
+        found: Any = _instruction(problem)
+        has_two_sums = problem.accumulator.is_complex or found.combine != problem.arithmetic.combine
+        tiles = _SMALLER_TILES if has_two_sums else _INSTRUCTION_TILES
         for rows, columns, depth_bytes, planes in tiles:
             yield Variant((rows, columns, depth_bytes // size), planes)
 
     def tiling(self, problem: Problem, variant: Variant) -> InstructionTiling:
-        found: Any = self.product(problem), _instruction(problem)
-        return InstructionTiling(variant.tile, variant.planes, problem.arithmetic, *found)
+        product: Any = self.product(problem)
+        instruction: Any = _instruction(problem)
+        arithmetic = problem.arithmetic
+        if instruction.combine != arithmetic.combine:
+            arithmetic = arithmetic.without_and()
+        return InstructionTiling(variant.tile, variant.planes, arithmetic, product, instruction)
 
 
 class TwoStageFamily(InstructionFamily):
@@ -146,8 +153,8 @@ class TwoStageFamily(InstructionFamily):
 
 @remembered
 def _instruction(problem: Problem) -> hw.MatrixInstruction | None:
-    arithmetic = problem.arithmetic
-    return hw.find_instruction(problem.target, *arithmetic.unit_types, combine=arithmetic.combine)
+    find = partial(hw.find_instruction, problem.target, *problem.arithmetic.unit_types)
+    return find(combine=problem.arithmetic.combine) or find(combine="xor")
 
 
 @remembered
