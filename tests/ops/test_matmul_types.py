@@ -259,3 +259,18 @@ def test_turing_has_smaller_instructions_and_no_and_of_bits():
     with cl.device("sim:sm_75"):
         test_bits(None, "and")
         test_nibbles(None)
+
+
+def test_scaled_sums_keep_the_range_of_f32():
+    q = quantised((8, 64), cl.i8, "row")
+    result = ops.matmul(q, q.T, beta=3, c=np.full((8, 8), 2**30, "i4"))
+    assert np.allclose(result, 3 * 2.0**30)
+    tiny = ops.quantise(np.full((8, 64), 1e-19, "f"), cl.e5m2, block="row")
+    assert np.allclose(ops.matmul(tiny, tiny.T), 64e-38, atol=0)
+    bytes_ = np.full((8, 64), 100, "i1")
+    assert (ops.matmul(bytes_, bytes_.T, alpha=30000.0, out_dtype=cl.i8) == 127).all()
+
+
+def test_quantised_weights_with_no_k():
+    weights = ops.quantise(np.zeros((5, 0), "f"), cl.i4, block=32)
+    assert (ops.matmul(np.zeros((3, 0), "e"), weights.T, bias=np.ones(5, "e")) == 1).all()

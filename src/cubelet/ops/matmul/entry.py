@@ -7,7 +7,7 @@ import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.matmul.algorithms import choice, launching
 from cubelet.ops.matmul.algorithms.settings import Algorithm
-from cubelet.ops.matmul.factors import Planar, deinterleaved
+from cubelet.ops.matmul.factors import Planar, by_groups, deinterleaved
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.statement import (
     Statement,
@@ -140,7 +140,10 @@ def _stated(
         operands.count("split_k", 1 if split_k is True else split_k)
     like = None
     if layout == "interleaved":
-        like, (a, b, terms["bias"]) = a, deinterleaved(a, b, terms.get("bias"))
+        like, (a, b) = a, deinterleaved(a, b)
+        terms["bias"] = by_groups(terms.get("bias"), b)
+        if isinstance(arguments := terms.get("epilogue_args"), (tuple, list)):
+            terms["epilogue_args"] = [by_groups(argument, b) for argument in arguments]
     stated = Statement(a, b, **terms)
     stated.like = stated.like if like is None else like
     count = stated.output_count(out, out_dtype)

@@ -68,7 +68,7 @@ class Epilogue:
 
     @cl.func
     def value(self, total: Any, terms: list[Any]) -> Any:
-        total = scaled(total, *terms[:2])
+        total = scaled(scaled(total, terms[0]), terms[1])  # their own product might underflow
         c, bias, *arguments = [
             _widened(x, total.dtype) if _is_array(source) else x
             for x, source in zip(terms[2:], (self.c, self.bias, *self.arguments), strict=True)

@@ -85,6 +85,8 @@ def _quantised(name: str, value: Quantised | Transposed, is_turned: bool) -> Fac
     values, scales = (_as_rows(name, x, is_turned) for x in (stored.values, stored.scales))
     if any(count not in (1, n) for count, n in zip(scales.shape[:-2], shape, strict=False)):
         raise cl.ArgumentError(f"argument `{name}` has blocks that span only part of its batch")
+    if not scales.shape[-1]:  # with no K, the sums are 0 under any scale
+        scales = cl.view(cl.zeros((*scales.shape[:-1], 1), cl.f32, like=values))
     order = -1 if is_turned and is_matrix else 1
     block, sizes = ((1, *x)[-2:][::order] for x in (stored.block, stored.shape))
     unit = _MXINT8_UNIT if (values.dtype, scales.dtype) == (cl.i8, cl.ue8m0) else 1
@@ -92,7 +94,7 @@ def _quantised(name: str, value: Quantised | Transposed, is_turned: bool) -> Fac
     return Factor(values, shape, values.dtype, stored._like, coding=coding)
 
 
-def deinterleaved(a: Any, b: Any, bias: Any) -> tuple[cl.Array, cl.Array, Any]:
+def deinterleaved(a: Any, b: Any) -> tuple[cl.Array, cl.Array]:
     """Restates operands of (..., K/x, rows, x) as a batch, whose result is (..., N/x, M, x)."""
     left, right = operands.array("a", a), operands.array("b", b)
     if min(left.ndim, right.ndim) < 3 or left.shape[-3::2] != right.shape[-3::2]:
@@ -104,7 +106,12 @@ def deinterleaved(a: Any, b: Any, bias: Any) -> tuple[cl.Array, cl.Array, Any]:
     left, right = (
         repacking.copied(y.transpose(*range(y.ndim - 3), -2, -3, -1), True) for y in (left, right)
     )
-    if bias is not None and operands.array("bias", bias).shape == (n,):
-        bias = cl.view(bias).reshape(n // x, 1, x)
     left = left.reshape(*left.shape[:-3], 1, left.shape[-3], groups * stored)
-    return left, transposed(right.reshape(*batch, n // x, x, groups * stored)), bias
+    return left, transposed(right.reshape(*batch, n // x, x, groups * stored))
+
+
+def by_groups(term: Any, b: cl.Array) -> Any:
+    """A vector with an entry for each column, shaped for the result of a `deinterleaved` b."""
+    groups, _, columns = b.shape[-3:]
+    is_vector = tuple(getattr(term, "shape", ())) == (groups * columns,)
+    return term.reshape(groups, 1, columns) if is_vector else term

@@ -59,9 +59,12 @@ class Statement:
             left, right, acc_dtype, precision, combine, complex_form
         )
         self.like, self._is_planar, accumulator = left.like, left.is_planar, arithmetic.accumulator
+        if left.coding or right.coding:
+            accumulator = cl.f32  # which the sums are once they are scaled
         for name in sorted(arrays.keys() & {"bias", "c"}):
             types.require_addable(name, arrays[name].dtype, accumulator)
-        scales = types.scale("alpha", alpha, accumulator), types.scale("beta", beta, accumulator)
+        target = left.matrices.device.target
+        scales = [types.scale(*x, accumulator, target) for x in (("alpha", alpha), ("beta", beta))]
         if beta != 0 and c is None:
             raise cl.ArgumentError(
                 f"argument `beta` is {beta}, but there is no `c` for it to scale"

@@ -115,7 +115,7 @@ def require_addable(name: str, term: cl.DType, accumulator: cl.DType) -> None:
         raise cl.ArgumentError(f"argument `{name}` is {term.name}, {sums}")
 
 
-def scale(name: str, value: Any, accumulator: cl.DType) -> Any:
+def scale(name: str, value: Any, accumulator: cl.DType, target: cl.Target) -> Any:
     """`alpha` or `beta` as a typed scalar. A whole number keeps integer sums exact."""
     number = value.item() if isinstance(value, np.generic) else value
     if isinstance(number, int) and abs(number) > cl.f64.max:
@@ -129,7 +129,11 @@ def scale(name: str, value: Any, accumulator: cl.DType) -> Any:
     if accumulator.is_float:
         return (cl.f32 if accumulator is cl.f16 else accumulator)(float(number))
     if abs(number) < 2**64 and number == int(number):
-        for dtype in accumulator, *[cl.i64] * (accumulator.bits == 32):
+        dtypes = [accumulator, cl.i64][: 2 if accumulator.bits == 32 else 1]
+        # A float that happens to be whole must not wrap where its neighbours would not.
+        for dtype in (
+            dtypes[-1:] if isinstance(number, float) and target.has_native(cl.i64) else dtypes
+        ):
             if dtype.min <= number <= dtype.max:
                 return dtype(int(number))
         raise cl.ArgumentError(f"argument `{name}` is {number}, which {dtype.name} cannot hold")
