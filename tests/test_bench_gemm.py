@@ -63,7 +63,7 @@ def test_random_sizes_are_seeded_and_bounded():
     assert first == again != other
     assert all(16 <= side <= 8192 and side % 8 == 0 for size in first for side in size[:3])
     assert max(size.multiply_adds for size in first) <= 2**37
-    assert len(cases.varied(cases.standard(Gpu))) == 23
+    assert len(cases.varied(cases.standard(Gpu))) == 33
 
 
 def test_a_sweep_and_its_files(bench, tmp_path):

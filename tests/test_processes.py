@@ -96,7 +96,7 @@ def test_bench_gemm():
     assert re.search(r"32x48x16\s+tn", result.stdout), result.stderr
 
 
-@for_each("arguments", [["4x4"], ["--dtype", "i8"], ["--device", "tpu"]])
+@for_each("arguments", [["4x4"], ["--dtype", "i16"], ["--device", "tpu"]])
 def test_a_bad_option_is_one_line(arguments):
     result = python("-m", "cubelet", "bench", "gemm", *arguments)
     assert result.returncode == 1 and result.stderr.count("\n") == 1

@@ -226,7 +226,7 @@ def test_a_large_problem(product_device):
         ("split_k_mode", {"split_k_mode": "atomic"}),
         ("out", {"out": (small(2, 3),) * 2, "epilogue": lambda x: (x, x)}),
         ("out", {"epilogue": lambda x: (x, x)}),
-        ("out", {"out_dtype": (cl.f32, cl.f32)}),
+        ("out_dtype", {"out_dtype": (cl.f32, cl.f32)}),
     ],
 )
 def test_a_bad_argument_is_named_and_nothing_is_written(named, changes):

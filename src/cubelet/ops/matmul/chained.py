@@ -47,6 +47,7 @@ def chained_matmul(
         raise cl.ArgumentError("argument `activation` must return one number")
     with known_as(a="a @ b", b="second"):
         last = Statement(hidden, second, bias=bias, epilogue=epilogue, epilogue_args=epilogue_args)
+    last.like = a
     if last.shape[:-2] != first.shape[:-2]:
         raise cl.ArgumentError(f"argument `second` must broadcast to the batch {first.shape[:-2]}")
     count, wanted = last.output_count(out, out_dtype), algorithm_of(algorithm)

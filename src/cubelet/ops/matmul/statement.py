@@ -17,6 +17,7 @@ import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.matmul import repacking, types
 from cubelet.ops.matmul.algorithms.settings import Algorithm
+from cubelet.ops.matmul.arithmetic import Words
 from cubelet.ops.matmul.epilogue import output_count
 from cubelet.ops.matmul.factors import Planar, factor, planar_parts, term
 from cubelet.ops.matmul.problem import Problem, is_k_major
@@ -180,9 +181,7 @@ def worded(problem: Problem, wanted: Algorithm | None) -> Problem:
     codings = tuple(
         x and replace(x, sizes=(x.sizes[0], min(a.shape[-1], b.shape[-1]))) for x in problem.codings
     )
-    return replace(
-        problem, a=a, b=b, arithmetic=replace(arithmetic, in_words=True), codings=codings
-    )
+    return replace(problem, a=a, b=b, arithmetic=Words(**vars(arithmetic)), codings=codings)
 
 
 def row_major(problem: Problem) -> Problem:

@@ -6,11 +6,12 @@ import numpy as np
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.matmul.arithmetic import FP8, Arithmetic
+from cubelet.ops.matmul.arithmetic import FP8, Arithmetic, Complex, ComplexWords, Gaussian
 from cubelet.ops.matmul.factors import Factor
 
-PRECISIONS = ("exact", "tf32", "tf32x3", "fast")
-_TF32, _ACTIVATIONS = PRECISIONS[:3], (cl.f16, cl.bf16, cl.f32)
+_TF32 = "exact", "tf32", "tf32x3"
+_ACTIVATIONS = cl.f16, cl.bf16, cl.f32
+_COMPLEX_FORMS = {"4m": Complex, "3m": Gaussian}
 _MOST_BYTE_PRODUCTS = 2**17  # that an i32 can add up
 
 
@@ -51,7 +52,7 @@ def arithmetic(
 ) -> tuple[cl.DType, Arithmetic]:
     """The result's default type, and how it is computed."""
     operands.require_choice("combine", combine, [None, "and", "xor"])
-    operands.require_choice("complex_form", complex_form, ["4m", "3m"])
+    operands.require_choice("complex_form", complex_form, list(_COMPLEX_FORMS))
     row, factors = _quantised_row(a, b) if a.coding or b.coding else _plain_row(a, b)
     accumulator = row.accumulators[0]
     if acc_dtype is not None:
@@ -60,19 +61,16 @@ def arithmetic(
     operands.require_choice("precision", precision, row.precisions[: 1 if is_widened else None])
     if combine and factors[0] is not cl.b1:
         raise cl.ArgumentError(f"argument `combine` is for b1 and b1x8, not {a.dtype.name}")
-    is_complex = accumulator.is_complex
-    if complex_form == "3m" and not is_complex:
-        raise cl.ArgumentError(
-            f"argument `complex_form` is for complex numbers, not {a.dtype.name}"
-        )
-    return row.result or accumulator, Arithmetic(
-        factors,
-        accumulator,
-        "tf32" if factors[0] is cl.tf32 else precision,
-        combine or "and" * (factors[0] is cl.b1),
-        (a.is_conjugated and is_complex, b.is_conjugated and is_complex),
-        is_gaussian=complex_form == "3m",
-        in_words=is_complex and factors[0].itemsize == 2,
+    result = row.result or accumulator
+    if accumulator.is_complex:
+        kind = ComplexWords if factors[0].itemsize == 2 else _COMPLEX_FORMS[complex_form]
+        conjugates = a.is_conjugated, b.is_conjugated
+        return result, kind(factors, accumulator, precision, conjugates=conjugates)
+    if complex_form != "4m":
+        raise cl.ArgumentError(f"argument `complex_form` is for complex numbers, not {a}")
+    precision = "tf32" if factors[0] is cl.tf32 else precision
+    return result, Arithmetic(
+        factors, accumulator, precision, combine or "and" * (factors[0] is cl.b1)
     )
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.matmul.algorithms.family import Variant
 from cubelet.ops.matmul.algorithms.tiled import TiledFamily, narrow_bytes
+from cubelet.ops.matmul.arithmetic import AndByXor, Gaussian
 from cubelet.ops.matmul.loaders.lines import Sharing
 from cubelet.ops.matmul.pipelines.staged import LoadingPlanesPipeline
 from cubelet.ops.matmul.problem import Problem, remembered
@@ -25,7 +26,7 @@ _INSTRUCTION_TILES = [
     (128, 256, 128, (2, 4)), (128, 256, 64, (2, 4)), (128, 128, 64, (2, 2)),
     (128, 128, 128, (2, 4)), (128, 64, 128, (2, 2)), (64, 64, 128, (2, 2)), (32, 32, 128, (2, 2)),
 ]  # fmt: skip
-_SMALLER_TILES = [(64, 64, 256, (4, 2)), (32, 32, 128, (2, 2))]
+_SMALLER_TILES = [(64, 64, 512, (4, 2)), (64, 64, 256, (4, 2)), (32, 32, 128, (2, 2))]
 _DECODING = 4  # times as long, where a loader decodes each element alone
 
 
@@ -120,8 +121,10 @@ class InstructionFamily(_PlaneFamily):
     def variants(self, problem: Problem) -> Iterator[Variant]:
         size = max(problem.a.dtype.itemsize, problem.b.dtype.itemsize)
         found: Any = _instruction(problem)
-        has_two_sums = problem.accumulator.is_complex or found.combine != problem.arithmetic.combine
-        tiles = _SMALLER_TILES if has_two_sums else _INSTRUCTION_TILES
+        has_several_sums = (
+            problem.accumulator.is_complex or found.combine != problem.arithmetic.combine
+        )
+        tiles = _SMALLER_TILES if has_several_sums else _INSTRUCTION_TILES
         for rows, columns, depth_bytes, planes in tiles:
             yield Variant((rows, columns, depth_bytes // size), planes)
 
@@ -130,7 +133,7 @@ class InstructionFamily(_PlaneFamily):
         instruction: Any = _instruction(problem)
         arithmetic = problem.arithmetic
         if instruction.combine != arithmetic.combine:
-            arithmetic = arithmetic.without_and()
+            arithmetic = AndByXor(**vars(arithmetic))
         return InstructionTiling(variant.tile, variant.planes, arithmetic, product, instruction)
 
 
@@ -154,6 +157,9 @@ class TwoStageFamily(InstructionFamily):
 @remembered
 def _instruction(problem: Problem) -> hw.MatrixInstruction | None:
     find = partial(hw.find_instruction, problem.target, *problem.arithmetic.unit_types)
+    # Three sums leave few registers for operands, which a shallower instruction needs fewer of.
+    if isinstance(problem.arithmetic, Gaussian) and (shallow := find(shape=(16, 8, 4))):
+        return shallow
     return find(combine=problem.arithmetic.combine) or find(combine="xor")
 
 

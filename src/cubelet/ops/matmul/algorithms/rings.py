@@ -70,7 +70,9 @@ class RingFamily(InstructionFamily):
 
     def stages(self, problem: Problem, variant: Variant) -> tuple[int, int]:
         usual_bytes = self.shared_bytes(problem, variant, (_USUAL_STAGES,) * 2)
-        fitting = _USUAL_STAGES - (usual_bytes > problem.target.max_shared_bytes)
+        fitting = _USUAL_STAGES - (
+            usual_bytes > problem.target.max_shared_bytes or _has_weights(problem)
+        )
         return (variant.stages or fitting,) * 2
 
     def repacks(self, problem: Problem) -> bool:
