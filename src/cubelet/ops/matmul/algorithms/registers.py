@@ -12,9 +12,8 @@ from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.tiles.registers import RegisterTiling
 
 _TILES_AND_UNITS = [
-    ((128, 128, 8), (16, 16, 1)), ((128, 64, 16), (16, 8, 1)), ((64, 64, 16), (16, 16, 1)),
-    ((64, 64, 8), (16, 16, 1)), ((32, 32, 16), (8, 8, 2)), ((16, 16, 16), (4, 4, 4)),
-    ((16, 16, 8), (8, 8, 1)),
+    ((128, 128, 8), (16, 16, 1)), ((64, 64, 16), (16, 16, 1)), ((64, 64, 8), (16, 16, 1)),
+    ((32, 32, 16), (8, 8, 2)), ((16, 16, 16), (4, 4, 4)), ((16, 16, 8), (8, 8, 1)),
 ]  # fmt: skip
 
 
@@ -37,10 +36,11 @@ class RegisterFamily(TiledFamily):
         if problem.target.is_shader:  # elsewhere it takes just too many registers for two cubes
             yield Variant((128, 128, 16), units=(16, 16, 1), loader="strided")
         yield Variant((128, 256, 16), units=(16, 16, 1))
+        # For shaders and complex numbers it is slower than its estimate, and than its neighbours.
+        if not (problem.target.is_shader or problem.accumulator.is_complex):
+            yield Variant((128, 64, 16), units=(16, 8, 1), loader="strided")
         for tile, units in _TILES_AND_UNITS:
-            # For complex numbers it is slower than its estimate, and than its neighbours.
-            if not (problem.accumulator.is_complex and tile == (128, 64, 16)):
-                yield Variant(tile, units=units, loader="strided")
+            yield Variant(tile, units=units, loader="strided")
 
     def tiling(self, problem: Problem, variant: Variant) -> RegisterTiling:
         return RegisterTiling(variant.tile, variant.units, problem.arithmetic)
