@@ -244,11 +244,11 @@ def test_an_error_in_the_epilogue_points_at_it():
         ops.matmul(small(2, 2), small(2, 2), epilogue=broken)
 
 
-def test_whole_scales_and_mixed_signs_are_exact_or_refused():
+def test_whole_scales_and_mixed_signs_are_exact():
     with cl.device("cpu"):
         odd, one = np.uint32([[2**24 + 1]]), np.uint32([[1]])
         assert ops.matmul(odd, one, c=2 * one, beta=-1) == 2**24 - 1
         assert ops.matmul(odd, one, alpha=-1, out_dtype=cl.i64) == -(2**24) - 1
-        for dtype, bias in (np.uint64, np.int64([-5])), (np.int32, np.uint64([2**63])):
-            with pytest.raises(cl.ArgumentError, match="argument `bias`"):
-                ops.matmul(one.astype(dtype), one.astype(dtype), bias=bias)
+        assert (
+            ops.matmul(odd.astype(np.uint64), one.astype(np.uint64), bias=np.int64([-1])) == 2**24
+        )

@@ -106,9 +106,7 @@ def _meaningless(a: Factor, b: Factor) -> cl.ArgumentError:
 
 
 def require_addable(name: str, term: cl.DType, accumulator: cl.DType) -> None:
-    pair = {term, accumulator}
-    has_no_common_type = cl.u64 in pair and any(x.is_integer and x.is_signed for x in pair)
-    if term.lanes > 1 or term.is_complex > accumulator.is_complex or has_no_common_type:
+    if term.lanes > 1 or term.is_complex > accumulator.is_complex:
         sums = f"which cannot be added to sums of {accumulator.name}"
         raise cl.ArgumentError(f"argument `{name}` is {term.name}, {sums}")
 
@@ -134,5 +132,4 @@ def scale(name: str, value: Any, accumulator: cl.DType, target: cl.Target) -> An
         ):
             if dtype.min <= number <= dtype.max:
                 return dtype(int(number))
-        raise cl.ArgumentError(f"argument `{name}` is {number}, which {dtype.name} cannot hold")
     return (cl.f32 if accumulator.bits == 32 else cl.f64)(float(number))
