@@ -54,12 +54,9 @@ def chained_matmul(
     results = last.results(out, out_dtype, count)
     then = last.problem(results)
 
-    def overlaps(array: cl.Array) -> bool:
-        return any(map(array.overlaps, then.outs))
-
     if then.outs[0].size:
         problem = replace(
-            disjoint(first.problem([hidden]), overlaps), then=disjoint(then, overlaps)
+            disjoint(first.problem([hidden]), then.overwrites), then=disjoint(then, then.overwrites)
         )
         if (hidden.size or wanted) and (fused := choice.choose(problem, wanted, None)):
             launching.run(fused)

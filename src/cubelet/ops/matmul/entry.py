@@ -60,7 +60,7 @@ def matmul(
         combine=combine,
     )  # fmt: skip
     if problem.outs[0].size:
-        problem = disjoint(problem, lambda array: any(map(array.overlaps, problem.outs)))
+        problem = disjoint(problem, problem.overwrites)
         chosen = choice.choose(problem, wanted, split_k and int(split_k))
         assert chosen is not None
         launching.run(chosen, is_serial=split_k_mode == "serial")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import cubelet as cl
 from cubelet.ops.matmul.arithmetic import Arithmetic
-from cubelet.ops.matmul.codings import Coding
+from cubelet.ops.matmul.codings import Coding, Scales
 from cubelet.ops.matmul.lists import MatrixList, changed, members
 from cubelet.ops.operands import transposed
 
@@ -73,6 +73,13 @@ class Problem:
         m, n = self.outs[0].shape[-2:]
         depths = [coding.sizes[1] for coding in self.codings if coding]
         return m, n, min(depths or (self.a.shape[-1], self.b.shape[-1]))  # one may be padded
+
+    def loop_scales(self) -> tuple[Scales | None, ...]:
+        """Of A and B, where they vary along K."""
+        return tuple(Scales.of(coding, in_loop=True) for coding in self.codings)
+
+    def overwrites(self, array: cl.Array) -> bool:
+        return any(map(array.overlaps, self.outs))
 
     def with_terms(self, change: Callable[[Any], Any]) -> Problem:
         """Changes each array that the epilogue reads."""

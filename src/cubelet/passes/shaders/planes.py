@@ -14,7 +14,7 @@ def uses_planes(kernel: ir.Kernel) -> bool:
 
 def lower_planes(kernel: ir.Kernel) -> None:
     is_alone = kernel.target.plane_dim == 1
-    parts = Uniformity(kernel) if kernel.target.confuses_barriers else None
+    parts = Uniformity(kernel) if kernel.target.confuses_barriers and uses_planes(kernel) else None
 
     def rule(op: ir.Op, builder: ir.Builder) -> list[ir.Value] | None:
         if op.opcode is opcodes.SYNC_PLANE and is_alone:

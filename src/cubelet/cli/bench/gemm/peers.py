@@ -11,6 +11,7 @@ import numpy as np
 import cubelet as cl
 from cubelet.cli.bench import timing
 from cubelet.cli.bench.gemm.types import Numbers
+from cubelet.ops.operands import transposed
 
 _SEED = 0
 
@@ -105,7 +106,7 @@ class _Torch(Peer):
             return x
         if x.is_contiguous():
             return cl.asarray(x, self.device)
-        return cl.asarray(x.mT, self.device).transpose(*range(x.ndim - 2), -1, -2)
+        return transposed(cl.asarray(x.mT, self.device))
 
     def cast(self, x: Any, dtype: cl.DType) -> Any:
         return x.to(self._dtype(dtype))

@@ -11,7 +11,6 @@ from cubelet.ops.axes import pieces
 from cubelet.ops.matmul import repacking
 from cubelet.ops.matmul.algorithms.costs import Speeds
 from cubelet.ops.matmul.algorithms.family import Family, Plan, Variant, schedule_of, shortfall
-from cubelet.ops.matmul.codings import Scales
 from cubelet.ops.matmul.epilogue import Epilogue
 from cubelet.ops.matmul.loaders.boxes import (
     INSTRUCTION_BYTES,
@@ -112,7 +111,7 @@ class GroupFamily(Family):
             _loader(problem, problem.a, rows),
             _loader(problem, problem.b, columns, variant.cluster),
             problem.arithmetic,
-            tuple(Scales.of(coding, in_loop=True) for coding in problem.codings),
+            problem.loop_scales(),
             self._stages(problem, variant),
             consumers,
             self.takes_turns,

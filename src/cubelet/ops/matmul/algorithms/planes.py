@@ -10,7 +10,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.matmul.algorithms.family import Variant
-from cubelet.ops.matmul.algorithms.tiled import TiledFamily, narrow_bytes
+from cubelet.ops.matmul.algorithms.tiled import TiledFamily, narrow_bytes, undersize
 from cubelet.ops.matmul.arithmetic import AndByXor, Gaussian
 from cubelet.ops.matmul.loaders.lines import Sharing
 from cubelet.ops.matmul.pipelines.staged import LoadingPlanesPipeline
@@ -44,9 +44,7 @@ class _PlaneFamily(TiledFamily):
     def tiling_flaw(self, problem: Problem, variant: Variant) -> str | None:
         m, n, k = self.tiling(problem, variant).product
         least = m * variant.planes[0], n * variant.planes[1], k
-        if any(side < need for side, need in zip(variant.tile, least, strict=True)):
-            return f"those planes need a tile of at least {'x'.join(map(str, least))}"
-        return None
+        return undersize(variant, least, "planes")
 
     def product_clocks(self, problem: Problem, variant: Variant) -> float:
         tiling = self.tiling(problem, variant)

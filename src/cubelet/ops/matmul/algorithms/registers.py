@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from cubelet.ops.matmul.algorithms.family import Variant
 from cubelet.ops.matmul.algorithms.planes import fragment_shape
-from cubelet.ops.matmul.algorithms.tiled import TiledFamily
+from cubelet.ops.matmul.algorithms.tiled import TiledFamily, undersize
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.tiles.registers import RegisterTiling
 
@@ -48,8 +48,8 @@ class RegisterFamily(TiledFamily):
     def tiling_flaw(self, problem: Problem, variant: Variant) -> str | None:
         block = self.tiling(problem, variant).side
         least = block * variant.units[0], block * variant.units[1], variant.units[2]
-        if any(side < need for side, need in zip(variant.tile, least, strict=True)):
-            return f"those units need a tile of at least {'x'.join(map(str, least))}"
+        if flaw := undersize(variant, least, "units"):
+            return flaw
         if variant.tile[1] > 64 * variant.units[1]:
             return "a unit takes at most 64 columns"
         return None

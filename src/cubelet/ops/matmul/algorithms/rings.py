@@ -10,7 +10,6 @@ import cubelet as cl
 from cubelet.ops.matmul.algorithms.family import Variant
 from cubelet.ops.matmul.algorithms.planes import InstructionFamily
 from cubelet.ops.matmul.algorithms.tiled import aligned
-from cubelet.ops.matmul.codings import Scales
 from cubelet.ops.matmul.loaders.lines import LineLoader, Sharing
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.pipelines.asynchronous import AsynchronousPipeline
@@ -89,7 +88,7 @@ class RingFamily(InstructionFamily):
 
     def pipeline(self, problem: Problem, *parts: Any) -> Any:
         a, b, tiling, stages = parts
-        scales = tuple(Scales.of(coding, in_loop=True) for coding in problem.codings)
+        scales = problem.loop_scales()
         return AsynchronousPipeline(a, b, tiling, stages[0], scales if any(scales) else None)
 
 

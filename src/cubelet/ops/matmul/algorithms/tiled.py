@@ -140,6 +140,12 @@ class TiledFamily(Family):
         return Plan(schedule_of(problem, variant), pipeline, writer, cube_dim)
 
 
+def undersize(variant: Variant, least: tuple[int, ...], sharers: str) -> str | None:
+    if all(side >= need for side, need in zip(variant.tile, least, strict=True)):
+        return None
+    return f"those {sharers} need a tile of at least {'x'.join(map(str, least))}"
+
+
 def aligned(operand: cl.Array, k_major: bool) -> cl.Array:
     """With wide lines; and with `k_major`, along K."""
     is_fit = repacking.has_wide_lines(operand) and (is_k_major(operand) or not k_major)
