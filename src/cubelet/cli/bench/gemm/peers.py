@@ -39,6 +39,9 @@ class Peer:
         )
         return self.cast(values * scale, dtype)
 
+    def set_precision(self, precision: str) -> None:
+        """For the calls that follow."""
+
     def product(self, numbers: Numbers, a: Any, b: Any, out: Any) -> Callable[[], Any]:
         if numbers.result:  # NumPy multiplies no narrow type into a wider one
             a, b = self.cast(a, numbers.result), self.cast(b, numbers.result)
@@ -83,9 +86,12 @@ class _Torch(Peer):
             shape, _poison(dtype), dtype=self._dtype(dtype), device=self._place
         )
 
+    def set_precision(self, precision: str) -> None:
+        backends = self.functions.backends
+        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = precision == "tf32"
+
     def product(self, numbers: Numbers, a: Any, b: Any, out: Any) -> Callable[[], Any]:
         torch = self.functions
-        torch.backends.cuda.matmul.allow_tf32 = numbers.precision == "tf32"
         if numbers.dtype.itemsize > 1:
             return partial(torch.matmul, a, b, out=out)
         if a.ndim > 2 or len(a) <= 16 or a.stride(0) % 16 or b.stride(1) % 16 or b.shape[1] % 16:
