@@ -1,9 +1,9 @@
 """What several commands share."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import typer
 from rich.console import Console
@@ -36,3 +36,14 @@ def limited_threads(count: int) -> Iterator[None]:
             stack.enter_context(threadpoolctl.threadpool_limits(count))
             stack.enter_context(cl.configure(cpu_threads=count))
         yield
+
+
+def listed(texts: list[str] | None, parse: Callable[[str], Any]) -> list[Any]:
+    """The values of an option that may be repeated, or list them with commas."""
+    return [parse(item.strip()) for text in texts or () for item in text.split(",")]
+
+
+def one_of(option: str, choices: Collection[str], text: str) -> str:
+    if text not in choices:
+        raise cl.ArgumentError(f"{option} is {text!r}; expected one of {', '.join(choices)}")
+    return text

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -90,6 +91,23 @@ class Buffer:
         return self.count * self.element.bytes
 
 
+class PixelWalk(NamedTuple):
+    """Along each spatial axis, it steps from `lower` as far as `upper` past the last pixel."""
+
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def most_offset(self) -> int:
+        """That a load can add to a position. The axes share 16 bits."""
+        return (1 << 16 // len(self.strides)) - 1
+
+    @classmethod
+    def of(cls, entries: Iterable[Iterable[int]]) -> PixelWalk:
+        return cls(*(tuple(map(operator.index, entry)) for entry in entries))
+
+
 @dataclass(eq=False)
 class TensorMap:
     """A kernel parameter that lets the copy engine move boxes of a tensor."""
@@ -98,6 +116,7 @@ class TensorMap:
     element: ScalarType
     box: tuple[int, ...]
     swizzle_bytes: int
+    walk: PixelWalk | None = None  # if set, a box is pixels by channels
 
 
 @dataclass(frozen=True)

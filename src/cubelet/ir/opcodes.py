@@ -196,7 +196,8 @@ FENCE_BARRIER_INIT = _ordering("fence_barrier_init", feature=Feature.TRANSACTION
 
 # (shared address, [barrier address,] coordinates outermost first), with a tensor map as
 # `source` or `destination`.
-BOX_LOAD = _ordering("box_load", "u32 u32 i32*", feature=Feature.TENSOR_MAPS)  # `multicast` mask
+# After the corner come a walk's offsets. `multicast` is a mask of cubes.
+BOX_LOAD = _ordering("box_load", "u32 u32 i32*", feature=Feature.TENSOR_MAPS)
 BOX_STORE = _ordering("box_store", "u32 i32*", feature=Feature.TENSOR_MAPS)
 BOX_COMMIT = _ordering("box_commit", feature=Feature.TENSOR_MAPS)
 BOX_WAIT = _ordering("box_wait", feature=Feature.TENSOR_MAPS)  # leaves `pending` batches

@@ -92,6 +92,7 @@ class _Printer:
             description += f" align {item.alignment}"
         elif isinstance(item, TensorMap):
             description = f"map {item.element}{list(item.box)} swizzle {item.swizzle_bytes}"
+            description += f" {item.walk}" if item.walk else ""
         elif isinstance(item, Param) and item.multiple_of > 1:
             description = f"{item.type} multiple of {item.multiple_of}"
         else:

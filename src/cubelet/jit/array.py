@@ -8,6 +8,7 @@ from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from cubelet.errors import ArgumentError
 from cubelet.ir.semantics import Array as HostArray
@@ -92,6 +93,10 @@ class Array:
 
     def broadcast_to(self, shape: tuple[int, ...]) -> Array:
         return self._derived(lambda array: np.broadcast_to(array, shape))
+
+    def windows(self, width: int) -> Array:
+        """A view with one more axis: for each place on the last, `width` neighbours from there."""
+        return self._derived(lambda array: sliding_window_view(array, width, axis=-1))
 
     def __getitem__(self, key: Any) -> Array:
         entries = key if isinstance(key, tuple) else (key,)

@@ -19,7 +19,7 @@ from cubelet.jit.array import Array, borrow
 from cubelet.jit.constants import constant_key
 from cubelet.lang import dtypes
 from cubelet.lang.functions import DeviceFunction, field_annotations, is_const
-from cubelet.lang.hardware import TensorMap
+from cubelet.lang.hardware import PixelWalk, TensorMap
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import DType, Value, describe
 from cubelet.runtime.memory import View
@@ -212,7 +212,8 @@ class Binding:
         if complaint := tensor_map.obstacle(array):
             raise self.error(name, complaint)
         view, box = self._add_array(name, array), tuple(map(operator.index, tensor_map.box))
-        return specs.TensorMapSpec(view.element, box, tensor_map.swizzle_bytes)
+        walk = tensor_map.walk and PixelWalk.of(tensor_map.walk)
+        return specs.TensorMapSpec(view.element, box, tensor_map.swizzle_bytes, walk)
 
 
 def find_unit_axis(shape: tuple[int, ...], strides: tuple[int, ...]) -> int | None:

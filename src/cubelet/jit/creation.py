@@ -76,10 +76,22 @@ def asarray(values: Any, device: str | Device | None = None) -> Array:
 
 
 def empty(
-    shape: Any, dtype: Any = dtypes.f32, device: str | Device | None = None, *, like: Any = None
+    shape: Any,
+    dtype: Any = dtypes.f32,
+    device: str | Device | None = None,
+    *,
+    like: Any = None,
+    order: Sequence[int] | None = None,
 ) -> Any:
-    """An Array with unset contents; or, with `like`, an array of that one's library and device."""
+    """An Array with unset contents; or, with `like`, an array of that one's library and device.
+
+    `order` lists the axes from the longest step in memory to the shortest.
+    """
     extents, element = _extents(shape), dtypes.dtype(dtype).element
+    if order is not None:
+        if sorted(order) != list(range(len(extents))):
+            raise ArgumentError(f"`order` must list each of {len(extents)} axes, not {order!r}")
+        extents = tuple(extents[axis] for axis in order)
     if like is not None and device is not None:
         raise ArgumentError("give `device` or `like`, not both")
     if math.prod(extents) * element.bytes >= 2**63:
@@ -98,6 +110,9 @@ def empty(
     made = make()
     if poisons_allocations.get():
         _fill_all(view(made).reshape(-1).view(dtypes.u8), POISON)
+    if order is not None:
+        axes = tuple(map(list(order).index, range(len(extents))))
+        made, make = _permuted(lambda: made, axes), partial(_permuted, make, axes)
     if recorder := recording.active.get():
         recorder.allocated(made, view(made)._view, view(made)._owner, make)
     return made
@@ -111,6 +126,11 @@ def _extents(shape: Any) -> tuple[int, ...]:
     if min(extents, default=0) < 0:
         raise ArgumentError(f"`shape` must be integers that are not negative, not {shape!r}")
     return extents
+
+
+def _permuted(make: Callable[[], Any], axes: tuple[int, ...]) -> Any:
+    made = make()
+    return made.permute(axes) if hasattr(made, "permute") else made.transpose(axes)
 
 
 def _viewed(make: Callable[[], Any], element: ScalarType) -> Array:

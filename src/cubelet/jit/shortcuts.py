@@ -202,6 +202,7 @@ class _Writer:
                 self.require(
                     f"type({name}.tensor) is {self.known(type(value.tensor))}",
                     f"({name}.box, {name}.swizzle_bytes) == {spec.box, spec.swizzle_bytes}",
+                    f"{name}.walk == {self.known(spec.walk)}",
                     f"not {name}.obstacle({array})",
                 )
                 self.values.append(f"{self.borrowed(array)}.address")

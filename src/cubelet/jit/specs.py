@@ -84,11 +84,12 @@ class TensorMapSpec:
     element: ir.ScalarType
     box: tuple[int, ...]
     swizzle_bytes: int
+    walk: ir.PixelWalk | None
 
     def declare(self, name: str, parameters: Parameters) -> Any:
-        param = ir.TensorMap(name, self.element, self.box, self.swizzle_bytes)
+        param = ir.TensorMap(name, self.element, self.box, self.swizzle_bytes, self.walk)
         parameters.kernel.params.append(param)
-        return TensorMap(param, self.box, self.swizzle_bytes)
+        return TensorMap(param, self.box, self.swizzle_bytes, self.walk)
 
 
 @dataclass(frozen=True)

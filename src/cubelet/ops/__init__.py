@@ -1,6 +1,7 @@
 """The library. Its kernels are ordinary Cubelet code, and use only Cubelet's public names."""
 
 from cubelet.ops import random
+from cubelet.ops.conv.entry import conv, conv_dgrad, conv_wgrad
 from cubelet.ops.copies.entry import cast, contiguous, convert_layout, copy
 from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.chained import chained_matmul
@@ -12,6 +13,7 @@ from cubelet.ops.reductions.entry import argmax, argmin, max, mean, min, prod, s
 
 __all__ = [
     "Algorithm", "Planar", "Quantised", "argmax", "argmin", "cast", "chained_matmul", "contiguous",
-    "convert_layout", "copy", "dequantise", "gemm", "grouped_matmul", "matmul", "matmul_algorithms",
-    "max", "mean", "min", "prod", "quantise", "random", "softmax", "sum",
+    "conv", "conv_dgrad", "conv_wgrad", "convert_layout", "copy", "dequantise", "gemm",
+    "grouped_matmul", "matmul", "matmul_algorithms", "max", "mean", "min", "prod", "quantise",
+    "random", "softmax", "sum",
 ]  # fmt: skip

@@ -59,6 +59,12 @@ def count(name: str, value: Any) -> int:
     return int(value)
 
 
+def shape(name: str, value: Any) -> tuple[int, ...]:
+    if not isinstance(value, (tuple, list)) or not all(is_integer(extent, 0) for extent in value):
+        raise cl.ArgumentError(f"argument `{name}` is {value!r}; expected a shape")
+    return tuple(map(int, value))
+
+
 def require_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
     if not isinstance(value, (str, Integral, np.bool_, NoneType)) or value not in choices:
         expected = " or ".join(map(repr, choices))

@@ -235,7 +235,7 @@ class _CudaProgram(Program):
         param = self._params[position]
         if not isinstance(param, ir.TensorMap):
             return packing.converter(param)
-        layout = param.box, param.swizzle_bytes, *argument[1:]
+        layout = param.box, param.swizzle_bytes, param.walk, *argument[1:]
         return functools.partial(tensor_maps.encode, self._device.call, *layout)
 
     def launch(self, cube_count: Dim3, values: list[Any], stream: int) -> None:

@@ -80,11 +80,16 @@ class HardwareDialect(Dialect):
 
     @prints(opcodes.BOX_LOAD)
     def _box_load(self, op: ir.Op) -> None:
-        addresses, corner, mask = op.operands[:2], op.operands[:1:-1], op.attributes["multicast"]
+        source, mask = op.attributes["source"], op.attributes["multicast"]
+        end = 2 + (len(source.walk.strides) + 2 if source.walk else len(source.box))
+        corner, offsets = op.operands[2:end][::-1], op.operands[end:][::-1]
         text = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global"
-        text += ".mbarrier::complete_tx::bytes"
+        text += ".im2col" * bool(offsets) + ".mbarrier::complete_tx::bytes"
         operands = f"[%1], [%0, {_placeholders(3, len(corner))}], [%2]"
-        inputs = [self._map(op), *self._inputs(addresses + corner)]
+        inputs = [self._map(op), *self._inputs(op.operands[:2] + corner)]
+        if offsets:
+            operands += f", {_placeholders(len(inputs), len(offsets))}"
+            inputs += [f'"h"(u16({self.name(offset)}))' for offset in offsets]
         if mask:
             text, operands = f"{text}.multicast::cluster", f"{operands}, %{len(inputs)}"
             inputs.append(f'"h"(u16({mask}))')

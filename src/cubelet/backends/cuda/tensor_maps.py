@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from cubelet.backends.cuda.bindings import checked, driver
-from cubelet.ir import ScalarType
+from cubelet.ir import PixelWalk, ScalarType
 from cubelet.ir.types import TF32
 from cubelet.runtime.memory import View
 
@@ -22,6 +22,7 @@ def encode(
     call: Callable[..., Any],
     box: tuple[int, ...],
     swizzle_bytes: int,
+    walk: PixelWalk | None,
     element: ScalarType,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
@@ -30,15 +31,20 @@ def encode(
     cu, size, view = driver(), element.bytes, View(address, element, shape, strides)
     outer = zip(view.shape[:-1], view.strides, strict=False)
     pitches = [stride * size if extent > 1 else 16 for extent, stride in outer]
+    sides: list[Any]
+    if walk is None:
+        steps, sides = (1,) * len(box), [[cu.cuuint32_t(side) for side in reversed(box)]]
+    else:
+        steps, sides = (1, *walk.strides, 1), [*(list(x[::-1]) for x in walk[:2]), *box[::-1]]
     encoded = call(
-        cu.cuTensorMapEncodeTiled,
+        cu.cuTensorMapEncodeTiled if walk is None else cu.cuTensorMapEncodeIm2col,
         cu.CUtensorMapDataType(_ROUNDING_TO_TF32 if element is TF32 else _UNSIGNED_TYPES[size]),
-        len(box),
+        len(shape),
         view.address,
         [cu.cuuint64_t(extent) for extent in reversed(view.shape)],
         [cu.cuuint64_t(pitch) for pitch in reversed(pitches or [16])],
-        [cu.cuuint32_t(side) for side in reversed(box)],
-        [cu.cuuint32_t(1)] * len(box),
+        *sides,
+        [cu.cuuint32_t(step) for step in reversed(steps)],
         cu.CUtensorMapInterleave(0),
         cu.CUtensorMapSwizzle(_SWIZZLES[swizzle_bytes]),
         cu.CUtensorMapL2promotion(_PROMOTE_256_BYTES),

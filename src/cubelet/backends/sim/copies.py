@@ -44,19 +44,49 @@ class _Box:
         self.byte_count = math.prod(self.shape) * self.element.bytes
         if address % 128:
             raise launch.error("a box in shared memory must start at a multiple of 128 bytes", op)
+        tensor = launch.views[tensor_map].on_host()
+        corner, offsets = corner[: tensor.ndim], corner[tensor.ndim :]
         if corner[-1] * self.element.bytes % 16:
             message = f"a box must start at a multiple of 16 bytes along the last axis: {corner}"
             raise launch.error(message, op)
         addresses = np.arange(address, address + self.byte_count, self.element.bytes)
         addresses = swizzled(addresses, tensor_map.swizzle_bytes).reshape(self.shape)
         self.addresses, self.places = addresses, elements_at(launch, addresses, self.element, op)
-        tensor = launch.views[tensor_map].on_host()
+        if tensor_map.walk:
+            try:
+                tensor = _walked(tensor, tensor_map.walk, corner, offsets, self.shape[0])
+            except ValueError as error:
+                raise launch.error(str(error), op) from None
+            corner = [0, corner[-1]]
         sides = zip(corner, self.shape, strict=True)
         self.inside = tensor[tuple(slice(max(at, 0), max(at + side, 0)) for at, side in sides)]
         overlap = zip(corner, self.inside.shape, strict=True)
         self.places_inside = self.places[
             tuple(slice(max(-at, 0), max(-at, 0) + n) for at, n in overlap)
         ]
+
+
+def _walked(
+    images: Array, walk: ir.PixelWalk, corner: list[int], offsets: list[int], count: int
+) -> Array:
+    """A row for each of the next `count` pixels, which is zero for one outside the images."""
+    axes = zip(*walk, images.shape[1:], strict=False)
+    stops = [range(lower, extent + upper, stride) for lower, upper, stride, extent in axes]
+    if not all(at in stop for at, stop in zip(corner[1:], stops, strict=False)):
+        raise ValueError(f"{corner} is not a position of {walk}")
+    if not all(0 <= offset <= walk.most_offset for offset in offsets):
+        raise ValueError(f"this walk's offsets are from 0 to {walk.most_offset}, not {offsets}")
+    grid = tuple(map(len, stops))
+    first = np.ravel_multi_index(tuple(map(range.index, stops, corner[1:])), grid)
+    image, within = np.divmod(first + np.arange(count), math.prod(grid))
+    steps = zip(np.unravel_index(within, grid), stops, offsets, strict=True)
+    index = np.array(
+        [corner[0] + image, *(stop.start + n * stop.step + at for n, stop, at in steps)]
+    )
+    is_inside = ((index.T >= 0) & (images.shape[:-1] > index.T)).all(axis=1)
+    rows = np.zeros((count, images.shape[-1]), images.dtype)
+    rows[is_inside] = images[tuple(index[:, is_inside])]
+    return rows
 
 
 @handles(opcodes.BOX_LOAD)

@@ -3,12 +3,14 @@
 import typer
 
 from cubelet.cli.bench import kernels, launch, memory, quantise, random
+from cubelet.cli.bench.conv.command import conv
 from cubelet.cli.bench.gemm.chain import chain
 from cubelet.cli.bench.gemm.command import gemm
 
 app = typer.Typer(help="Time Cubelet beside its peers.", no_args_is_help=True)
 app.command()(gemm)
 app.command()(chain)
+app.command()(conv)
 app.command()(kernels.kernels)
 app.command()(launch.launch)
 app.command()(memory.copy)

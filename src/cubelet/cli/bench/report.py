@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self, TypeAlias
 
 import typer
+from rich.progress import track
 from rich.table import Table
 
 import cubelet as cl
@@ -92,6 +93,18 @@ class Report:
         except OSError as error:
             raise cl.Error(f"cannot save the rows: {error}") from None
         self._saved_at = time.monotonic()
+
+
+def with_progress(planned: list[Any]) -> Any:
+    # A thread that redraws the bar would disturb the timing.
+    return track(
+        planned,
+        "Measuring",
+        console=console,
+        auto_refresh=False,
+        transient=True,
+        disable=not console.is_terminal,
+    )
 
 
 def print_unwrapped(table: Table) -> None:

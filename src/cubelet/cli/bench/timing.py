@@ -58,13 +58,16 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.2f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
-def cuda_torch() -> Any:
+def pytorch() -> Any:
     try:
         import torch
     except ImportError:
-        raise cl.UnsupportedError(
-            "the peer on a GPU needs PyTorch, which is not installed"
-        ) from None
+        raise cl.UnsupportedError("this peer needs PyTorch, which is not installed") from None
+    return torch
+
+
+def cuda_torch() -> Any:
+    torch = pytorch()
     if not torch.cuda.is_available():
         raise cl.UnsupportedError("the peer on a GPU needs PyTorch, but this build has no CUDA")
     return torch

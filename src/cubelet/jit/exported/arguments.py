@@ -68,6 +68,7 @@ def _argument(name: str, spec: specs.Spec, position: int, facts: Facts) -> Json:
                 "type": spec.element.name,
                 "box": list(spec.box),
                 "swizzle_bytes": spec.swizzle_bytes,
+                **({"walk": list(map(list, spec.walk))} if spec.walk else {}),
                 "written": is_written,
             }
     parts: list[Json] = []

@@ -12,7 +12,7 @@ from cubelet.jit.exported.constants import spelling
 from cubelet.jit.exported.files import Json
 from cubelet.jit.geometry import Geometry
 from cubelet.lang import dtypes
-from cubelet.lang.hardware import TensorMap
+from cubelet.lang.hardware import PixelWalk, TensorMap
 from cubelet.lang.values import describe
 
 _TOO_LARGE = "reaches 2**30, too much for 32-bit indices; export with --index-bits 64"
@@ -88,9 +88,11 @@ class CheckedBinding(Binding):
 
     def _same_tensor_map(self, name: str, value: Any, wanted: Json) -> specs.Spec:
         element, box = dtypes.dtype(wanted["type"]).element, tuple(wanted["box"])
-        spec = specs.TensorMapSpec(element, box, wanted["swizzle_bytes"])
+        walk = PixelWalk.of(wanted["walk"]) if "walk" in wanted else None
+        spec = specs.TensorMapSpec(element, box, wanted["swizzle_bytes"], walk)
         if not isinstance(value, TensorMap) or self._tensor_map(name, value) != spec:
             kind = f"a TensorMap of {element} with box {box} and swizzle_bytes={spec.swizzle_bytes}"
+            kind += f", on {walk}" if walk else ""
             raise self._mismatch(name, kind, "something else")
         return spec
 

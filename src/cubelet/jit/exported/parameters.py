@@ -87,7 +87,8 @@ def _param(entry: Json, arguments: dict[str, Json]) -> ir.Param | ir.Buffer | ir
     if entry["type"] == "tensor_map":
         argument = arguments[entry["argument"]]
         box, swizzle_bytes = tuple(argument["box"]), argument["swizzle_bytes"]
-        return ir.TensorMap(name, named_type(argument["type"]), box, swizzle_bytes)
+        walk = ir.PixelWalk.of(argument["walk"]) if "walk" in argument else None
+        return ir.TensorMap(name, named_type(argument["type"]), box, swizzle_bytes, walk)
     if entry["type"] != "buffer":
         return ir.Param(named_type(entry["type"]), name)
     element = named_type(entry["element"])

@@ -3,7 +3,7 @@
 Ask `cl.target().supports(...)` before use: a target without one raises `UnsupportedError`.
 """
 
-from cubelet.ir import Feature
+from cubelet.ir import Feature, PixelWalk
 from cubelet.ir.matrix_units import MatrixInstruction
 from cubelet.lang.hardware.barriers import (
     NamedBarrier,
@@ -43,6 +43,7 @@ __all__ = [
     "MatrixDescriptor",
     "MatrixInstruction",
     "NamedBarrier",
+    "PixelWalk",
     "TensorMap",
     "TransactionBarrier",
     "commit_copies",

@@ -14,6 +14,8 @@ from cubelet.lang.hardware.barriers import TransactionBarrier
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import DType
 
+_MOST_WALK_STRIDE = 8
+
 
 @dataclass(frozen=True, eq=False)
 class TensorMap:
@@ -22,23 +24,35 @@ class TensorMap:
     The tensor's last axis has unit stride; its address and other strides are multiples of 16
     bytes. A box lies in shared memory row-major, swizzled if `swizzle_bytes` is 32, 64 or 128.
     Loads round f32 values that are viewed as tf32.
+
+    With a `walk`, the tensor is (images, *spatial axes, channels), and a box is (pixels, channels):
+    the pixels that the walk meets next, row by row and image by image. Such a map only loads.
     """
 
     tensor: Any
     box: tuple[int, ...]
     swizzle_bytes: int = 0
+    walk: ir.PixelWalk | None = None
 
     def __post_init__(self) -> None:
         if self.swizzle_bytes not in (0, 32, 64, 128):
             raise ArgumentError(f"swizzle_bytes must be 0, 32, 64 or 128, not {self.swizzle_bytes}")
         if not 1 <= len(self.box) <= 5 or not all(1 <= side <= 256 for side in self.box):
             raise ArgumentError(f"a box has 1 to 5 sides, each from 1 to 256, not {self.box}")
+        if self.walk is not None and (len(self.box) != 2 or len(set(map(len, self.walk))) > 1):
+            raise ArgumentError(
+                "a walk takes a box of (pixels, channels), and has entries for each spatial axis"
+            )
+
+    @property
+    def ndim(self) -> int:
+        return len(self.box) if self.walk is None else len(self.walk.strides) + 2
 
     def obstacle(self, array: Any) -> str | None:
         """Why the copy engine cannot move such boxes of a `cl.Array`, if it cannot."""
         size, row_bytes = array.dtype.itemsize, self.box[-1] * array.dtype.itemsize
-        if array.ndim != len(self.box):
-            return f"a box of {len(self.box)} sides does not fit a tensor of {array.ndim} axes"
+        if array.ndim != self.ndim:
+            return f"a box of {self.ndim} sides does not fit a tensor of {array.ndim} axes"
         if not all(0 < extent < 2**31 for extent in array.shape):
             return f"a tensor map's axes are from 1 to 2**31 - 1 long, not {array.shape}"
         if row_bytes % 16 or row_bytes != (self.swizzle_bytes or row_bytes):
@@ -49,6 +63,18 @@ class TensorMap:
         pitches = [stride * size for extent, stride in outer if extent > 1]
         if array.address % 16 or any(pitch % 16 or not 0 < pitch < 2**40 for pitch in pitches):
             return "a tensor map's address and other strides must be positive multiples of 16 bytes"
+        return self.walk and self._walk_obstacle(self.walk, array.shape[1:-1])
+
+    def _walk_obstacle(self, walk: ir.PixelWalk, extents: tuple[int, ...]) -> str | None:
+        if not 1 <= len(extents) <= 3:
+            return f"a walk takes 1 to 3 spatial axes, not {len(extents)}"
+        if not all(1 <= stride <= _MOST_WALK_STRIDE for stride in walk.strides):
+            return f"a walk's strides are from 1 to {_MOST_WALK_STRIDE}, not {walk.strides}"
+        reach = walk.most_offset // 2
+        if not all(-reach - 1 <= corner <= reach for corner in walk.lower + walk.upper):
+            return f"the corners of this walk are from {-reach - 1} to {reach}, not {walk[:2]}"
+        if any(low >= n + high for low, high, n in zip(*walk[:2], extents, strict=True)):
+            return f"a walk with the corners {walk[:2]} meets no pixel of {extents}"
         return None
 
     @property
@@ -61,21 +87,26 @@ class TensorMap:
         corner: Sequence[Any],
         barrier: TransactionBarrier,
         *,
+        offsets: Sequence[Any] = (),
         multicast: bool = False,
     ) -> None:
         """Starts to copy the box at `corner`, with zeros past the edges; `barrier` gets its bytes.
 
+        A walk starts at `corner`, and reads each pixel at its position plus `offsets`.
         With `multicast`, every cube of the cluster gets the box and the bytes.
         """
+        if len(offsets) != (count := self.ndim - 2 if self.walk else 0):
+            raise CompileError(f"this map takes {count} offsets, not {len(offsets)}")
         cluster_dim = tracing.in_kernel().cluster_dim
         mask = (1 << cluster_dim) - 1 if multicast and cluster_dim > 1 else 0
         addresses = self._address(destination), barrier.address.ir
-        tracing.emit(
-            op.BOX_LOAD, *addresses, *self._corner(corner), source=self._param, multicast=mask
-        )
+        place = *self._corner(corner), *(i32(offset).ir for offset in offsets)
+        tracing.emit(op.BOX_LOAD, *addresses, *place, source=self._param, multicast=mask)
 
     def store(self, source: Tensor, corner: Sequence[Any]) -> None:
         """Starts to copy a box to `corner`, dropping what is past the edges."""
+        if self.walk:
+            raise CompileError("a map with a walk only loads")
         tracing.emit(
             op.BOX_STORE, self._address(source), *self._corner(corner), destination=self._param
         )
@@ -91,8 +122,8 @@ class TensorMap:
         return self.tensor
 
     def _corner(self, corner: Sequence[Any]) -> list[ir.Value]:
-        if len(corner) != len(self.box):
-            raise CompileError(f"this map takes {len(self.box)} coordinates, not {len(corner)}")
+        if len(corner) != self.ndim:
+            raise CompileError(f"this map takes {self.ndim} coordinates, not {len(corner)}")
         return [i32(coordinate).ir for coordinate in corner]
 
     def _address(self, tile: Tensor) -> ir.Value:

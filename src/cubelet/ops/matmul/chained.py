@@ -8,10 +8,10 @@ import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.matmul import repacking
 from cubelet.ops.matmul.algorithms import choice, launching
-from cubelet.ops.matmul.algorithms.settings import Algorithm
+from cubelet.ops.matmul.algorithms.settings import Algorithm, algorithm_of
 from cubelet.ops.matmul.epilogue import output_count
 from cubelet.ops.matmul.problem import Problem
-from cubelet.ops.matmul.statement import Statement, algorithm_of, disjoint, known_as
+from cubelet.ops.matmul.statement import Product, disjoint, known_as
 
 _LEAST_BAND_ROWS = 128
 
@@ -41,12 +41,12 @@ def chained_matmul(
     if (dtype := cl.view(a).dtype).bits < 8 or dtype.lanes > 1:
         raise cl.ArgumentError(f"argument `a` is {dtype.name}; a chain takes 8 bits or more")
     with known_as(bias="hidden_bias", epilogue="activation"):
-        first = Statement(a, b, bias=hidden_bias, epilogue=activation)
+        first = Product(a, b, bias=hidden_bias, epilogue=activation)
     hidden = first.placeholder(dtype)
     if output_count(first.problem([hidden])) is not None:
         raise cl.ArgumentError("argument `activation` must return one number")
     with known_as(a="a @ b", b="second"):
-        last = Statement(hidden, second, bias=bias, epilogue=epilogue, epilogue_args=epilogue_args)
+        last = Product(hidden, second, bias=bias, epilogue=epilogue, epilogue_args=epilogue_args)
     last.like = a
     if last.shape[:-2] != first.shape[:-2]:
         raise cl.ArgumentError(f"argument `second` must broadcast to the batch {first.shape[:-2]}")

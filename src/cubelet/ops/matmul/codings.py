@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.matmul.implicit import Implicit
 from cubelet.ops.operands import Broadcast
 
 _SECTOR = 8  # scales that memory brings together
@@ -98,19 +99,18 @@ def scaled(value: Any, *scales: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Decoded:
-    """Stands for a tensor of the values, scaled if that is for the loop. It has only `get`."""
+class Decoded(Implicit):
+    """The values, scaled if that is for the loop."""
 
-    values: Any
+    tensor: Any
     scales: Scales | None
     sizes: tuple[int, int]
     packs_k: cl.Const[bool]
     batch: tuple[Any, ...] = ()
-    corner: tuple[Any, Any] | None = None
     width: cl.Const[int] = 0
 
     @classmethod
-    def of(cls, values: cl.Array, coding: Coding | None) -> Any:
+    def of(cls, values: Any, coding: Coding | None) -> Any:
         """Or the values themselves, if a cast decodes them."""
         if coding is None or (values.dtype.lanes == 1 and not coding.varies_along_k):
             return values
@@ -124,33 +124,31 @@ class Decoded:
     def shape(self) -> tuple[int, int]:
         return self.sizes
 
+    @property
+    def is_k_major(self) -> bool:
+        return True
+
+    def line_width(self, most: int) -> int:
+        return most
+
     def __getitem__(self, key: tuple[Any, ...]) -> Decoded:
-        """One matrix of the batch, or what lies past a corner of one."""
-        if key[-1] is Ellipsis:
-            return replace(self, batch=key[:-1])
-        return replace(self, corner=(key[0].start, key[1].start))
+        return replace(self, batch=key[:-1])
 
     def lines(self, width: int) -> Decoded:
-        """Along K."""
         return replace(self, width=width)
 
-    def prefetch(self, index: Any) -> None:
-        pass
-
-    def get(self, index: tuple[Any, Any]) -> Any:
-        row, k = (
-            index if self.corner is None else (self.corner[0] + index[0], self.corner[1] + index[1])
-        )
+    def get(self, coordinates: tuple[Any, ...]) -> Any:
+        row, k = coordinates
         if self.width:
             return cl.line(self._element(row, k * self.width + n) for n in range(self.width))
         return self._element(row, k)
 
     def _element(self, row: Any, k: Any) -> Any:
-        if self.values.dtype.lanes == 1:
-            value = cl.f32(self.values.get((*self.batch, row, k)))
+        if self.tensor.dtype.lanes == 1:
+            value = cl.f32(self.tensor.get((*self.batch, row, k)))
         else:
             pair, lane = ((row, k // 2), k % 2) if self.packs_k else ((row // 2, k), row % 2)
-            low, high = cl.f32(self.values.get((*self.batch, *pair)))
+            low, high = cl.f32(self.tensor.get((*self.batch, *pair)))
             value = cl.select(lane == 0, low, high)
         if self.scales is not None:
             value *= self.scales.get(self.batch, row, k)

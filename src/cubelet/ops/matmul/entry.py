@@ -5,13 +5,13 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.matmul.algorithms import choice, launching
+from cubelet.ops.matmul.algorithms import choice
+from cubelet.ops.matmul.algorithms.launching import Tactics
 from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.factors import Planar, by_groups, deinterleaved
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.statement import (
-    Statement,
-    algorithm_of,
+    Product,
     disjoint,
     known_as,
     row_major,
@@ -52,18 +52,15 @@ def matmul(
     result, which is `out` if that is given, and else an array of the same kind as `a`. If the
     epilogue returns a tuple, so does this, and `out` and `out_dtype` may be tuples.
     """
-    wanted = algorithm_of(algorithm)
+    tactics = Tactics.of(algorithm, split_k, split_k_mode)
     result, problem = _stated(
-        a, b, wanted, out, out_dtype, split_k, split_k_mode, layout,
+        a, b, tactics.wanted, out, out_dtype, layout,
         bias=bias, c=c, alpha=alpha, beta=beta, epilogue=epilogue, epilogue_args=epilogue_args,
         precision=precision, acc_dtype=acc_dtype, conjugate=conjugate, complex_form=complex_form,
         combine=combine,
     )  # fmt: skip
     if problem.outs[0].size:
-        problem = disjoint(problem, problem.overwrites)
-        chosen = choice.choose(problem, wanted, split_k and int(split_k))
-        assert chosen is not None
-        launching.run(chosen, is_serial=split_k_mode == "serial")
+        tactics.solve(disjoint(problem, problem.overwrites))
     return result
 
 
@@ -72,8 +69,9 @@ def matmul_algorithms(a: Any, b: Any, **options: Any) -> list[choice.Offer]:
 
     They are ranked by the heuristic, so the first variant of the first is the one that would run.
     """
-    wanted, split_k = algorithm_of(options.pop("algorithm", None)), options.get("split_k")
-    return choice.offers(_stated(a, b, wanted, **options)[1], wanted, split_k and int(split_k))
+    fixed = options.pop("algorithm", None), options.pop("split_k", None)
+    wanted, split_k, _ = Tactics.of(*fixed, options.pop("split_k_mode", "parallel"))
+    return choice.offers(_stated(a, b, wanted, **options)[1], wanted, split_k)
 
 
 @cl.replayed
@@ -128,23 +126,18 @@ def _stated(
     wanted: Algorithm | None,
     out: Any = None,
     out_dtype: Any = None,
-    split_k: int | None = None,
-    split_k_mode: str = "parallel",
     layout: str = "strided",
     **terms: Any,
 ) -> tuple[Any, Problem]:
     """What the call returns, and the problem."""
     require_choice("layout", layout, ["strided", "interleaved"])
-    require_choice("split_k_mode", split_k_mode, ["parallel", "serial"])
-    if split_k is not None:
-        operands.count("split_k", 1 if split_k is True else split_k)
     like = None
     if layout == "interleaved":
         like, (a, b) = a, deinterleaved(a, b)
         terms["bias"] = by_groups(terms.get("bias"), b)
         if isinstance(arguments := terms.get("epilogue_args"), (tuple, list)):
             terms["epilogue_args"] = [by_groups(argument, b) for argument in arguments]
-    stated = Statement(a, b, **terms)
+    stated = Product(a, b, **terms)
     stated.like = stated.like if like is None else like
     count = stated.output_count(out, out_dtype)
     results = stated.results(out, out_dtype, count)

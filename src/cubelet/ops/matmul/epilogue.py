@@ -32,7 +32,9 @@ class Epilogue:
 
     @classmethod
     def of(cls, problem: Problem) -> Epilogue:
-        terms = problem.with_terms(lists.as_argument if problem.is_listed else Broadcast.of)
+        terms = problem.with_terms(
+            lambda x: Broadcast.of(x) if isinstance(x, cl.Array) else lists.as_argument(x)
+        )
         dtypes = tuple(out.dtype for out in problem.outs)
         scales = tuple(Scales.of(coding, in_loop=False) for coding in problem.codings)
         linear = terms.alpha, terms.beta, terms.c, terms.bias

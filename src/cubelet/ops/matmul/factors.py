@@ -45,10 +45,16 @@ def factor(name: str, value: Any, is_turned: bool, is_conjugated: bool) -> Facto
         joined = repacking.interleaved(real, imag)
         dtype = joined.dtype if joined.dtype.is_complex else real.dtype
         return Factor(joined, cl.view(value.real).shape, dtype, value.real, is_conjugated, True)
-    if hasattr(value, "is_conj") and value.is_conj():  # PyTorch conjugates lazily
-        value, is_conjugated = value.conj(), not is_conjugated
+    value, is_conjugated = unconjugated(value, is_conjugated)
     array = operands.array(name, value)
     return Factor(_as_rows(name, array, is_turned), array.shape, array.dtype, value, is_conjugated)
+
+
+def unconjugated(value: Any, is_conjugated: bool) -> tuple[Any, bool]:
+    """PyTorch conjugates lazily. This gives the array as it is stored, and what is left to do."""
+    if hasattr(value, "is_conj") and value.is_conj():
+        return value.conj(), not is_conjugated
+    return value, is_conjugated
 
 
 def planar_parts(name: str, value: Planar) -> tuple[cl.Array, cl.Array]:

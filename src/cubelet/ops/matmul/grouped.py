@@ -9,11 +9,11 @@ import numpy as np
 import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.copies.plans import copy
-from cubelet.ops.matmul.algorithms import choice, launching
-from cubelet.ops.matmul.algorithms.settings import Algorithm
+from cubelet.ops.matmul.algorithms.launching import Tactics
+from cubelet.ops.matmul.algorithms.settings import Algorithm, algorithm_of
 from cubelet.ops.matmul.lists import MatrixList
 from cubelet.ops.matmul.problem import Problem, is_k_major
-from cubelet.ops.matmul.statement import Statement, algorithm_of, disjoint, known_as, worded
+from cubelet.ops.matmul.statement import Product, disjoint, known_as, worded
 
 
 def grouped_matmul(
@@ -50,7 +50,7 @@ def grouped_matmul(
         arrays = {name: members[n] for name, members in lists.items()}
         with known_as(**{name: f"{name}[{n}]" for name in lists}):
             into = arrays.pop("out", None)
-            stated = Statement(**arrays, **options, precision=precision)
+            stated = Product(**arrays, **options, precision=precision)
             results += stated.results(into, out_dtype, None)
         problems.append(worded(stated.problem(results[-1:]), wanted))
     if problems := [problem for problem in problems if problem.outs[0].size]:
@@ -90,9 +90,7 @@ def _solve(problems: list[Problem], wanted: Algorithm | None) -> None:
         if getattr(problems[0], name) is not None
     }
     written = _spannable(outs, is_read=False)
-    chosen = choice.choose(replace(problems[0], outs=(written,), **inputs), wanted, None)
-    assert chosen is not None
-    launching.run(chosen)
+    Tactics(wanted).solve(replace(problems[0], outs=(written,), may_repack=False, **inputs))
     for result, out in zip(written.matrices, outs, strict=True):
         if result is not out:
             copy(result, out)

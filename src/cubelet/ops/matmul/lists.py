@@ -12,6 +12,7 @@ import numpy as np
 
 import cubelet as cl
 from cubelet.ops import operands
+from cubelet.ops.matmul.implicit import Implicit, Indexed
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,26 @@ class MatrixList:
         return len(self.matrices), *map(max, zip(*(x.shape for x in self.matrices), strict=True))
 
 
-def members(operand: cl.Array | MatrixList) -> tuple[cl.Array, ...]:
-    return operand.matrices if isinstance(operand, MatrixList) else (operand,)
+def members(operand: Any) -> tuple[cl.Array, ...]:
+    """The arrays that hold an operand's elements."""
+    if isinstance(operand, MatrixList):
+        return operand.matrices
+    return (operand.tensor if isinstance(operand, Implicit) else operand,)
 
 
-def changed(operand: Any, change: Callable[[cl.Array], cl.Array]) -> Any:
+def changed(operand: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(operand, MatrixList):
         return MatrixList(tuple(map(change, operand.matrices)))
     return change(operand)
 
 
-def line_width(operand: cl.Array | MatrixList, most: int = 16) -> int:
+def turned(operand: Any) -> Any:
+    return operand.T if isinstance(operand, Indexed) else changed(operand, operands.transposed)
+
+
+def line_width(operand: Any, most: int = 16) -> int:
+    if isinstance(operand, Implicit):
+        return operand.line_width(most)
     return min(operands.line_width(x, most) for x in members(operand))
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, TypeVar
 
 import cubelet as cl
 from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.codings import Coding, Scales
-from cubelet.ops.matmul.lists import MatrixList, changed, members
-from cubelet.ops.operands import transposed
+from cubelet.ops.matmul.implicit import Implicit
+from cubelet.ops.matmul.lists import MatrixList, members, turned
 
 _T = TypeVar("_T")
 
@@ -22,6 +22,7 @@ class Problem:
     """All arrays have the same batch axes, and all but `a` and `b` have the shape of the result.
 
     In a product of lists each array is a `MatrixList`, whose sizes are its members' largest.
+    In a convolution, any may be `Implicit`.
     """
 
     a: Any  # (..., M, K)
@@ -37,6 +38,8 @@ class Problem:
     function: Any = None
     arguments: tuple[Any, ...] = ()
     then: Problem | None = None  # takes the result as its `a`, so `outs` only describes that
+    may_repack: bool = True  # else the scratch for that is spent, or an operand is implicit
+    in_boxes: Problem | None = None  # the same, with the padding that the copy engine needs
 
     @cached_property
     def device(self) -> cl.Device:
@@ -57,7 +60,7 @@ class Problem:
 
     @property
     def is_listed(self) -> bool:
-        return not isinstance(self.a, cl.Array)
+        return isinstance(self.a, MatrixList)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -84,17 +87,20 @@ class Problem:
     def with_terms(self, change: Callable[[Any], Any]) -> Problem:
         """Changes each array that the epilogue reads."""
         c, bias, *arguments = (
-            change(term) if isinstance(term, (cl.Array, MatrixList)) else term
+            change(term) if isinstance(term, (cl.Array, MatrixList, Implicit)) else term
             for term in (self.c, self.bias, *self.arguments)
         )
         return replace(self, c=c, bias=bias, arguments=tuple(arguments))
 
+    def with_results(self, change: Callable[[Any], Any]) -> Problem:
+        """Changes each array that has the shape of the result."""
+        return replace(self.with_terms(change), outs=tuple(map(change, self.outs)))
+
     def transposed(self) -> Problem:
         """The same product, stated for the transpose of the result."""
-        turned = partial(changed, change=transposed)
-        fields: dict[str, Any] = {"a": self.b, "b": self.a, "outs": tuple(map(turned, self.outs))}
+        fields: dict[str, Any] = {"a": self.b, "b": self.a, "in_boxes": None}
         fields |= {"arithmetic": self.arithmetic.transposed(), "codings": self.codings[::-1]}
-        return replace(self.with_terms(turned), **fields)
+        return replace(self.with_results(turned), **fields)
 
 
 def remembered(fact: Callable[[Problem], _T]) -> Callable[[Problem], _T]:
@@ -109,7 +115,9 @@ def remembered(fact: Callable[[Problem], _T]) -> Callable[[Problem], _T]:
 
 def is_k_major(operand: Any) -> bool:
     """Whether neighbours along K are the nearer ones in memory."""
-    if not isinstance(operand, cl.Array):
+    if isinstance(operand, Implicit):
+        return operand.is_k_major
+    if isinstance(operand, MatrixList):
         return 2 * sum(map(is_k_major, members(operand))) >= len(members(operand))
     (rows, depth), (row_stride, k_stride) = operand.shape[-2:], map(abs, operand.strides[-2:])
-    return k_stride == 1 if 1 in (rows, depth) else k_stride <= row_stride
+    return bool(k_stride == 1 if 1 in (rows, depth) else k_stride <= row_stride)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import cubelet as cl
@@ -34,15 +35,26 @@ def becomes_k_major(operand: cl.Array) -> bool:
 
 def repacked(operand: cl.Array, k_major: bool = False) -> cl.Array:
     """Its axis of nearer neighbours is longer, by the zeros that fill the last line."""
-    k_major, width = k_major or becomes_k_major(operand), LINE_BYTES // operand.dtype.itemsize
+    k_major = k_major or becomes_k_major(operand)
     source = operands.distinct(operand if k_major else transposed(operand), operand.ndim - 2)
     padded = _padded(source, source.shape[-1], source.dtype)
-    # A transpose needs tiles, which a copy has.
-    turned = 0 if is_k_major(source) else source.shape[-1] // width * width
-    copy(source[..., :turned], padded[..., :turned])
-    _rewrite([source[..., turned:]], padded[..., turned:], 1, _same)
+    copy_padded(source, padded)
     padded = padded.broadcast_to((*operand.shape[:-2], *padded.shape[-2:]))
     return padded if k_major else transposed(padded)
+
+
+def copy_padded(source: cl.Array, out: cl.Array, origin: tuple[int, ...] = ()) -> None:
+    """Fills `out` from the place `origin` of the source on, with zeros where that has ended."""
+    if source.shape == out.shape and not origin:
+        copy(source, out)
+        return
+    width = LINE_BYTES // out.dtype.itemsize
+    # A transpose needs tiles, which a copy has.
+    needs_tiles = not is_k_major(source) and not origin and source.shape[:-1] == out.shape[:-1]
+    turned = source.shape[-1] // width * width * needs_tiles
+    if turned:
+        copy(source[..., :turned], out[..., :turned])
+    _rewrite([source[..., turned:]], out[..., turned:], 1, _same, origin)
 
 
 def in_words(operand: cl.Array) -> cl.Array:
@@ -99,22 +111,30 @@ def _padded(like: cl.Array, length: int, dtype: cl.DType) -> cl.Array:
     return rows[..., : pieces(length, width) * width]
 
 
-def _rewrite(sources: list[cl.Array], out: cl.Array, count: int, function: Any) -> None:
+def _rewrite(
+    sources: list[cl.Array], out: cl.Array, count: int, function: Any, origin: tuple[int, ...] = ()
+) -> None:
     """Each element is `function` of `count` neighbours of each source, which are 0 past the end."""
     if out.size:
         width = 1 if count > 4 else operands.line_width(out)
-        _rewrite_lines.over(out.size // width)(tuple(sources), out, width, count, function)
+        _rewrite_lines.over(out.size // width)(tuple(sources), out, origin, width, count, function)
 
 
 @cl.kernel(checked=False)
 def _rewrite_lines(
-    sources: Any, out: Any, width: cl.Const[int], count: cl.Const[int], function: cl.Const[Any]
+    sources: Any,
+    out: Any,
+    origin: Any,
+    width: cl.Const[int],
+    count: cl.Const[int],
+    function: cl.Const[Any],
 ) -> None:
     lines = out.lines(width)
     *outer, line = unravelled(cl.ABSOLUTE_POS, lines.shape)
     firsts = [(line * width + lane) * count for lane in range(width)]
+    index = [at + start for at, start in itertools.zip_longest(outer, origin, fillvalue=0)]
     lines[(*outer, line)] = cl.line(
-        function(*[x.get((*outer, first + n)) for x in sources for n in range(count)])
+        function(*[x.get((*index, first + n)) for x in sources for n in range(count)])
         for first in firsts
     )
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,17 +20,20 @@ from cubelet.ops.matmul import repacking, types
 from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.arithmetic import Words
 from cubelet.ops.matmul.epilogue import output_count
-from cubelet.ops.matmul.factors import Planar, factor, planar_parts, term
+from cubelet.ops.matmul.factors import Factor, Planar, factor, planar_parts, term
 from cubelet.ops.matmul.problem import Problem, is_k_major
 
 
 class Statement:
-    """One product."""
+    """The terms and the results of one call, in the shape that the caller sees."""
+
+    order: Sequence[int] | None = None  # of a new result's axes in memory
 
     def __init__(
         self,
-        a: Any,
-        b: Any,
+        left: Factor,
+        right: Factor,
+        shape: tuple[int, ...],
         *,
         bias: Any = None,
         c: Any = None,
@@ -39,14 +43,10 @@ class Statement:
         epilogue_args: Sequence[Any] = (),
         acc_dtype: Any = None,
         precision: str = "exact",
-        conjugate: Sequence[bool] = (False, False),
         complex_form: str = "4m",
         combine: str | None = None,
     ) -> None:
         _require_epilogue(epilogue, epilogue_args)
-        if not isinstance(conjugate, (tuple, list)) or list(map(type, conjugate)) != [bool, bool]:
-            raise cl.ArgumentError(f"argument `conjugate` is {conjugate!r}; expected two bools")
-        left, right = factor("a", a, False, conjugate[0]), factor("b", b, True, conjugate[1])
         argument_names = [f"epilogue_args[{n}]" for n in range(len(epilogue_args))]
         arrays = {name: x for name, x in (("bias", bias), ("c", c)) if x is not None} | {
             name: value
@@ -70,32 +70,19 @@ class Statement:
             raise cl.ArgumentError(
                 f"argument `beta` is {beta}, but there is no `c` for it to scale"
             )
-        self.shape = _result_shape(left.shape, right.shape)
+        self.shape = shape
         for name, array in arrays.items():
-            operands.require_broadcasts(name, array, self.shape)
-
-        # A vector is a matrix whose other axis the result leaves out.
-        self._as_matrices = (
-            ...,
-            *[slice(None) if len(x.shape) > 1 else None for x in (left, right)],
-        )
-        terms = {name: x.broadcast_to(self.shape)[self._as_matrices] for name, x in arrays.items()}
-        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-
-        def batched(matrices: cl.Array) -> cl.Array:
-            return matrices.broadcast_to((*batch, *matrices.shape[-2:]))
-
-        codings = [x and replace(x, scales=batched(x.scales)) for x in (left.coding, right.coding)]
+            operands.require_broadcasts(name, array, shape)
+        terms = {name: x.broadcast_to(shape) for name, x in arrays.items()}
         scalars = [
             cl.f64(x) if type(x) is float and accumulator.part is cl.f64 else x
             for x in epilogue_args
         ]
         self._problem = Problem(
-            a=batched(left.matrices),
-            b=batched(right.matrices),
+            a=left.matrices,
+            b=right.matrices,
             outs=(),
             arithmetic=arithmetic,
-            codings=tuple(codings),
             alpha=None if alpha == 1 else scales[0],
             beta=None if beta == 0 else scales[1],
             c=None if beta == 0 else terms["c"],
@@ -133,7 +120,7 @@ class Statement:
         if out is None and self._is_planar:
             out = Planar(*(cl.empty(self.shape, dtype.part, like=self.like) for _ in range(2)))
         elif out is None:
-            out = cl.empty(self.shape, dtype, like=self.like)
+            out = cl.empty(self.shape, dtype, like=self.like, order=self.order)
         is_planar, sums = isinstance(out, Planar), self._problem.accumulator
         for viewed in planar_parts("out", out) if is_planar else [operands.array("out", out)]:
             operands.require_one_device({"a": self._problem.a, "out": viewed})
@@ -152,8 +139,38 @@ class Statement:
         return out
 
     def problem(self, results: Sequence[Any]) -> Problem:
-        outs = tuple(array[self._as_matrices] for array in _arrays(results))
-        return replace(self._problem, outs=outs, is_planar=isinstance(results[0], Planar))
+        is_planar = isinstance(results[0], Planar)
+        return replace(self._problem, outs=tuple(_arrays(results)), is_planar=is_planar)
+
+
+class Product(Statement):
+    """Of matrices, batches of them, or vectors."""
+
+    def __init__(
+        self, a: Any, b: Any, *, conjugate: Sequence[bool] = (False, False), **terms: Any
+    ) -> None:
+        require_conjugates(conjugate)
+        left, right = factor("a", a, False, conjugate[0]), factor("b", b, True, conjugate[1])
+        super().__init__(left, right, _result_shape(left.shape, right.shape), **terms)
+        # A vector is a matrix whose other axis the result leaves out.
+        axes = [slice(None) if len(x.shape) > 1 else None for x in (left, right)]
+        self._as_matrices = operator.itemgetter((..., *axes))
+        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+
+        def batched(matrices: cl.Array) -> cl.Array:
+            return matrices.broadcast_to((*batch, *matrices.shape[-2:]))
+
+        codings = [x and replace(x, scales=batched(x.scales)) for x in (left.coding, right.coding)]
+        self._problem = replace(
+            self._problem.with_terms(self._as_matrices),
+            a=batched(left.matrices),
+            b=batched(right.matrices),
+            codings=tuple(codings),
+        )
+
+    def problem(self, results: Sequence[Any]) -> Problem:
+        problem = super().problem(results)
+        return replace(problem, outs=tuple(map(self._as_matrices, problem.outs)))
 
     def placeholder(self, dtype: cl.DType) -> cl.Array:
         """Describes a row-major result that is never stored."""
@@ -191,13 +208,7 @@ def row_major(problem: Problem) -> Problem:
 
 
 def disjoint(problem: Problem, overlaps: Callable[[cl.Array], bool]) -> Problem:
-    """Copies the inputs that a result overlaps.
-
-    A term that is an output itself is safe, since an element is read before it is written.
-    """
-
-    def operand(array: cl.Array) -> cl.Array:
-        return repacking.copied(array) if overlaps(array) else array
+    """Copies the inputs that a result overlaps."""
 
     def aligned(array: cl.Array) -> cl.Array:
         """The copy is one that the copy engine can read, so it need not be copied again."""
@@ -207,12 +218,22 @@ def disjoint(problem: Problem, overlaps: Callable[[cl.Array], bool]) -> Problem:
             else array
         )
 
-    def unless_same(array: cl.Array) -> cl.Array:
-        return array if any(operands.coincide(array, x) for x in problem.outs) else operand(array)
-
-    codings = tuple(x and replace(x, scales=operand(x.scales)) for x in problem.codings)
+    codings = tuple(
+        replace(x, scales=repacking.copied(x.scales)) if x and overlaps(x.scales) else x
+        for x in problem.codings
+    )
     a, b = aligned(problem.a), aligned(problem.b)
-    return replace(problem.with_terms(unless_same), a=a, b=b, codings=codings)
+    return replace(with_disjoint_terms(problem, overlaps), a=a, b=b, codings=codings)
+
+
+def with_disjoint_terms(problem: Problem, overlaps: Callable[[cl.Array], bool]) -> Problem:
+    """A term that is an output itself is safe, since an element is read before it is written."""
+
+    def safe(term: cl.Array) -> cl.Array:
+        is_output = any(operands.coincide(term, out) for out in problem.outs)
+        return repacking.copied(term) if not is_output and overlaps(term) else term
+
+    return problem.with_terms(safe)
 
 
 @contextmanager
@@ -225,16 +246,6 @@ def known_as(**names: str) -> Iterator[None]:
         raise cl.ArgumentError(message) from None
 
 
-def algorithm_of(value: Any) -> Algorithm | None:
-    if isinstance(value, str):
-        return Algorithm.parse(value)
-    if value is not None and not isinstance(value, Algorithm):
-        raise cl.ArgumentError(
-            f"argument `algorithm` is {value!r}; expected a name or an Algorithm"
-        )
-    return value
-
-
 def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     shapes = f"argument `b` has shape {b}, and `a` has {a}"
     if a[-1] != b[-2:][0]:
@@ -244,6 +255,11 @@ def _result_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     except ValueError:
         raise cl.ArgumentError(f"{shapes}: their batch axes do not broadcast") from None
     return *batch, *a[-2:-1], *b[1:][-1:]
+
+
+def require_conjugates(conjugate: Any) -> None:
+    if not isinstance(conjugate, (tuple, list)) or list(map(type, conjugate)) != [bool, bool]:
+        raise cl.ArgumentError(f"argument `conjugate` is {conjugate!r}; expected two bools")
 
 
 def _require_epilogue(function: Any, arguments: Any) -> None:

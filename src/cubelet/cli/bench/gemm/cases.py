@@ -85,12 +85,6 @@ def varied(cases: Iterable[Case], **choices: Sequence[Any]) -> list[Case]:
     return list(dict.fromkeys(every))
 
 
-def parse_layout(text: str) -> str:
-    if text not in LAYOUTS:
-        raise cl.ArgumentError(f"--layout is {text!r}; expected one of {', '.join(LAYOUTS)}")
-    return text
-
-
 def parse_split_k(text: str) -> int | None:
     if text == "auto":
         return None

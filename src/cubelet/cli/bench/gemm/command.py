@@ -3,17 +3,31 @@
 import enum
 import itertools
 import statistics
-from collections.abc import Callable
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated
 
 import typer
-from rich.progress import track
 from rich.table import Table
 
 from cubelet.cli.bench.gemm import cases, peers, sizes, types
 from cubelet.cli.bench.gemm.measuring import measure
-from cubelet.cli.bench.report import CsvOption, JsonOption, Report, Row, print_unwrapped
-from cubelet.cli.options import DeviceOption, ThreadsOption, chosen_device, console, limited_threads
+from cubelet.cli.bench.report import (
+    CsvOption,
+    JsonOption,
+    Report,
+    Row,
+    print_unwrapped,
+    with_progress,
+)
+from cubelet.cli.options import (
+    DeviceOption,
+    ThreadsOption,
+    chosen_device,
+    console,
+    limited_threads,
+    listed,
+    one_of,
+)
 
 
 class Epilogue(enum.StrEnum):
@@ -69,12 +83,12 @@ def gemm(
     --dtype, --layout, --algorithm and --split-k may be repeated, or list values with commas.
     """
     choices = {
-        "numbers": _listed(dtype, types.parse),
-        "layout": _listed(layout, cases.parse_layout),
+        "numbers": listed(dtype, types.parse),
+        "layout": listed(layout, partial(one_of, "--layout", cases.LAYOUTS)),
         "epilogue": [epilogue.value] if epilogue else [],
-        "split_k": _listed(split_k, cases.parse_split_k),
+        "split_k": listed(split_k, cases.parse_split_k),
         "split_k_mode": [split_k_mode.value],
-        "algorithm": _listed(algorithm, cases.parse_algorithm),
+        "algorithm": listed(algorithm, cases.parse_algorithm),
     }
     with chosen_device(device) as chosen, limited_threads(threads), peers.beside(chosen) as peer:
         drawn = itertools.islice(sizes.at_random(seed, chosen), random)
@@ -86,28 +100,12 @@ def gemm(
         planned = cases.varied(given if shapes or random else cases.standard(chosen), **choices)
         contests = []
         with Report("matmul", chosen, peer.name, csv, json) as report:
-            for case in _with_progress(planned):
+            for case in with_progress(planned):
                 rows = [report.add(row) for row in measure(case, peer)]
                 if case.algorithm == cases.VARIANTS and rows[0].figures["seconds"]:
                     contests.append((case, rows))
     if contests:
         _print_default_beside_fastest(contests)
-
-
-def _listed(texts: list[str] | None, parse: Callable[[str], Any]) -> list[Any]:
-    return [parse(item.strip()) for text in texts or () for item in text.split(",")]
-
-
-def _with_progress(planned: list[cases.Case]) -> Any:
-    # A thread that redraws the bar would disturb the timing.
-    return track(
-        planned,
-        "Measuring",
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        disable=not console.is_terminal,
-    )
 
 
 def _print_default_beside_fastest(contests: list[tuple[cases.Case, list[Row]]]) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import cubelet as cl
 from cubelet.ops.axes import pieces
 from cubelet.ops.matmul import lists
+from cubelet.ops.matmul.implicit import Implicit
 from cubelet.ops.matmul.problem import Problem, is_k_major, remembered
 
 # Bytes that each multiprocessor moves in a clock.
@@ -77,12 +78,17 @@ def _facts(problem: Problem) -> tuple[int, int, list[float], int, float]:
         problem.a.dtype.itemsize,
     )
     out_size = sum(out.dtype.itemsize for out in problem.outs)
-    moved = problem.batch_size * (
-        sum(math.prod(x.shape[-2:]) * x.dtype.itemsize for x in (problem.a, problem.b))
-        + m * n * out_size
-    )
+    moved = sum(_read_bytes(x, problem.batch_size) for x in (problem.a, problem.b))
+    moved += problem.batch_size * m * n * out_size
     skews = [_skew(lists.members(operand)[0]) for operand in (problem.a, problem.b)]
     return processors, size, skews, out_size, moved / (processors * _FROM_MEMORY)
+
+
+def _read_bytes(operand: Any, batch_size: int) -> int:
+    count: int = batch_size * math.prod(operand.shape[-2:])
+    if isinstance(operand, Implicit):  # which may hold an element many times
+        count = min(count, operand.tensor.size)
+    return count * int(operand.dtype.itemsize)
 
 
 def _skew(operand: cl.Array) -> float:

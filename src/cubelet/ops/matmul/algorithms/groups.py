@@ -12,6 +12,7 @@ from cubelet.ops.matmul import repacking
 from cubelet.ops.matmul.algorithms.costs import Speeds
 from cubelet.ops.matmul.algorithms.family import Family, Plan, Variant, schedule_of, shortfall
 from cubelet.ops.matmul.epilogue import Epilogue
+from cubelet.ops.matmul.loaders import boxes
 from cubelet.ops.matmul.loaders.boxes import (
     INSTRUCTION_BYTES,
     SWIZZLE_BYTES,
@@ -28,7 +29,7 @@ from cubelet.ops.matmul.writers.lines import LineWriter
 
 hw = cl.hardware
 
-_MOST_BATCH_AXES = 3  # a tensor map has five axes
+_MOST_BATCH_AXES = boxes.MOST_AXES - 2
 _MOST_STAGES = 16
 _MOST_SUMS = 192  # in a unit's registers
 _BARRIER_BYTES = 1024
@@ -42,6 +43,9 @@ _TURN_TILES = (128, 192), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64)
 class GroupFamily(Family):
     takes_turns: bool
     settings = "tile", "stages", "cluster", "order"
+
+    def oriented(self, problem: Problem) -> Problem:
+        return problem.in_boxes or problem
 
     def obstacle(self, problem: Problem) -> str | None:
         if not problem.target.supports(hw.Feature.GROUP_MMA, hw.Feature.TENSOR_MAPS):
@@ -64,7 +68,7 @@ class GroupFamily(Family):
             return "a tensor map's axes are from 1 to 2**31 - 1025 long"
         if problem.then and BoxLoader.of(problem.then.b, _CHAINED_COLUMNS).boxes.batch_axes:
             return "all matrices of a batch must share the second product's B"
-        return None
+        return None if problem.may_repack else _obstacle_in_place(problem)
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
         depth = box_side(problem.a.dtype)
@@ -162,8 +166,8 @@ def _promotes(problem: Problem) -> bool:
     return problem.arithmetic.promotes or bool(problem.scaled_depths)
 
 
-def _loader(problem: Problem, operand: cl.Array, rows: int, shares: int = 1) -> BoxLoader:
-    if _needs_repacking(operand):
+def _loader(problem: Problem, operand: Any, rows: int, shares: int = 1) -> BoxLoader:
+    if _misfit(operand):
         operand = repacking.repacked(operand, k_major=operand.dtype.itemsize != 2)
     if problem.arithmetic.precision == "tf32":
         operand = operand.view(cl.tf32)  # which the copy engine then rounds
@@ -181,19 +185,27 @@ def _writer(problem: Problem, columns: int) -> BoxWriter | LineWriter:
     return (BoxWriter if BoxWriter.takes(problem, columns) else LineWriter).of(problem)
 
 
-def _needs_repacking(operand: cl.Array) -> bool:
-    """Only 16-bit operands may have rows as their nearer neighbours."""
-    must_turn = operand.dtype.itemsize != 2 and not is_k_major(operand)
-    return must_turn or BoxLoader.of(operand, BLOCK_ROWS).boxes.obstacle is not None
+def _misfit(operand: Any) -> str | None:
+    """Why it cannot be loaded as it lies."""
+    if operand.dtype.itemsize != 2 and not is_k_major(operand):
+        return "it takes only 16-bit operands with rows as their nearer neighbours"
+    return boxes.obstacle(operand)
+
+
+@remembered
+def _obstacle_in_place(problem: Problem) -> str | None:
+    if _is_split(problem):
+        return "for tf32x3 it would need another copy of the operands"
+    return _misfit(problem.a) or _misfit(problem.b)
 
 
 @remembered
 def _repacked_bytes(problem: Problem) -> int:
-    return sum(repacking.stored_bytes(x) for x in (problem.a, problem.b) if _needs_repacking(x))
+    return sum(repacking.stored_bytes(x) for x in (problem.a, problem.b) if _misfit(x))
 
 
 @remembered
 def _is_b_k_major(problem: Problem) -> bool:
     if problem.b.dtype.itemsize != 2:
         return True
-    return (repacking.becomes_k_major if _needs_repacking(problem.b) else is_k_major)(problem.b)
+    return (repacking.becomes_k_major if _misfit(problem.b) else is_k_major)(problem.b)

@@ -75,7 +75,7 @@ class RingFamily(InstructionFamily):
         return (variant.stages or fitting,) * 2
 
     def repacks(self, problem: Problem) -> bool:
-        return not problem.is_listed
+        return problem.may_repack
 
     def loader(self, problem: Problem, operand: int, tiling: Any, sharing: Sharing) -> LineLoader:
         source, lanes = (problem.a, problem.b)[operand], 1

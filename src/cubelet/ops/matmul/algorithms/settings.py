@@ -71,3 +71,13 @@ class Algorithm:
             parsed: Any = parts[0] if len(parts) == 1 else parts
             algorithm = replace(algorithm, **{setting: parsed})
         return algorithm
+
+
+def algorithm_of(value: Any) -> Algorithm | None:
+    if isinstance(value, str):
+        return Algorithm.parse(value)
+    if value is not None and not isinstance(value, Algorithm):
+        raise cl.ArgumentError(
+            f"argument `algorithm` is {value!r}; expected a name or an Algorithm"
+        )
+    return value

@@ -53,8 +53,7 @@ class TiledFamily(Family):
         source = Decoded.of((problem.a, problem.b)[operand], problem.codings[operand])
         if isinstance(source, cl.Array) and self.repacks(problem):
             source = aligned(source, k_major=source.dtype.itemsize == 1)
-        k_major = isinstance(source, Decoded) or is_k_major(source)
-        layout = tiling.layout(operand, k_major, problem.target)
+        layout = tiling.layout(operand, is_k_major(source), problem.target)
         return LineLoader.of(source, layout, sharing, tiling.widest_line)
 
     def sharings(self, variant: Variant, units: int) -> tuple[Sharing, Sharing]:
@@ -66,7 +65,7 @@ class TiledFamily(Family):
         return 0
 
     def repacks(self, problem: Problem) -> bool:
-        return not problem.is_listed and min(problem.sizes) >= _LEAST_REPACKED_SIDE
+        return problem.may_repack and min(problem.sizes) >= _LEAST_REPACKED_SIDE
 
     def flaw(self, problem: Problem, variant: Variant) -> str | None:
         target, (rows, columns, depth) = problem.target, variant.tile

@@ -9,6 +9,7 @@ from cubelet.ops.axes import covering
 from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.algorithms.costs import Speeds
 from cubelet.ops.matmul.algorithms.family import Family, Plan, Variant, schedule_of, shortfall
+from cubelet.ops.matmul.implicit import Implicit
 from cubelet.ops.matmul.loaders.lines import LineLoader, Sharing
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES, StageLayout
 from cubelet.ops.matmul.pipelines.direct import DirectPipeline
@@ -32,6 +33,8 @@ class VectorFamily(Family):
     def obstacle(self, problem: Problem) -> str | None:
         if problem.sizes[1] > MOST_VECTORS:
             return f"it takes at most {MOST_VECTORS} vectors"
+        if isinstance(problem.b, Implicit):
+            return "it takes vectors that are stored as such"
         if problem.scaled_depths or max(problem.a.dtype.lanes, problem.b.dtype.lanes) > 1:
             return "it cannot decode quantised values"
         if problem.arithmetic.in_words and problem.a.shape[-1] != problem.b.shape[-1]:

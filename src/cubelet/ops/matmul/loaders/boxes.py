@@ -7,13 +7,15 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import operands
+from cubelet.ops.matmul import lists
+from cubelet.ops.matmul.implicit import Indexed
 from cubelet.ops.matmul.problem import is_k_major
-from cubelet.ops.operands import transposed
 
 hw = cl.hardware
 
 SWIZZLE_BYTES = 128
 INSTRUCTION_BYTES = 32  # of K
+MOST_AXES = 5  # of a tensor map
 
 
 def box_side(dtype: cl.DType) -> int:
@@ -27,19 +29,37 @@ class Boxes:
 
     map: hw.TensorMap
     batch_axes: cl.Const[tuple[int, ...]]
+    rows: cl.Const[int]
 
     @classmethod
     def of(cls, matrices: cl.Array, rows: int) -> Boxes:
         stored, axes = operands.without_repeats(matrices, matrices.ndim - 2)
         box = (*[1] * len(axes), rows, box_side(matrices.dtype))
-        return cls(hw.TensorMap(stored, box, SWIZZLE_BYTES), axes)
+        return cls(hw.TensorMap(stored, box, SWIZZLE_BYTES), axes, rows)
 
     @property
     def obstacle(self) -> str | None:
         return self.map.obstacle(self.map.tensor)
 
-    def corner(self, batch: tuple[Any, ...], row: Any, column: Any) -> tuple[Any, ...]:
-        return *[batch[axis] for axis in self.batch_axes], row, column
+    def corner(self, batch: tuple[Any, ...], outer: Any, inner: Any) -> tuple[Any, ...]:
+        return *[batch[axis] for axis in self.batch_axes], outer, inner
+
+    def load(self, place: cl.Tensor, at: tuple[Any, ...], full: Any, multicast: bool) -> None:
+        """`at` has the arguments of `corner`."""
+        self.map.load(place, self.corner(*at), full, multicast=multicast)
+
+
+def _boxes(operand: Any, rows: int) -> Any:
+    """Or, for an implicit operand, why there are none."""
+    if not is_k_major(operand):
+        operand, rows = lists.turned(operand), box_side(operand.dtype)
+    return operand.boxes(rows) if isinstance(operand, Indexed) else Boxes.of(operand, rows)
+
+
+def obstacle(operand: Any) -> str | None:
+    """Why a `BoxLoader` cannot take the operand as it lies."""
+    boxes = _boxes(operand, box_side(operand.dtype))
+    return boxes if isinstance(boxes, str) else boxes.obstacle
 
 
 @dataclass(frozen=True)
@@ -56,10 +76,8 @@ class BoxLoader:
     remainders: Boxes | None = None  # of tf32 values. In a stage, their rows follow the others.
 
     @classmethod
-    def of(cls, operand: cl.Array, rows: int, shares: int = 1) -> BoxLoader:
-        if is_k_major(operand):
-            return cls(Boxes.of(operand, rows // shares), rows, True, shares)
-        return cls(Boxes.of(transposed(operand), box_side(operand.dtype)), rows, False, shares)
+    def of(cls, operand: Any, rows: int, shares: int = 1) -> BoxLoader:
+        return cls(_boxes(operand, rows // shares), rows, is_k_major(operand), shares)
 
     @property
     def sources(self) -> list[Boxes]:
@@ -81,12 +99,12 @@ class BoxLoader:
         self, stage: cl.Tensor, batch: tuple[Any, ...], first_row: Any, k: Any, full: Any
     ) -> None:
         share, multicast = self.rows // self.shares, self.shares > 1
-        for offset in cl.unroll(range(0, share, self.boxes.map.box[-2])):
+        for offset in cl.unroll(range(0, share, self.boxes.rows)):
             row = cl.CUBE_POS_CLUSTER % self.shares * share + offset
             corner = (first_row + row, k) if self.is_k_major else (k, first_row + row)
             for n, boxes in enumerate(self.sources):
                 place = stage[n * self.rows + row]
-                boxes.map.load(place, boxes.corner(batch, *corner), full, multicast=multicast)
+                boxes.load(place, (batch, *corner), full, multicast)
 
 
 def descriptors(stage: cl.Tensor, is_k_major: bool, row: Any = 0) -> list[hw.MatrixDescriptor]:

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import cubelet as cl
 from cubelet.ops.matmul import lists
-from cubelet.ops.matmul.codings import Decoded
+from cubelet.ops.matmul.implicit import Implicit, Indexed
 from cubelet.ops.matmul.loaders.stages import Stage, StageLayout
 from cubelet.ops.matmul.problem import is_k_major
-from cubelet.ops.operands import transposed
 
 SHARINGS = ("cyclic", "strided", "tile_wise")
 
@@ -73,11 +72,8 @@ class LineLoader:
         cls, operand: Any, layout: StageLayout, sharing: Sharing, most: int, as_words: bool = True
     ) -> LineLoader:
         """`most` limits a line's width. A unit would have to wait for a word to take it apart."""
-        if isinstance(operand, Decoded):
-            width = min(most, layout.rows * layout.depth // sharing.units, layout.depth)
-            return cls(operand, operand.dtype, True, width, layout, sharing, is_masked=True)
         k_major, size = is_k_major(operand), operand.dtype.itemsize
-        stored = operand if k_major else lists.changed(operand, transposed)
+        stored = operand if k_major else lists.turned(operand)
         target = lists.members(operand)[0].device.target
         band = layout.rows // sharing.teams(target.plane_dim)
         share = layout.rows * layout.depth // sharing.units
@@ -87,7 +83,7 @@ class LineLoader:
             stored = lists.changed(stored, lambda x: x.view(cl.u32))
         # Where planes are vector registers, clamped rows would make each load a gather.
         is_short = any(x.shape[-1] < layout.depth for x in lists.members(operand))
-        is_masked = is_short or target.vector_bytes > 0
+        is_masked = is_short or target.vector_bytes > 0 or isinstance(operand, Implicit)
         return cls(
             lists.as_argument(stored), operand.dtype, k_major, width, layout, sharing, is_masked
         )
@@ -147,7 +143,7 @@ class LineReader:
     """
 
     loader: LineLoader
-    lines: cl.Tensor
+    lines: Any
     first_row: Any
 
     def read(self, k: Any, is_last: bool = False) -> list[list[Any]]:
@@ -157,10 +153,13 @@ class LineReader:
 
     def copy(self, stage: Stage, k: Any, where: Any = None) -> None:
         """Starts to copy a whole stage if `where` holds, or with None any stage."""
-        places = self.loader.share().places(stage, self.loader.width)
+        places, source = self.loader.share().places(stage, self.loader.width), self.lines
+        where = None if isinstance(source, Indexed) else where  # any of its stages may need zeros
         indices = [index for row in self._indices(k, clamps=where is not None) for index in row]
+        if isinstance(source, Indexed):
+            source, indices = source.tensor, list(map(source.locate, indices))
         for place, index in zip(places, indices, strict=True):
-            cl.hardware.copy_async(place, (), self.lines, index, where=where)
+            cl.hardware.copy_async(place, (), source, index, where=where)
 
     def _indices(self, k: Any, clamps: bool) -> list[list[tuple[Any, Any]]]:
         share, width = self.loader.share(), self.loader.width

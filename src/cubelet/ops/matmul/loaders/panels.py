@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import cubelet as cl
 from cubelet.ops.matmul import lists
-from cubelet.ops.matmul.codings import Decoded
+from cubelet.ops.matmul.implicit import Implicit, Indexed
 from cubelet.ops.matmul.problem import is_k_major
 
 
@@ -24,11 +25,7 @@ class PanelLoader:
 
     @classmethod
     def of(cls, operand: Any, rows: int) -> PanelLoader:
-        return cls(
-            lists.as_argument(operand),
-            rows,
-            not isinstance(operand, Decoded) and is_k_major(operand),
-        )
+        return cls(lists.as_argument(operand), rows, is_k_major(operand))
 
     def at(self, batch: tuple[Any, ...]) -> PanelLoader:
         """For one matrix, which is what the methods that load take."""
@@ -42,17 +39,41 @@ class PanelLoader:
 
     @cl.func
     def pack(self, panel: cl.Tensor, first_row: Any, first_k: Any) -> None:
-        matrix = self.operand[first_row:, first_k:]
-        if self.is_k_major:
+        get = self._past(first_row, first_k)
+        if self.is_k_major and isinstance(self.operand, Indexed):
+            self._pack_runs(panel, first_row, first_k)
+        elif self.is_k_major:
             for row in range(self.rows):
                 for first in range(0, len(panel), cl.CUBE_DIM):
                     if (k := first + cl.UNIT_POS) < len(panel):
-                        panel[k, row] = matrix.get((row, k))
+                        panel[k, row] = get((row, k))
         else:
             for k in range(len(panel)):
                 for first in cl.unroll(range(0, self.rows, cl.CUBE_DIM)):
                     if (row := first + cl.UNIT_POS) < self.rows:
-                        panel[k, row] = matrix.get((row, k))
+                        panel[k, row] = get((row, k))
+
+    @cl.func
+    def _pack_runs(self, panel: cl.Tensor, first_row: Any, first_k: Any) -> None:
+        """Finds each run along the tensor's last axis once, so that units read neighbours."""
+        operand, k = self.operand, cl.index(0)
+        while k < len(panel):
+            length = len(panel) - k
+            if operand.inner.divisors:
+                within = operand.inner.digits(first_k + k)[-1]
+                length = min(operand.inner.last_extent - within, length)
+            for row in range(self.rows):
+                *index, start = operand.locate((first_row + row, first_k + k))
+                for first in range(0, length, cl.CUBE_DIM):
+                    if (n := first + cl.UNIT_POS) < length:
+                        panel[k + n, row] = operand.tensor.get((*index, start + n))
+            k += length
+
+    def _past(self, first_row: Any, first_k: Any) -> Callable[[tuple[Any, Any]], Any]:
+        """`get`, counting from that corner."""
+        if isinstance(self.operand, Implicit):
+            return lambda at: self.operand.get((first_row + at[0], first_k + at[1]))
+        return self.operand[first_row:, first_k:].get  # type: ignore[no-any-return]
 
     @cl.func
     def prefetch(self, first_row: Any, first_k: Any, depth: int, share: Any) -> None:
@@ -66,14 +87,14 @@ class PanelLoader:
     @cl.func
     def pack_block(self, panels: cl.Tensor, first_row: Any, first_k: Any) -> None:
         """Panels side by side, in each of which a unit has a row."""
-        matrix = self.operand[first_row:, first_k:]
         count, depth, unit = len(panels), panels.shape[1], cl.UNIT_POS
-        if not self.is_k_major:
+        if not self.is_k_major or isinstance(self.operand, Implicit):
+            get = self._past(first_row, first_k)
             for k in range(depth):
                 for panel in range(count):
-                    panels[panel, k, unit] = matrix.get((panel * self.rows + unit, k))
+                    panels[panel, k, unit] = get((panel * self.rows + unit, k))
             return
-        width = self.rows // 2
+        matrix, width = self.operand[first_row:, first_k:], self.rows // 2
         whole = min(depth, matrix.shape[1]) // width * width
         for panel in range(count):
             row = matrix[min(panel * self.rows + unit, len(matrix) - 1)]

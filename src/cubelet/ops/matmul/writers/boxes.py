@@ -7,7 +7,9 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.matmul.epilogue import Epilogue
+from cubelet.ops.matmul.folded import Folded
 from cubelet.ops.matmul.loaders.boxes import SWIZZLE_BYTES, Boxes, box_side
+from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.tiles.groups import BLOCK_ROWS, GroupTile
@@ -23,7 +25,7 @@ SHARED_BYTES_OF_A_GROUP = _BUFFERS * BLOCK_ROWS * SWIZZLE_BYTES
 
 @dataclass(frozen=True)
 class BoxWriter:
-    """The copy engine stores the boxes. If an output's pitch bars that, the plane stores rows."""
+    """The copy engine stores the boxes. If an output's strides bar that, the plane stores rows."""
 
     outs: tuple[Any, ...]
     epilogue: Epilogue
@@ -31,14 +33,16 @@ class BoxWriter:
     @staticmethod
     def takes(problem: Problem, columns: int) -> bool:
         dtype = problem.outs[0].dtype
-        are_alike = all(out.dtype is dtype and out.strides[-1] == 1 for out in problem.outs)
+        are_alike = all(out.dtype is dtype and _has_rows(out) for out in problem.outs)
         return are_alike and dtype.itemsize in (2, 4) and columns % box_side(dtype) == 0
 
     @classmethod
     def of(cls, problem: Problem) -> BoxWriter:
-        boxed = ((out, Boxes.of(out, PLANE_ROWS)) for out in problem.outs)
-        outs = tuple(out if boxes.obstacle else boxes for out, boxes in boxed)
-        return cls(outs, Epilogue.of(problem))
+        def boxed(out: Any) -> Any:
+            is_barred = isinstance(out, Folded) or Boxes.of(out, PLANE_ROWS).obstacle
+            return out if is_barred else Boxes.of(out, PLANE_ROWS)
+
+        return cls(tuple(map(boxed, problem.outs)), Epilogue.of(problem))
 
     def start(self, groups: int) -> Writer:
         dtype, planes = self.epilogue.out_dtypes[0], groups * BLOCK_ROWS // PLANE_ROWS
@@ -98,6 +102,12 @@ class _BoxWriting(Writer):
             hw.wait_stores()
 
 
+def _has_rows(out: Any) -> bool:
+    if isinstance(out, Folded):
+        return bool(out.line_width(LINE_BYTES) * out.dtype.itemsize == LINE_BYTES)
+    return bool(out.strides[-1] == 1)
+
+
 def plane_in_group() -> Any:
     return cl.PLANE_POS % (BLOCK_ROWS // PLANE_ROWS)
 
@@ -121,7 +131,16 @@ def _store_box(box: cl.Tensor, out: Any, batch: tuple[Any, ...], top: Any, left:
     if isinstance(out, Boxes):
         hw.fence_async()
     cl.sync_plane()
-    if not isinstance(out, Boxes):
+    if isinstance(out, Folded):
+        width = LINE_BYTES // box.dtype.itemsize
+        level, line = divmod(cl.UNIT_POS_PLANE, across := SWIZZLE_BYTES // LINE_BYTES)
+        rows = [first + level for first in range(0, PLANE_ROWS, cl.PLANE_DIM // across)]
+        columns = [hw.swizzle(row, line * width, box.dtype) // width for row in rows]
+        for row, values in [
+            (y, box.lines(width)[y, x]) for y, x in zip(rows, columns, strict=True)
+        ]:
+            out.lines(width).store((*batch, top + row, left // width + line), values)
+    elif not isinstance(out, Boxes):
         corner = out[(*batch, slice(top, None), slice(left, None))]
         for first in cl.unroll(range(0, box.shape[1], cl.PLANE_DIM)):
             column = first + cl.UNIT_POS_PLANE

@@ -9,12 +9,11 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.epilogue import Epilogue
+from cubelet.ops.matmul.folded import Folded
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.tiles.sums import Run
 from cubelet.ops.matmul.writers import Writer
-
-_WIDEST_RUN = 4
 
 
 @dataclass(frozen=True)
@@ -24,8 +23,8 @@ class LineWriter(Writer):
     width: cl.Const[int]
 
     @classmethod
-    def of(cls, problem: Problem) -> LineWriter:
-        most = 1 if problem.target.vector_bytes else _WIDEST_RUN
+    def of(cls, problem: Problem, widest_run: int = 4) -> LineWriter:
+        most = 1 if problem.target.vector_bytes else widest_run
         width = min(lists.line_width(out, most) for out in problem.outs)
         return cls(tuple(map(lists.as_argument, problem.outs)), Epilogue.of(problem), width)
 
@@ -46,8 +45,13 @@ class LineWriter(Writer):
 
 
 @cl.func
-def store_runs(matrix: cl.Tensor, place: Place, runs: list[Run]) -> None:
+def store_runs(matrix: Any, place: Place, runs: list[Run]) -> None:
     width = len(runs[0].values)
+    if isinstance(matrix, Folded):
+        for row, column, values in runs:
+            at = place.row + row, (place.column + column) // width
+            matrix.lines(width).store(at, cl.line(values))
+        return
     corner = matrix.lines(width)[place.row :, place.column // width :]
     for row, column, values in runs:
         if (row < corner.shape[0]) & (column // width < corner.shape[1]):

@@ -1,0 +1,129 @@
+"""Checks and times one operator on one layer, beside PyTorch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import cubelet as cl
+from cubelet import ops
+from cubelet.cli.bench import timing
+from cubelet.cli.bench.conv.layers import Layer
+from cubelet.cli.bench.gemm.types import Numbers
+from cubelet.cli.bench.report import Row
+
+FUSED = "fprop-bias-relu"
+# The operands, then the result.
+OPERATORS = {
+    "fprop": ("x", "w", "dy"),
+    "dgrad": ("dy", "w", "x"),
+    "wgrad": ("dy", "x", "w"),
+    FUSED: ("x", "w", "dy"),
+}
+_FUNCTIONS: dict[str, Any] = {"dy": ops.conv, "x": ops.conv_dgrad, "w": ops.conv_wgrad}
+_SEED = 0
+
+
+class Case(NamedTuple):
+    layer: Layer
+    operator: str
+    numbers: Numbers
+    layout: str
+    algorithm: ops.Algorithm | None
+
+
+def _relu(x: Any) -> Any:
+    return cl.maximum(x, 0)
+
+
+class Bench:
+    def __init__(self, device: cl.Device) -> None:
+        self._device, on_host = device, device.uses_host_memory
+        self._torch = timing.pytorch() if on_host else timing.cuda_torch()
+        self.peer = "PyTorch" if on_host else "cuDNN"
+        self._place = "cpu" if on_host else "cuda" if device.target.is_shader else device.name
+        self._torch.backends.cudnn.benchmark = True
+        self._generator = self._torch.Generator(self._place).manual_seed(_SEED)
+
+    def measure(self, case: Case) -> Row:
+        layer, operator, numbers, layout, algorithm = case
+        labels: dict[str, Any] = {
+            "layer": str(layer),
+            "operator": operator,
+            "dtype": numbers.name,
+            "layout": layout,
+        }
+        labels["algorithm"] = algorithm and str(algorithm)
+        try:
+            outcome = self._timed(case)
+        except (cl.ArgumentError, cl.UnsupportedError) as error:
+            outcome = error.message
+        except self._torch.OutOfMemoryError as error:
+            raise cl.OutOfMemoryError(str(error)) from None
+        return Row(labels, layer.multiply_adds * (4 if numbers.dtype.is_complex else 1), outcome)
+
+    def _timed(self, case: Case) -> Any:
+        torch, (layer, operator, numbers, layout, algorithm) = self._torch, case
+        *given, result = OPERATORS[operator]
+        torch.backends.cudnn.allow_tf32 = numbers.precision == "tf32"
+        arrays = {role: self._normal(shape, case) for role, shape in layer.shapes.items()}
+        arrays[given[1]] *= (
+            layer.multiply_adds / arrays[result].numel()
+        ) ** -0.5  # sums are near 1
+        arrays[result].fill_(math.nan)
+        arrays["bias"] = self._normal((layer.k,), case)
+        a, b, out = (self._for_cubelet(arrays[role], layout) for role in (*given, result))
+        options: dict[str, Any] = {
+            "stride": layer.stride,
+            "padding": layer.pad,
+            "dilation": layer.dilation,
+        }
+        options |= {"groups": layer.groups, "layout": layout, "algorithm": algorithm}
+        options |= {"precision": numbers.precision, "complex_form": numbers.complex_form}
+        if operator == FUSED:
+            options |= {"bias": self._for_cubelet(arrays["bias"], layout), "epilogue": _relu}
+        shape = [] if result == "dy" else [tuple(out.shape)]
+        ours = partial(_FUNCTIONS[result], a, b, *shape, out=out, **options)
+        ours()
+
+        # Images do not depend on each other, so the first and the last stand for all.
+        sample = slice(None, None, max(layer.n - 1, 1) if result != "w" else 1)
+        wide = torch.complex128 if numbers.dtype.is_complex else torch.float64
+        exact = {
+            role: (x[sample] if role in ("x", "dy") else x).to(wide) for role, x in arrays.items()
+        }
+        expected = _arranged(self._peer_call(case, exact)(), layout)
+        work, tolerance = f"{operator} of {layer}", numbers.tolerance
+        timing.require_close(work, cl.view(out)[sample], expected, tolerance, atol=tolerance)
+        devices = {"device": self._device, "peer_device": cl.view(arrays["w"]).device}
+        return timing.compare_checked(ours, self._peer_call(case, arrays), **devices)
+
+    def _peer_call(self, case: Case, arrays: dict[str, Any]) -> Callable[[], Any]:
+        layer, aten, rank = case.layer, self._torch.ops.aten, len(case.layer.sizes)
+        steps = [[layer.stride] * rank, [layer.pad] * rank, [layer.dilation] * rank]
+        x, w, dy, bias = arrays.values()
+        forward = getattr(self._torch, f"conv{rank}d")
+        if case.operator == FUSED:
+            return lambda: forward(x, w, bias, *steps, layer.groups).relu_()
+        if case.operator == "fprop":
+            return partial(forward, x, w, None, *steps, layer.groups)
+        wanted = [case.operator == "dgrad", case.operator == "wgrad", False]
+        arguments = dy, x, w, None, *steps, False, [0] * rank, layer.groups, wanted
+        return lambda: aten.convolution_backward(*arguments)[wanted.index(True)]
+
+    def _normal(self, shape: tuple[int, ...], case: Case) -> Any:
+        torch, dtype = self._torch, getattr(self._torch, case.numbers.dtype.numpy.name)
+        values = torch.randn(shape, generator=self._generator, device=self._place, dtype=dtype)
+        if case.layout == "channels_first" or len(shape) == 1:
+            return values
+        return values.view(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+
+    def _for_cubelet(self, x: Any, layout: str) -> Any:
+        x = _arranged(x, layout)
+        return cl.asarray(x, self._device) if self._device.target.is_shader else x
+
+
+def _arranged(x: Any, layout: str) -> Any:
+    return x.movedim(1, -1) if layout == "channels_last" and x.ndim > 1 else x

@@ -1,0 +1,103 @@
+"""Images as a matrix, with a row for each place of the window: the im2col that is never stored."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops.conv.windows import Window
+from cubelet.ops.matmul.folded import Folded
+from cubelet.ops.matmul.implicit import Indexed
+from cubelet.ops.matmul.loaders.boxes import SWIZZLE_BYTES, Boxes, box_side
+from cubelet.ops.radix import Radix
+
+hw = cl.hardware
+
+
+@dataclass(frozen=True)
+class Patches(Indexed):
+    """A row is (image, *places), and a column is (*taps, channel)."""
+
+    windows: tuple[Window, ...]
+
+    @classmethod
+    def of(cls, images: cl.Array, windows: Sequence[Window], channels: int) -> Patches:
+        """Each tap counts as so many `channels`. Those that the images lack are zero."""
+        batch_rank = images.ndim - len(windows) - 2
+        outer = Radix.of([images.shape[batch_rank], *(window.places for window in windows)])
+        inner = Radix.of([*(window.taps for window in windows), channels])
+        return cls(images, outer, inner, tuple(windows), batch_rank=batch_rank)
+
+    def index(self, outer: Any, inner: Any) -> tuple[Any, ...]:
+        *taps, channel = self.inner.digits(inner)
+        image, *positions = self.pixel(outer, taps)
+        return cl.select(inner < self.inner.count, image, -1), *positions, channel
+
+    def pixel(self, row: Any, taps: Sequence[Any]) -> tuple[Any, ...]:
+        image, *places = self.outer.digits(row)
+        return image, *map(Window.position, self.windows, places, taps)
+
+    def boxes(self, rows: int) -> Boxes | str:
+        images, side = self.tensor, box_side(self.dtype)
+        if self.inner.last_extent % side:
+            return f"a box of {side} does not divide {self.inner.last_extent} channels"
+        if self.batch_rank:  # a map has no axis to spare for groups
+            if (
+                images.shape[-1] % side
+                or images.strides[0] != images.shape[-1] * images.strides[-1]
+            ):
+                return f"groups must lie side by side, with channels in multiples of {side}"
+            images = images.transpose(*range(1, images.ndim - 1), 0, -1)
+            images = images.reshape(*images.shape[:-2], -1)
+        lower = tuple(x.origin + min((x.taps - 1) * x.step, 0) for x in self.windows)
+        # Rounding to whole strides gives images of any size the same walk, and so the same kernel.
+        upper = tuple(
+            low + (x.places - 1 - (size - 1) // x.stride) * x.stride
+            for low, x, size in zip(lower, self.windows, images.shape[1:], strict=False)
+        )
+        walk = hw.PixelWalk(lower, upper, tuple(x.stride for x in self.windows))
+        tensor_map = hw.TensorMap(images, (rows, side), SWIZZLE_BYTES, walk)
+        if obstacle := tensor_map.obstacle(images):
+            return obstacle
+        if max((x.taps - 1) * abs(x.step) for x in self.windows) > walk.most_offset:
+            return f"the copy engine takes filters that span at most {walk.most_offset + 1}"
+        return _PatchBoxes(tensor_map, (), rows, self.outer, self.inner, self.windows)
+
+
+def patches(images: cl.Array, windows: Sequence[Window], channels: int) -> Any:
+    """`Patches.of`, or a plain array where the strides allow one."""
+    if all(map(_only_picks, windows, images.shape[-len(windows) - 1 :])):
+        picks = (slice(x.origin, x.position(x.places, 0), x.stride) for x in windows)
+        images = images[(..., *picks, slice(None))]
+        matrices = Folded.of(images, images.ndim - len(windows) - 2, len(windows) + 1)
+        if not isinstance(matrices, Folded):
+            return matrices
+        windows = [Window(x.places, 1, 0, 1, 1) for x in windows]
+    return Patches.of(images, windows, channels)
+
+
+def _only_picks(window: Window, size: int) -> bool:
+    return window.taps == 1 and window.origin >= 0 and window.position(window.places - 1, 0) < size
+
+
+@dataclass(frozen=True)
+class _PatchBoxes(Boxes):
+    outer: Radix
+    inner: Radix
+    windows: tuple[Window, ...]
+
+    def load(self, place: cl.Tensor, at: tuple[Any, ...], full: Any, multicast: bool) -> None:
+        batch, outer, inner = at
+        image, *places = self.outer.digits(outer)
+        # Past the last tap, any will do: those columns of a weight's gradient are dropped.
+        *taps, channel = self.inner.digits(cl.minimum(inner, self.inner.count - self.map.box[-1]))
+        channel += sum(batch) * self.inner.last_extent
+        walk: Any = self.map.walk
+        starts = [low + n * by for low, n, by in zip(walk.lower, places, walk.strides, strict=True)]
+        offsets = [
+            window.position(0, tap) - low
+            for window, tap, low in zip(self.windows, taps, walk.lower, strict=True)
+        ]
+        self.map.load(place, (image, *starts, channel), full, offsets=offsets, multicast=multicast)

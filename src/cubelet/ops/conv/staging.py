@@ -1,0 +1,108 @@
+"""Copies an operand, once, if loaders could not read it in wide lines along its channels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import cubelet as cl
+from cubelet.ops import operands
+from cubelet.ops.axes import covering, pieces
+from cubelet.ops.conv.windows import Window
+from cubelet.ops.matmul.loaders.stages import LINE_BYTES
+from cubelet.ops.matmul.problem import Problem
+from cubelet.ops.matmul.repacking import copied, copy_padded
+
+_FEW_CHANNEL_BYTES = 32
+
+
+class Staging:
+    """Scratch may be as large as the operands and the result, which limits padding.
+
+    `room` is the bytes that are left if both operands are copied.
+    """
+
+    def __init__(self, problem: Problem, room: int) -> None:
+        self._overwrites, self._room, self._target = problem.overwrites, room, problem.target
+        size: int = max(x.dtype.itemsize for x in (problem.a, problem.b))
+        self._size, self._width = size, 1 if self._target.vector_bytes else LINE_BYTES // size
+
+    def padded_channels(self, *arrays: cl.Array) -> int:
+        """Reserves room for arrays with the same channels, and says how many to give them."""
+        channels = arrays[0].shape[-1]
+        padded: int = pieces(channels, self._width) * self._width
+        added = sum(x.size for x in arrays) // channels * (padded - channels)
+        return padded if self._reserve(added) else channels
+
+    def images(self, images: cl.Array, channels: int) -> cl.Array:
+        if self._is_fit(images, channels):
+            self._room += images.size * self._size
+            return images
+        order = *range(1, images.ndim - 1), 0, images.ndim - 1  # groups lie side by side
+        return self._copy(images, (*images.shape[:-1], channels), order)
+
+    def filters(self, filters: cl.Array, channels: int) -> cl.Array:
+        """Neighbouring filters serve too, unless a matrix unit needs this type along K."""
+        may_turn = self._size == 2 or not self._target.matrix_instructions
+        turned = filters.transpose(0, *range(2, filters.ndim), 1)
+        count = turned.shape[-1]
+        is_whole = count > 1 and count % self._width == 0 and filters.shape[-1] == channels
+        if self._is_fit(filters, channels) or (
+            may_turn and is_whole and self._is_fit(turned, count)
+        ):
+            return filters
+        return self._copy(filters, (*filters.shape[:-1], channels))
+
+    def run_channels(self, images: cl.Array, window: Window, filters: cl.Array | None) -> int:
+        """For `in_runs`, if that pays: reserves room, and says how many channels to give it."""
+        channels = images.shape[-1]
+        if window.taps == 1 or window.step != 1 or channels * self._size > _FEW_CHANNEL_BYTES:
+            return 0
+        if self._width > 1:  # every run has to start on a line
+            channels = max(covering(channels), self._width // math.gcd(self._width, window.stride))
+        added = math.prod(images.shape[:-2]) * self._row(window, channels) - images.size
+        if filters is not None:
+            added += math.prod(filters.shape[:-2]) * self._row(window.of_filter, channels)
+            added -= filters.size
+        return channels if self._reserve(added) else 0
+
+    def in_runs(self, array: cl.Array, window: Window, channels: int) -> cl.Array:
+        """Restates the last spatial axis as places, whose channels are those of all the taps.
+
+        Runs overlap in memory, so that only the padding makes the copy larger.
+        """
+        rows = cl.empty((*array.shape[:-2], self._row(window, channels)), array.dtype, like=array)
+        origin = *[0] * (array.ndim - 2), window.origin
+        copy_padded(array, rows.reshape(*rows.shape[:-1], -1, channels), origin)
+        runs: cl.Array = rows.windows(window.taps * channels)
+        return runs[..., :: window.stride * channels, :][..., : window.places, :]
+
+    def disjoint(self, array: cl.Array) -> cl.Array:
+        return copied(array) if self._overwrites(array) else array
+
+    def _row(self, window: Window, channels: int) -> int:
+        """The elements that it covers, and as many more as start the next row on a line."""
+        pixels = (window.places - 1) * window.stride + window.taps
+        return int(pieces(pixels * channels, self._width) * self._width)
+
+    def _reserve(self, count: int) -> bool:
+        if fits := count * self._size <= self._room:
+            self._room -= count * self._size
+        return fits
+
+    def _is_fit(self, array: cl.Array, channels: int) -> bool:
+        """Whether a copy would be no better."""
+        axes = [(n, stride) for n, stride in zip(array.shape, array.strides, strict=True) if n > 1]
+        is_wide = operands.line_width(array, self._width) == math.gcd(channels, self._width)
+        is_nearest = channels == 1 or array.strides[-1] == 1
+        is_forwards = self._width == 1 or all(stride >= 0 for _, stride in axes)
+        is_same = array.shape[-1] == channels and not self._overwrites(array)
+        return is_same and is_nearest and is_wide and is_forwards
+
+    def _copy(
+        self, source: cl.Array, shape: tuple[int, ...], order: Sequence[int] | None = None
+    ) -> cl.Array:
+        staged: cl.Array = cl.empty(shape, source.dtype, like=source, order=order)
+        order = order or range(source.ndim)
+        copy_padded(source.transpose(*order), staged.transpose(*order))
+        return staged

@@ -1,0 +1,115 @@
+"""Checks a call, allocates its results, and states it with images and filters in normal form."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import cubelet as cl
+from cubelet.ops import operands
+from cubelet.ops.conv import direct, layouts
+from cubelet.ops.conv.products import Solver
+from cubelet.ops.conv.shapes import Geometry, Shapes
+from cubelet.ops.conv.staging import Staging
+from cubelet.ops.matmul.algorithms.launching import Tactics
+from cubelet.ops.matmul.factors import Factor, Planar, unconjugated
+from cubelet.ops.matmul.problem import Problem
+from cubelet.ops.matmul.statement import (
+    Statement,
+    known_as,
+    require_conjugates,
+    with_disjoint_terms,
+)
+
+_TERMS = frozenset(inspect.getfullargspec(Statement.__init__).kwonlyargs) - {"combine"}
+
+
+def convolve(
+    solve: Callable[[Solver, Problem], None],
+    given: dict[str, Any],
+    shape: Any,
+    geometry: Geometry,
+    /,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    algorithm: Any = None,
+    split_k: int | None = None,
+    split_k_mode: str = "parallel",
+    conjugate: Sequence[bool] = (False, False),
+    **terms: Any,
+) -> Any:
+    """`given` has the two operands by name, and `shape` is that of a gradient."""
+    if unknown := terms.keys() - _TERMS:
+        raise cl.ArgumentError(f"argument `{min(unknown)}` is not an option of a convolution")
+    if any(isinstance(x, Planar) for x in (out if isinstance(out, tuple) else [out])):
+        raise cl.ArgumentError("argument `out` is Planar, which a convolution does not give")
+    tactics = Tactics.of(algorithm, split_k, split_k_mode)
+    factors = _factors(given, conjugate)
+    arrays = {role: factor.matrices for role, factor in factors.items()}
+    shapes = Shapes(arrays, shape, geometry)
+    with known_as(**dict(zip("ab", given, strict=True))):
+        stated = _statement(factors, shapes, terms)
+        count = stated.output_count(out, out_dtype)
+        results = stated.results(out, out_dtype, count)
+    problem = stated.problem(results)
+    if problem.outs[0].size:
+        _run(solve, problem, arrays, shapes, tactics)
+    return results[0] if count is None else tuple(results)
+
+
+def _factors(given: dict[str, Any], conjugate: Sequence[bool]) -> dict[str, Factor]:
+    require_conjugates(conjugate)
+    factors = {}
+    # A gradient is the adjoint, so it conjugates its second operand.
+    for (name, value), asked in zip(given.items(), conjugate, strict=True):
+        value, is_conjugated = unconjugated(value, asked != ("dy" in given and name != "dy"))
+        array = operands.array(name, value)
+        if (dtype := layouts.widened(array.dtype)).part in (cl.b1, cl.e2m1):
+            raise cl.ArgumentError(f"argument `{name}` is {dtype.name}; cast it to a wider type")
+        factors[name] = Factor(array, array.shape, dtype, value, is_conjugated)
+    return factors
+
+
+def _statement(factors: dict[str, Factor], shapes: Shapes, terms: dict[str, Any]) -> Statement:
+    layout, extents = shapes.layouts[shapes.result], shapes.extents[shapes.result]
+    if (bias := terms.get("bias")) is not None and not isinstance(bias, Planar):
+        bias = operands.array("bias", bias)
+        if bias.ndim == 1 and len(bias) not in (1, extents.channels):
+            counts = f"{len(bias)} entries, and the result {extents.channels} channels"
+            raise cl.ArgumentError(f"argument `bias` has {counts}")
+        terms["bias"] = layout.along_channels(bias, extents.channels)
+    if layout.grain and isinstance(arguments := terms.get("epilogue_args"), (tuple, list)):
+        terms["epilogue_args"] = [layout.along_channels(x, extents.channels) for x in arguments]
+    left, right = factors.values()
+    stated = Statement(left, right, layout.shape(extents), **terms)
+    are_near = (shapes.layouts[role].has_near_channels(x.matrices) for role, x in factors.items())
+    if layout.name == "channels_first" and any(are_near):
+        stated.order = layout.axes
+    return stated
+
+
+def _run(
+    solve: Callable[[Solver, Problem], None],
+    problem: Problem,
+    arrays: dict[str, cl.Array],
+    shapes: Shapes,
+    tactics: Tactics,
+) -> None:
+    layout, outs = shapes.layouts[shapes.result], problem.outs
+    problem = with_disjoint_terms(problem, problem.overwrites).with_terms(layout.channels_last)
+    results = tuple(layout.channels_last(out, is_read=False) for out in outs)
+    a, b = (
+        shapes.grouped(role, shapes.layouts[role].channels_last(x)) for role, x in arrays.items()
+    )
+    problem = replace(problem, a=a, b=b, outs=results)
+    problem = problem.with_results(lambda x: shapes.grouped(shapes.result, x))
+    if a.size and b.size:
+        room = 0 if layout.grain else sum(out.size * out.dtype.itemsize for out in outs)
+        solve(Solver(shapes.windows, tactics, Staging(problem, room)), problem)
+    else:
+        direct.finish_unreached(problem)
+    for result, out in zip(results, outs, strict=True):
+        layout.restore(result, out)
