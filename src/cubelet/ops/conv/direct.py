@@ -1,11 +1,10 @@
 """Kernels with no tiles: for depthwise filters, and for pixels that no tap reaches.
 
-Their matrices have groups for columns, since a depthwise group has too few channels for a line.
+Their matrices are the last spatial axis by the groups, which have too few channels for a line.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,24 +12,21 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.axes import pieces
-from cubelet.ops.conv.patches import Patches
 from cubelet.ops.conv.windows import Window
-from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.algorithms.launching import join
 from cubelet.ops.matmul.arithmetic import Arithmetic
-from cubelet.ops.matmul.folded import Folded
-from cubelet.ops.matmul.problem import Problem
+from cubelet.ops.matmul.problem import Problem, is_k_major
 from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.tiles.sums import Run
-from cubelet.ops.matmul.writers.lines import LineWriter
+from cubelet.ops.matmul.writers.lines import LineWriter, store_runs
 from cubelet.ops.radix import Divisor, Radix
 
 _MOST_PAIRS = 8  # of an input and an output channel, in a depthwise group
 _CUBE_DIM = 128
-_ROWS = 4  # of a unit, which share what it reads of a filter
+_PLACES, _MOST_STRIP_TAPS = 4, 7  # that a unit takes together
 _WIDEST_LINE = 8
 _UNITS_OF_A_MULTIPROCESSOR = 2048
-_LEAST_SLICE, _MOST_SLICES = 32, 1024
+_LEAST_SLICE_BLOCKS, _MOST_SLICES = 8, 1024
 
 
 def is_depthwise(filters: cl.Array) -> bool:
@@ -53,12 +49,12 @@ class _Sweep:
     runs_down: cl.Const[bool]  # neighbouring units have the same columns
 
     @classmethod
-    def of(cls, matrices: Any, rows: int, width: int, runs_down: bool = False) -> _Sweep:
+    def of(cls, matrices: cl.Array, rows: int, width: int) -> _Sweep:
         *batch, m, n = matrices.shape
-        team_dim = _team_dim(lists.members(matrices)[0].device.target)
-        blocks, lines = pieces(m, rows), n // width
+        runs_down, blocks, lines = not is_k_major(matrices), pieces(m, rows), n // width
         slow, fast = (lines, blocks) if runs_down else (blocks, lines)
-        return cls(Radix.of([*batch, slow, pieces(fast, team_dim)]), rows, width, runs_down)
+        teams = Radix.of([*batch, slow, pieces(fast, _team_dim(matrices.device.target))])
+        return cls(teams, rows, width, runs_down)
 
     def launch(self, kernel: Any, target: cl.Target, *arguments: Any) -> None:
         cube_dim = target.plane_dim if target.vector_bytes else _CUBE_DIM
@@ -77,13 +73,39 @@ def _team_dim(target: cl.Target) -> int:
     return target.plane_dim if target.vector_bytes else 1
 
 
-def _writing(problem: Problem, *read: cl.Array) -> tuple[_Sweep, LineWriter]:
-    """For results that are images, and operands that are read in the same lines."""
-    first, rank = problem.outs[0], problem.outs[0].ndim - 2
-    problem = problem.with_results(lambda x: Folded.of(x, 1, rank))
-    writer = LineWriter.of(problem, min([_WIDEST_LINE, *map(operands.line_width, read)]))
-    runs_down = first.shape[-2] > 1 and abs(first.strides[-2]) < abs(first.strides[-1])
-    return _Sweep.of(problem.outs[0], _ROWS, writer.width, runs_down), writer
+def _line_width(*arrays: cl.Array) -> int:
+    most = 1 if arrays[0].device.target.vector_bytes else _WIDEST_LINE
+    return min(operands.line_width(array, most) for array in arrays)
+
+
+@dataclass(frozen=True)
+class _Strips:
+    """Reads what a few neighbouring places and taps meet along the last axis, each pixel once."""
+
+    images: Any
+    windows: tuple[Window, ...]
+    steps: cl.Const[tuple[int, int]]  # from place to place, and from tap to tap
+    taps: cl.Const[int]
+
+    @classmethod
+    def of(cls, images: cl.Array, windows: Sequence[Window]) -> _Strips:
+        last = windows[-1]
+        taps = max(n for n in range(1, _MOST_STRIP_TAPS + 1) if last.taps % n == 0)
+        return cls(images, tuple(windows), (last.stride, last.step), taps)
+
+    def read(self, image: Sequence[Any], places: Any, taps: Any, line: Any, width: int) -> Any:
+        """Lines by place and then by tap, from these first ones on."""
+        *others, first = map(Window.position, self.windows, places, taps)
+        row = self.images.lines(width)
+        offsets = [
+            [n * self.steps[0] + tap * self.steps[1] for tap in range(self.taps)]
+            for n in range(_PLACES)
+        ]
+        lines = {
+            offset: row.get((*image, *others, first + offset, line))
+            for offset in sorted(set().union(*offsets))
+        }
+        return [[lines[offset] for offset in by_tap] for by_tap in offsets]
 
 
 def _added(arithmetic: Arithmetic, totals: list[Any], a: Any, b: Any) -> list[Any]:
@@ -91,52 +113,54 @@ def _added(arithmetic: Arithmetic, totals: list[Any], a: Any, b: Any) -> list[An
 
 
 def correlate(problem: Problem, windows: Sequence[Window]) -> None:
-    images, filters = across(problem.a), across(problem.b)
-    sweep, writer = _writing(problem.with_results(across), images, filters)
-    terms = Radix.of([len(images), *(window.taps for window in windows)])
-    patches = Patches.of(images, windows, images.shape[-1])
-    sweep.launch(_correlate, problem.target, patches, filters, terms, problem.arithmetic, writer)
+    problem, images, filters = problem.with_results(across), across(problem.a), across(problem.b)
+    writer, strips = (
+        LineWriter.of(problem, _line_width(images, filters)),
+        _Strips.of(images, windows),
+    )
+    terms = Radix.of([len(images), *filters.shape[2:-2], filters.shape[-2] // strips.taps])
+    sweep = _Sweep.of(problem.outs[0], _PLACES, writer.width)
+    sweep.launch(_correlate, problem.target, strips, filters, terms, problem.arithmetic, writer)
 
 
 @cl.kernel(checked=False)
 def _correlate(
     sweep: _Sweep,
-    patches: Patches,
+    strips: _Strips,
     filters: cl.Tensor,
     terms: Radix,
     arithmetic: cl.Const[Arithmetic],
     writer: LineWriter,
 ) -> None:
-    has_work, place = sweep.place()
+    (has_work, place), width = sweep.place(), sweep.width
+    (number, image, *places), line = place.batch, place.column // width
     if has_work:
-        images, line = patches.tensor.lines(sweep.width), place.column // sweep.width
-        totals = [[arithmetic.accumulator(0)] * sweep.width for _ in range(sweep.rows)]
+        totals = [[arithmetic.accumulator(0)] * width for _ in range(_PLACES)]
         for term in range(terms.count):
-            channel, *taps = terms.digits(term)
-            weights = filters.lines(sweep.width).get((channel, *place.batch, *taps, line))
-            pixels = [patches.pixel(place.row + row, taps) for row in range(sweep.rows)]
-            totals = [
-                _added(arithmetic, sums, images.get((channel, *pixel, line)), weights)
-                for sums, pixel in zip(totals, pixels, strict=True)
-            ]
+            channel, *taps, strip = terms.digits(term)
+            first = strip * strips.taps
+            pixels = strips.read(
+                (channel, image), [*places, place.row], [*taps, first], line, width
+            )
+            for tap in cl.unroll(range(strips.taps)):
+                weights = filters.lines(width).get((channel, number, *taps, first + tap, line))
+                for n, by_tap in enumerate(pixels):
+                    totals[n] = _added(arithmetic, totals[n], by_tap[tap], weights)
         writer.write_runs(place, [Run(row, 0, sums) for row, sums in enumerate(totals)])
 
 
 def weight_gradient(problem: Problem, windows: Sequence[Window]) -> None:
-    """Each unit sums one tap over a slice of the pixels, and then the slices are joined."""
-    gradients, images, rank = across(problem.a), across(problem.b), len(windows)
-    problem = problem.with_results(lambda x: Folded.of(across(x), 2, rank))
-    target, shape = problem.target, problem.outs[0].shape
-    width = min(operands.line_width(x, _WIDEST_LINE) for x in (gradients, images))
-    width = 1 if target.vector_bytes else width
-    patches = Patches.of(images, windows, images.shape[-1])
+    """Each unit sums a strip's taps over a slice of the pixels, and then the slices are joined."""
+    problem, gradients, images = problem.with_results(across), across(problem.a), across(problem.b)
+    target, out, strips = problem.target, problem.outs[0], _Strips.of(images, windows)
+    blocks = Radix.of([*gradients.shape[1:-2], pieces(gradients.shape[-2], _PLACES)])
+    width = _line_width(gradients, images)
     units = _team_dim(target) * 8 if target.vector_bytes else _UNITS_OF_A_MULTIPROCESSOR
-    filling = pieces(problem.device.multiprocessors * units * width, math.prod(shape))
-    depth = max(pieces(patches.outer.count, min(filling, _MOST_SLICES)), _LEAST_SLICE)
-    sums = cl.empty((pieces(patches.outer.count, depth), *shape), problem.accumulator, like=images)
-    taps = Radix.of([window.taps for window in windows])
-    arguments = gradients, patches, taps, depth, problem.arithmetic, sums
-    _Sweep.of(sums, 1, width).launch(_sum_slices, target, *arguments)
+    filling = pieces(problem.device.multiprocessors * units * width * strips.taps, out.size)
+    depth = max(pieces(blocks.count, min(filling, _MOST_SLICES)), _LEAST_SLICE_BLOCKS)
+    sums = cl.empty((pieces(blocks.count, depth), *out.shape), problem.accumulator, like=images)
+    arguments = gradients, strips, blocks, depth, problem.arithmetic, sums
+    _Sweep.of(sums, strips.taps, width).launch(_sum_slices, target, *arguments)
     join(sums, LineWriter.of(problem))
 
 
@@ -144,21 +168,31 @@ def weight_gradient(problem: Problem, windows: Sequence[Window]) -> None:
 def _sum_slices(
     sweep: _Sweep,
     gradients: cl.Tensor,
-    patches: Patches,
-    taps: Radix,
+    strips: _Strips,
+    blocks: Radix,
     depth: int,
     arithmetic: cl.Const[Arithmetic],
     sums: cl.Tensor,
 ) -> None:
-    has_work, place = sweep.place()
-    (slice_, channel, number), line = place.batch, place.column // sweep.width
-    if has_work and place.column < sums.shape[-1]:
-        totals, tap = [arithmetic.accumulator(0)] * sweep.width, taps.digits(place.row)
-        for row in range(slice_ * depth, min((slice_ + 1) * depth, patches.outer.count)):
-            gradient = gradients.lines(sweep.width)[(number, *patches.outer.digits(row), line)]
-            pixel = patches.tensor.lines(sweep.width).get((channel, *patches.pixel(row, tap), line))
-            totals = _added(arithmetic, totals, gradient, pixel)
-        sums.lines(sweep.width)[(*place.batch, place.row, line)] = cl.line(totals)
+    (has_work, place), width = sweep.place(), sweep.width
+    (slice_, channel, number, *taps), line = place.batch, place.column // width
+    if has_work:
+        totals = [[arithmetic.accumulator(0)] * width for _ in range(strips.taps)]
+        for block in range(slice_ * depth, min((slice_ + 1) * depth, blocks.count)):
+            image, *places, strip = blocks.digits(block)
+            first = strip * _PLACES
+            pixels = strips.read(
+                (channel, image), [*places, first], [*taps, place.row], line, width
+            )
+            lines = [
+                gradients.lines(width).get((number, image, *places, first + n, line))
+                for n in range(_PLACES)
+            ]
+            for n, by_tap in enumerate(pixels):
+                if first + n < gradients.shape[-2]:  # or an infinite pixel would meet a zero
+                    for tap, pixel in enumerate(by_tap):
+                        totals[tap] = _added(arithmetic, totals[tap], lines[n], pixel)
+        store_runs(sums[(*place.batch, ...)], place, [Run(n, 0, x) for n, x in enumerate(totals)])
 
 
 @dataclass(frozen=True)
@@ -187,23 +221,21 @@ class _Reach:
 
 def finish_unreached(problem: Problem, gaps: Sequence[Window | None] = ()) -> None:
     """Writes the epilogue of zero: to all pixels, or to those that the windows in `gaps` miss."""
-    groups, *extents, channels = problem.outs[0].shape
-    sweep, writer = _writing(
-        problem.with_results(across) if channels < min(groups, _WIDEST_LINE) else problem
-    )
-    reaches = [x and _Reach.of(x, n) for x, n in zip(gaps, extents[1:], strict=False)]
-    zero = problem.accumulator(0)
-    sweep.launch(_finish_unreached, problem.target, Radix.of(extents), reaches, zero, writer)
+    groups, _, *sizes, channels = problem.outs[0].shape
+    if channels < min(groups, _WIDEST_LINE):
+        problem = problem.with_results(across)
+    writer, zero = LineWriter.of(problem, _WIDEST_LINE), problem.accumulator(0)
+    reaches = [gap and _Reach.of(gap, size) for gap, size in zip(gaps, sizes, strict=False)]
+    sweep = _Sweep.of(problem.outs[0], _PLACES, writer.width)
+    sweep.launch(_finish_unreached, problem.target, reaches, zero, writer)
 
 
 @cl.kernel(checked=False)
-def _finish_unreached(
-    sweep: _Sweep, pixels: Radix, reaches: Any, zero: Any, writer: LineWriter
-) -> None:
+def _finish_unreached(sweep: _Sweep, reaches: Any, zero: Any, writer: LineWriter) -> None:
     has_work, place = sweep.place()
     for row in cl.unroll(range(sweep.rows)):
         is_reached = bool(reaches)
-        for reach, position in zip(reaches, pixels.digits(place.row + row)[1:], strict=False):
+        for reach, position in zip(reaches, [*place.batch[2:], place.row + row], strict=False):
             if reach is not None:
                 is_reached &= reach.holds(position)
         if has_work and not is_reached:

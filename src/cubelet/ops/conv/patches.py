@@ -22,22 +22,11 @@ class Patches(Indexed):
 
     windows: tuple[Window, ...]
 
-    @classmethod
-    def of(cls, images: cl.Array, windows: Sequence[Window], channels: int) -> Patches:
-        """Each tap counts as so many `channels`. Those that the images lack are zero."""
-        batch_rank = images.ndim - len(windows) - 2
-        outer = Radix.of([images.shape[batch_rank], *(window.places for window in windows)])
-        inner = Radix.of([*(window.taps for window in windows), channels])
-        return cls(images, outer, inner, tuple(windows), batch_rank=batch_rank)
-
     def index(self, outer: Any, inner: Any) -> tuple[Any, ...]:
         *taps, channel = self.inner.digits(inner)
-        image, *positions = self.pixel(outer, taps)
+        image, *places = self.outer.digits(outer)
+        positions = map(Window.position, self.windows, places, taps)
         return cl.select(inner < self.inner.count, image, -1), *positions, channel
-
-    def pixel(self, row: Any, taps: Sequence[Any]) -> tuple[Any, ...]:
-        image, *places = self.outer.digits(row)
-        return image, *map(Window.position, self.windows, places, taps)
 
     def boxes(self, rows: int) -> Boxes | str:
         images, side = self.tensor, box_side(self.dtype)
@@ -67,15 +56,18 @@ class Patches(Indexed):
 
 
 def patches(images: cl.Array, windows: Sequence[Window], channels: int) -> Any:
-    """`Patches.of`, or a plain array where the strides allow one."""
+    """A plain array, if the strides allow one. Zeros fill each tap up to `channels`."""
+    batch_rank = images.ndim - len(windows) - 2
     if all(map(_only_picks, windows, images.shape[-len(windows) - 1 :])):
         picks = (slice(x.origin, x.position(x.places, 0), x.stride) for x in windows)
         images = images[(..., *picks, slice(None))]
-        matrices = Folded.of(images, images.ndim - len(windows) - 2, len(windows) + 1)
+        matrices = Folded.of(images, batch_rank, len(windows) + 1)
         if not isinstance(matrices, Folded):
             return matrices
-        windows = [Window(x.places, 1, 0, 1, 1) for x in windows]
-    return Patches.of(images, windows, channels)
+        windows = [Window.pointwise(x.places) for x in windows]
+    outer = Radix.of([images.shape[batch_rank], *(window.places for window in windows)])
+    inner = Radix.of([*(window.taps for window in windows), channels])
+    return Patches(images, outer, inner, tuple(windows), batch_rank=batch_rank)
 
 
 def _only_picks(window: Window, size: int) -> bool:

@@ -34,7 +34,7 @@ class Solver:
         elif channels := self.staging.run_channels(images, last, filters):
             a = self.staging.in_runs(images, last, channels)
             b = self.staging.in_runs(filters, last.of_filter, channels)
-            self._correlate(replace(problem, a=a, b=b), (*others, _pointwise(last.places)))
+            self._correlate(replace(problem, a=a, b=b), (*others, Window.pointwise(last.places)))
         else:
             self._correlate(self._staged(problem), self.windows)
 
@@ -68,10 +68,13 @@ class Solver:
         gradients = staging.images(problem.a, staging.padded_channels(problem.a))
         run = staging.run_channels(images, last, None)
         if run:
-            images, windows = staging.in_runs(images, last, run), (*others, _pointwise(last.places))
+            images, windows = (
+                staging.in_runs(images, last, run),
+                (*others, Window.pointwise(last.places)),
+            )
         else:
             images, windows = staging.images(images, staging.padded_channels(images)), self.windows
-        places = [_pointwise(window.places) for window in windows]
+        places = [Window.pointwise(window.places) for window in windows]
 
         def stated(grain: int) -> Problem:
             channels, filters = (_rounded(x.shape[-1], grain) for x in (images, gradients))
@@ -120,10 +123,6 @@ class Solver:
         across = direct.across(problem.b)  # whose last axis is the groups
         filters = direct.across(self.staging.images(across, across.shape[-1]))
         return replace(problem, a=self.staging.disjoint(problem.a), b=filters)
-
-
-def _pointwise(places: int) -> Window:
-    return Window(places, 1, 0, 1, 1)
 
 
 def _picking(spatial: Sequence[slice]) -> Callable[[cl.Array], cl.Array]:

@@ -9,11 +9,13 @@ import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.axes import covering, pieces
 from cubelet.ops.conv.windows import Window
+from cubelet.ops.matmul.loaders.boxes import SWIZZLE_BYTES
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.repacking import copied, copy_padded
 
 _FEW_CHANNEL_BYTES = 32
+_SECTOR_BYTES = 32
 
 
 class Staging:
@@ -26,6 +28,7 @@ class Staging:
         self._overwrites, self._room, self._target = problem.overwrites, room, problem.target
         size: int = max(x.dtype.itemsize for x in (problem.a, problem.b))
         self._size, self._width = size, 1 if self._target.vector_bytes else LINE_BYTES // size
+        self._takes_boxes = size == 2 and self._target.supports(cl.hardware.Feature.TENSOR_MAPS)
 
     def padded_channels(self, *arrays: cl.Array) -> int:
         """Reserves room for arrays with the same channels, and says how many to give them."""
@@ -58,13 +61,19 @@ class Staging:
         channels = images.shape[-1]
         if window.taps == 1 or window.step != 1 or channels * self._size > _FEW_CHANNEL_BYTES:
             return 0
+        choices = [channels]
         if self._width > 1:  # every run has to start on a line
-            channels = max(covering(channels), self._width // math.gcd(self._width, window.stride))
-        added = math.prod(images.shape[:-2]) * self._row(window, channels) - images.size
-        if filters is not None:
-            added += math.prod(filters.shape[:-2]) * self._row(window.of_filter, channels)
-            added -= filters.size
-        return channels if self._reserve(added) else 0
+            least = max(covering(channels), self._width // math.gcd(self._width, window.stride))
+            # The copy engine is quicker from the start of a sector, and pads to a box anyway.
+            is_skewed = least * window.stride * self._size % _SECTOR_BYTES != 0
+            fits_twice = 2 * least * window.taps * self._size <= SWIZZLE_BYTES
+            choices = [2 * least, least] if self._takes_boxes and is_skewed and fits_twice else [least]
+        arrays = [(images, window), *([] if filters is None else [(filters, window.of_filter)])]
+        for channels in choices:
+            sizes = (math.prod(x.shape[:-2]) * self._row(w, channels) - x.size for x, w in arrays)
+            if self._reserve(sum(sizes)):
+                return channels
+        return 0
 
     def in_runs(self, array: cl.Array, window: Window, channels: int) -> cl.Array:
         """Restates the last spatial axis as places, whose channels are those of all the taps.

@@ -23,6 +23,10 @@ class Window(NamedTuple):
     step: int
     taps: int
 
+    @classmethod
+    def pointwise(cls, places: int) -> Window:
+        return cls(places, 1, 0, 1, 1)
+
     def position(self, place: Any, tap: Any) -> Any:
         return self.origin + place * self.stride + tap * self.step
 

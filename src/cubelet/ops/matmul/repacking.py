@@ -7,11 +7,12 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.axes import pieces, unravelled
+from cubelet.ops.axes import pieces
 from cubelet.ops.copies.plans import copy
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.problem import is_k_major
 from cubelet.ops.operands import transposed
+from cubelet.ops.radix import Radix
 
 _SHORT_ROW = 64  # padding would add more than an eighth
 _SECTOR_BYTES = 128
@@ -117,23 +118,24 @@ def _rewrite(
     """Each element is `function` of `count` neighbours of each source, which are 0 past the end."""
     if out.size:
         width = 1 if count > 4 else operands.line_width(out)
-        _rewrite_lines.over(out.size // width)(tuple(sources), out, origin, width, count, function)
+        lines = Radix.of([*out.shape[:-1], out.shape[-1] // width])
+        _rewrite_lines.over(lines.count)(tuple(sources), out, lines, origin, width, count, function)
 
 
 @cl.kernel(checked=False)
 def _rewrite_lines(
     sources: Any,
     out: Any,
+    numbering: Radix,
     origin: Any,
     width: cl.Const[int],
     count: cl.Const[int],
     function: cl.Const[Any],
 ) -> None:
-    lines = out.lines(width)
-    *outer, line = unravelled(cl.ABSOLUTE_POS, lines.shape)
+    *outer, line = numbering.digits(cl.ABSOLUTE_POS)
     firsts = [(line * width + lane) * count for lane in range(width)]
     index = [at + start for at, start in itertools.zip_longest(outer, origin, fillvalue=0)]
-    lines[(*outer, line)] = cl.line(
+    out.lines(width)[(*outer, line)] = cl.line(
         function(*[x.get((*index, first + n)) for x in sources for n in range(count)])
         for first in firsts
     )
