@@ -2,12 +2,15 @@
 
 import contextlib
 import dataclasses
+import itertools
+import json
 import os
 import shutil
 import subprocess
 import sys
 
 import pytest
+from typer.testing import CliRunner
 
 import cubelet as cl
 from cubelet import ir
@@ -15,7 +18,10 @@ from cubelet.backends.cpu import generator, llvm
 from cubelet.backends.cuda import compiler
 from cubelet.backends.sim.device import Simulator
 from cubelet.backends.vulkan import compiler as vulkan
+from cubelet.cli import app
+from cubelet.cli.bench import timing
 from cubelet.ir.cloning import Cloner
+from cubelet.jit.tuning.benchmark import Benchmark
 
 REQUIRED = os.environ.get("CUBELET_TEST_DEVICES", "").replace(",", " ").split()
 DEVICES = list(dict.fromkeys(["sim", "sim:sm_90a", "cpu", "cuda", "vulkan", "webgpu", *REQUIRED]))
@@ -111,3 +117,25 @@ def hopper(device):
 def empty_cache(tmp_path):
     with cl.configure(cache_dir=tmp_path / "cache"):
         yield tmp_path / "cache"
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    """Runs `cubelet bench`, and gives its output and its rows. Each row is faster than the last."""
+    speeds = itertools.count(1)
+
+    def compare(ours, peer, **devices):
+        ours(), peer()
+        speed = next(speeds)
+        return Benchmark(1 / speed, 1, speed)
+
+    def run(line, *more):
+        command, *options = line.split()
+        arguments = ["bench", command, "--device", "cpu", "--json", "rows.json", *options, *more]
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.output, json.loads((tmp_path / "rows.json").read_text())
+
+    monkeypatch.setattr(timing, "compare_checked", compare)
+    monkeypatch.chdir(tmp_path)
+    return run

@@ -2,43 +2,16 @@
 
 import csv
 import itertools
-import json
 import re
 
 import pytest
-from typer.testing import CliRunner
 
 import cubelet as cl
 from cubelet import ops
-from cubelet.cli import app
-from cubelet.cli.bench import timing
 from cubelet.cli.bench.gemm import cases, sizes
 from cubelet.ir import targets
-from cubelet.jit.tuning.benchmark import Benchmark
 
 from .conformance.support import for_each
-
-
-@pytest.fixture
-def bench(monkeypatch, tmp_path):
-    """Runs a command, and gives its output and its rows. Each row is faster than the last."""
-    speeds = itertools.count(1)
-
-    def compare(ours, peer, **devices):
-        ours(), peer()
-        speed = next(speeds)
-        return Benchmark(1 / speed, 1, speed)
-
-    def run(line, *more):
-        command, *options = line.split()
-        arguments = ["bench", command, "--device", "cpu", "--json", "rows.json", *options, *more]
-        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-        assert result.exit_code == 0, result.output
-        return result.output, json.loads((tmp_path / "rows.json").read_text())
-
-    monkeypatch.setattr(timing, "compare_checked", compare)
-    monkeypatch.chdir(tmp_path)
-    return run
 
 
 @for_each(

@@ -267,6 +267,10 @@ def test_tensor_maps(tmp_path):
     assert (param.element.name, param.box, param.swizzle_bytes) == ("f32", (8, 32), 128)
     with pytest.raises(cl.ArgumentError, match=r"box \(8, 32\)"):
         cl.load(tmp_path / "warm.json")[1, 256](cl.hardware.TensorMap(x, (16, 32), 128))
+    walk = cl.hardware.PixelWalk((-1,), (0,), (2,))
+    pixels = cl.hardware.TensorMap(x[None], (8, 32), 128, walk)
+    saved = warm.compile(pixels, target="cuda:sm_90a").save(tmp_path)
+    assert description.restore_executable(*files.read(saved)).params[0].walk == walk
 
 
 @pytest.mark.parametrize(

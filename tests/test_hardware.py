@@ -162,3 +162,27 @@ def test_a_deadlock_is_reported_with_its_lines(simulated):
 def test_a_target_without_a_feature_refuses_it():
     with cl.device("sim:sm_80"), pytest.raises(cl.UnsupportedError, match="sm_80 has no"):
         product_is_right()
+
+
+@cl.kernel
+def walked(pixels, out, corner, offsets):
+    tile, full = cl.shared(pixels.box, pixels.dtype), hw.transaction_barriers()
+    if cl.UNIT_POS == 0:
+        full.init(1)
+        hw.fence_barrier_init()
+        full.arrive(expect_bytes=4 * tile.size)
+        pixels.load(tile, corner, full, offsets=offsets)
+        full.wait(0)
+        for n in range(tile.size):
+            out.flat[n] = tile.flat[n]
+
+
+def test_a_walk_crosses_rows_and_images():
+    x, out = counting(2, 4, 5, 4), poisoned((12, 4))
+    pixels = hw.TensorMap(x, out.shape, walk=hw.PixelWalk((-1, 0), (-1, 0), (2, 2)))
+    walked[1, 32](pixels, out, (0, 1, 2, 0), (0, 1))
+    padded = np.pad(x, [(0, 1), (1, 0), (0, 1), (0, 0)])
+    assert (out == padded[:, :4:2, 1::2].reshape(-1, 4)[4:16]).all()
+    with pytest.raises(cl.ArgumentError, match="strides are from 1 to 8"):
+        too_far = hw.TensorMap(x, out.shape, walk=hw.PixelWalk((0, 0), (0, 0), (1, 9)))
+        walked[1, 32](too_far, out, (0, 0, 0, 0), (0, 0))

@@ -88,7 +88,7 @@ def test_each_generation_gets_its_own_pipeline(chosen, target, name):
     "case",
     [
         lambda: Case((2, 64, 7, 9), (72, 64, 3, 3), 2, 1),
-        lambda: Case((2, 3, 17, 19), (24, 3, 7, 7), 2, 3),
+        lambda: Case((2, 3, 23, 29), (32, 3, 7, 7), 2, 3),
         lambda: Case((1, 128, 5, 5), (128, 64, 2, 2), 1, 1, 2, groups=2, flip=True),
         lambda: Case((2, 64, 6, 6), (64, 64, 1, 1), 2),
     ],
@@ -211,10 +211,13 @@ def test_a_strided_gradient_skips_the_taps_that_cannot_contribute(chosen):
 
 @for_each("channels", [3, 24])
 def test_infinity_reaches_only_the_windows_that_hold_it(hopper, channels):
-    x, w = np.ones((1, 16, 16, channels), np.float16), np.ones((64, 3, 3, channels), np.float16)
-    x[0, 5, 7, 0], options = np.inf, {"stride": 2, "padding": 1, "layout": "channels_last"}
-    y = ops.conv(x, w, algorithm="group_mma tile=64x64x64", **options)
-    assert (y == testing.reference_conv(x, w, **options)).all() and np.isinf(y).sum() == 4 * 64
+    x, w = np.ones((2, 24, 24, channels), np.float16), np.ones((64, 3, 3, channels), np.float16)
+    x[0, 5, 7, 0], geometry = np.inf, {"stride": 2, "padding": 1, "layout": "channels_last"}
+    options = geometry | {"algorithm": "group_mma tile=128x64x64"}
+    y = ops.conv(x, w, **options)
+    assert (y == testing.reference_conv(x, w, **geometry)).all() and np.isinf(y).sum() == 4 * 64
+    dw = ops.conv_wgrad(dy := np.ones_like(y), x, w.shape, **options)
+    assert (dw == testing.reference_conv_wgrad(dy, x, w.shape, **geometry)).all()
 
 
 @for_each("stride, expected", [(1, [(1, 2), (2, 2)]), (2, [(1, 2), (1, 2)])])

@@ -21,6 +21,7 @@ class Patches(Indexed):
     """A row is (image, *places), and a column is (*taps, channel)."""
 
     windows: tuple[Window, ...]
+    surplus: cl.Const[int]  # channels at the end that are not the pixel's own. Only boxes have any.
 
     def index(self, outer: Any, inner: Any) -> tuple[Any, ...]:
         *taps, channel = self.inner.digits(inner)
@@ -52,22 +53,26 @@ class Patches(Indexed):
             return obstacle
         if max((x.taps - 1) * abs(x.step) for x in self.windows) > walk.most_offset:
             return f"the copy engine takes filters that span at most {walk.most_offset + 1}"
-        return _PatchBoxes(tensor_map, (), rows, self.outer, self.inner, self.windows)
+        return _PatchBoxes(
+            tensor_map, (), rows, self.outer, self.inner, self.windows, surplus=self.surplus
+        )
 
 
-def patches(images: cl.Array, windows: Sequence[Window], channels: int) -> Any:
-    """A plain array, if the strides allow one. Zeros fill each tap up to `channels`."""
-    batch_rank = images.ndim - len(windows) - 2
+def patches(images: cl.Array, windows: Sequence[Window], channels: int, own: int = 0) -> Any:
+    """A plain array, if the strides allow one. Zeros fill each tap from `own` up to `channels`."""
+    batch_rank, own = images.ndim - len(windows) - 2, own or images.shape[-1]
     if all(map(_only_picks, windows, images.shape[-len(windows) - 1 :])):
         picks = (slice(x.origin, x.position(x.places, 0), x.stride) for x in windows)
         images = images[(..., *picks, slice(None))]
-        matrices = Folded.of(images, batch_rank, len(windows) + 1)
+        matrices = Folded.of(images[..., :own], batch_rank, len(windows) + 1)
         if not isinstance(matrices, Folded):
             return matrices
         windows = [Window.pointwise(x.places) for x in windows]
     outer = Radix.of([images.shape[batch_rank], *(window.places for window in windows)])
     inner = Radix.of([*(window.taps for window in windows), channels])
-    return Patches(images, outer, inner, tuple(windows), batch_rank=batch_rank)
+    return Patches(
+        images, outer, inner, tuple(windows), images.shape[-1] - own, batch_rank=batch_rank
+    )
 
 
 def _only_picks(window: Window, size: int) -> bool:

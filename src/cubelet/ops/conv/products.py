@@ -31,10 +31,10 @@ class Solver:
         (images, filters), (*others, last) = (problem.a, problem.b), self.windows
         if self._is_direct(filters):
             direct.correlate(self._staged_for_direct(problem), self.windows)
-        elif channels := self.staging.run_channels(images, last, filters):
-            a = self.staging.in_runs(images, last, channels)
-            b = self.staging.in_runs(filters, last.of_filter, channels)
-            self._correlate(replace(problem, a=a, b=b), (*others, Window.pointwise(last.places)))
+        elif runs := self.staging.runs(images, last, filters):
+            a, b = runs.of(images, last), runs.of(filters, last.of_filter)
+            windows = *others, Window.pointwise(last.places)
+            self._correlate(replace(problem, a=a, b=b), windows, runs.length)
         else:
             self._correlate(self._staged(problem), self.windows)
 
@@ -66,39 +66,39 @@ class Solver:
             direct.weight_gradient(replace(problem, a=a, b=b), self.windows)
             return
         gradients = staging.images(problem.a, staging.padded_channels(problem.a))
-        run = staging.run_channels(images, last, None)
-        if run:
-            images, windows = (
-                staging.in_runs(images, last, run),
-                (*others, Window.pointwise(last.places)),
-            )
+        if runs := staging.runs(images, last, None):
+            images, windows = runs.of(images, last), (*others, Window.pointwise(last.places))
         else:
             images, windows = staging.images(images, staging.padded_channels(images)), self.windows
         places = [Window.pointwise(window.places) for window in windows]
 
         def stated(grain: int) -> Problem:
-            channels, filters = (_rounded(x.shape[-1], grain) for x in (images, gradients))
-            extents = (channels // run, run) if run else (channels,)
+            channels = _rounded(runs.length if runs else images.shape[-1], grain)
+            extents = (channels // runs.channels, runs.channels) if runs else (channels,)
             return replace(
                 problem.with_results(lambda x: _matrices(x, 1, extents)),
-                a=turned(patches(_ungrouped(gradients), places, filters)),
-                b=turned(patches(_ungrouped(images), windows, channels)),
+                a=turned(
+                    patches(_ungrouped(gradients), places, _rounded(gradients.shape[-1], grain))
+                ),
+                b=turned(patches(_ungrouped(images[..., :channels]), windows, channels)),
             )
 
         self._solve(stated)
 
-    def _correlate(self, problem: Problem, windows: Sequence[Window]) -> None:
-        images, filters, rank = problem.a, problem.b, len(windows)
+    def _correlate(self, problem: Problem, windows: Sequence[Window], length: int = 0) -> None:
+        """If there is a `length`, the operands' channels past it are not their own."""
+        rank, length = len(windows), length or problem.a.shape[-1]
         results = problem.with_results(lambda x: _matrices(x, 1 + rank))
 
         def stated(grain: int) -> Problem:
-            channels = _rounded(images.shape[-1], grain)
+            channels = _rounded(length, grain)
+            images, filters = problem.a[..., :channels], problem.b[..., :channels]
             if filters.strides[1] == 1 and filters.shape[1] > 1:
                 by_taps = filters.transpose(0, *range(2, filters.ndim), 1)
                 b = turned(_matrices(by_taps, 1 + rank, (channels, filters.shape[1])))
             else:
                 b = _matrices(filters, 1, (channels,))
-            return replace(results, a=patches(_ungrouped(images), windows, channels), b=b)
+            return replace(results, a=patches(_ungrouped(images), windows, channels, length), b=b)
 
         self._solve(stated)
 

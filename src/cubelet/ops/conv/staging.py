@@ -4,18 +4,41 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.axes import covering, pieces
 from cubelet.ops.conv.windows import Window
-from cubelet.ops.matmul.loaders.boxes import SWIZZLE_BYTES
+from cubelet.ops.matmul.loaders.boxes import box_side
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.repacking import copied, copy_padded
 
 _FEW_CHANNEL_BYTES = 32
-_SECTOR_BYTES = 32
+
+
+class Runs(NamedTuple):
+    """Restates the last spatial axis as places, whose channels are those of all the taps.
+
+    Runs overlap in memory, so that only padding makes the copy larger.
+    """
+
+    channels: int  # of a pixel
+    length: int
+    reach: int  # how far a run may be read, into the pixels that follow it
+    line_width: int
+
+    def row_length(self, window: Window) -> int:
+        covered = (window.places - 1) * window.stride * self.channels + self.reach
+        return int(pieces(covered, self.line_width) * self.line_width)
+
+    def of(self, array: cl.Array, window: Window) -> cl.Array:
+        rows = cl.empty((*array.shape[:-2], self.row_length(window)), array.dtype, like=array)
+        origin = *[0] * (array.ndim - 2), window.origin
+        copy_padded(array, rows.reshape(*rows.shape[:-1], -1, self.channels), origin)
+        runs: cl.Array = rows.windows(self.reach)
+        return runs[..., :: window.stride * self.channels, :][..., : window.places, :]
 
 
 class Staging:
@@ -56,43 +79,25 @@ class Staging:
             return filters
         return self._copy(filters, (*filters.shape[:-1], channels))
 
-    def run_channels(self, images: cl.Array, window: Window, filters: cl.Array | None) -> int:
-        """For `in_runs`, if that pays: reserves room, and says how many channels to give it."""
+    def runs(self, images: cl.Array, window: Window, filters: cl.Array | None) -> Runs | None:
+        """If there are so few channels that those pay, and there is room for them."""
         channels = images.shape[-1]
         if window.taps == 1 or window.step != 1 or channels * self._size > _FEW_CHANNEL_BYTES:
-            return 0
-        choices = [channels]
+            return None
         if self._width > 1:  # every run has to start on a line
-            least = max(covering(channels), self._width // math.gcd(self._width, window.stride))
-            # The copy engine is quicker from the start of a sector, and pads to a box anyway.
-            is_skewed = least * window.stride * self._size % _SECTOR_BYTES != 0
-            fits_twice = 2 * least * window.taps * self._size <= SWIZZLE_BYTES
-            choices = [2 * least, least] if self._takes_boxes and is_skewed and fits_twice else [least]
+            channels = max(covering(channels), self._width // math.gcd(self._width, window.stride))
         arrays = [(images, window), *([] if filters is None else [(filters, window.of_filter)])]
-        for channels in choices:
-            sizes = (math.prod(x.shape[:-2]) * self._row(w, channels) - x.size for x, w in arrays)
-            if self._reserve(sum(sizes)):
-                return channels
-        return 0
-
-    def in_runs(self, array: cl.Array, window: Window, channels: int) -> cl.Array:
-        """Restates the last spatial axis as places, whose channels are those of all the taps.
-
-        Runs overlap in memory, so that only the padding makes the copy larger.
-        """
-        rows = cl.empty((*array.shape[:-2], self._row(window, channels)), array.dtype, like=array)
-        origin = *[0] * (array.ndim - 2), window.origin
-        copy_padded(array, rows.reshape(*rows.shape[:-1], -1, channels), origin)
-        runs: cl.Array = rows.windows(window.taps * channels)
-        return runs[..., :: window.stride * channels, :][..., : window.places, :]
+        length = window.taps * channels
+        # The copy engine takes twice as long over a row that it has to fill up with zeros.
+        for reach in max(length, box_side(images.dtype) * self._takes_boxes), length:
+            runs = Runs(channels, length, reach, self._width)
+            added = (math.prod(x.shape[:-2]) * runs.row_length(at) - x.size for x, at in arrays)
+            if self._reserve(sum(added)):
+                return runs
+        return None
 
     def disjoint(self, array: cl.Array) -> cl.Array:
         return copied(array) if self._overwrites(array) else array
-
-    def _row(self, window: Window, channels: int) -> int:
-        """The elements that it covers, and as many more as start the next row on a line."""
-        pixels = (window.places - 1) * window.stride + window.taps
-        return int(pieces(pixels * channels, self._width) * self._width)
 
     def _reserve(self, count: int) -> bool:
         if fits := count * self._size <= self._room:

@@ -37,7 +37,8 @@ _CHAINED_COLUMNS = 64
 _SHARED_TILES = (128, 256), (256, 128), (128, 192), (128, 128), (128, 64), (128, 32), (64, 256)
 _SMALL_TILES = (64, 128), (64, 64), (64, 32), (64, 16)
 _NARROW_TILES = (256, 64), (256, 8)  # for results with no more columns
-_TURN_TILES = (128, 192), (128, 128), (128, 64), (64, 256), (64, 128), (64, 64)
+_TURN_TILES = (128, 128), (128, 64), (64, 256), (64, 128), (64, 64)
+_FULLEST_TURN_TILE = 128, 192
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,10 @@ class GroupFamily(Family):
         depth = box_side(problem.a.dtype)
         narrow = tuple(tile for tile in _NARROW_TILES if problem.sizes[1] <= tile[1])
         shared = _SHARED_TILES + _SMALL_TILES + narrow
-        for rows, columns in _TURN_TILES if self.takes_turns else shared:
+        # The most sums leave no registers for what an epilogue reads.
+        has_terms = problem.c is not None or problem.bias is not None or bool(problem.arguments)
+        turned = _TURN_TILES + (() if has_terms else (_FULLEST_TURN_TILE,))
+        for rows, columns in turned if self.takes_turns else shared:
             yield Variant((rows, columns, depth))
             if columns >= 128 and problem.sizes[0] > rows >= 128:
                 yield Variant((rows, columns, depth), cluster=2)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.implicit import Indexed
+from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.problem import is_k_major
 
 hw = cl.hardware
@@ -30,6 +32,8 @@ class Boxes:
     map: hw.TensorMap
     batch_axes: cl.Const[tuple[int, ...]]
     rows: cl.Const[int]
+    _: KW_ONLY
+    surplus: cl.Const[int] = 0  # elements at the end of each row, which have to count as zeros
 
     @classmethod
     def of(cls, matrices: cl.Array, rows: int) -> Boxes:
@@ -105,6 +109,14 @@ class BoxLoader:
             for n, boxes in enumerate(self.sources):
                 place = stage[n * self.rows + row]
                 boxes.load(place, (batch, *corner), full, multicast)
+
+    def clear_surplus(self, stage: cl.Tensor, row: Any) -> None:
+        """Of one row of a K-major stage, in the widest lines that fit."""
+        column = self.depth - self.boxes.surplus
+        while column < self.depth:
+            width = math.gcd(column, LINE_BYTES // stage.dtype.itemsize)
+            stage.lines(width)[row, hw.swizzle(row, column, stage.dtype) // width] = 0
+            column += width
 
 
 def descriptors(stage: cl.Tensor, is_k_major: bool, row: Any = 0) -> list[hw.MatrixDescriptor]:

@@ -150,6 +150,8 @@ class SpecialisedPipeline:
         while True:
             ring.full[ring.stage].wait(ring.parity)
             stages = ring.a[ring.stage], ring.b[ring.stage]
+            if self.a.boxes.surplus:
+                self._clear_surplus(stages[0], tile)
             tile.multiply(*stages, majors, k == place.first_k, (place, k))
             if tile.runs_on:
                 hw.mma_wait(1)  # the stage before this one is finished
@@ -159,6 +161,14 @@ class SpecialisedPipeline:
             ring.advance()
             if k >= place.end_k:
                 return previous
+
+    @cl.func
+    def _clear_surplus(self, stage: cl.Tensor, tile: GroupTile) -> None:
+        """B's zeros would not cancel an infinity there."""
+        for row in range(cl.UNIT_POS % hw.GROUP_DIM, self.a.rows // self._sharers, hw.GROUP_DIM):
+            self.a.clear_surplus(stage, tile.top + row)
+        hw.fence_async()
+        hw.NamedBarrier(1 + tile.group, hw.GROUP_DIM).sync()
 
     @cl.func
     def _finish(self, ring: _Ring, last: Any, tile: GroupTile, place: Place, writing: Any) -> None:
