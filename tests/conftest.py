@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import json
 import os
@@ -23,8 +24,13 @@ from cubelet.cli.bench import timing
 from cubelet.ir.cloning import Cloner
 from cubelet.jit.tuning.benchmark import Benchmark
 
+from .standins import hip, metal
+
 REQUIRED = os.environ.get("CUBELET_TEST_DEVICES", "").replace(",", " ").split()
-DEVICES = list(dict.fromkeys(["sim", "sim:sm_90a", "cpu", "cuda", "vulkan", "webgpu", *REQUIRED]))
+# Of back ends with no hardware to test on. They take the conformance suite and their own tests.
+UNTRIED = ["sim:gfx1100", "sim:gfx942", "sim:metal", "host:gfx942", "host:metal"]
+DEVICES = ["sim", "sim:sm_90a", "cpu", "cuda", "vulkan", "webgpu"]
+DEVICES += [name for name in REQUIRED if name not in DEVICES + UNTRIED]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -83,9 +89,15 @@ def validation_layers_are_silent(caplog):
     assert not [record.getMessage() for record in records if record.name == "cubelet.vulkan"]
 
 
+@functools.cache
+def stand_in(name):
+    return metal.stand_in_device() if name == "metal" else hip.StandInDevice(hip.Runtime(name))
+
+
 def open_or_skip(name):
+    """`host:metal` and `host:gfx942` are drivers on stand-ins for their libraries."""
     try:
-        return cl.device(name)
+        return stand_in(name[5:]) if name.startswith("host:") else cl.device(name)
     except cl.UnsupportedError as error:
         if name in REQUIRED:
             raise

@@ -1,9 +1,11 @@
 """Floats are IEEE, round to nearest even, and keep their NaNs."""
 
+import contextlib
 import math
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import cubelet as cl
 
@@ -205,3 +207,9 @@ def test_folding_rounds_as_running_does():
     out = poisoned(8, np.float64)
     fold[1, 1](out)
     assert_same(out, [2**24, 2048, 256, float(np.float32(0.1) * 3), inf, -inf, nan, nan])
+
+
+def test_f64_is_refused_where_there_is_none():
+    x, refusal = np.array([1 + 2.0**-40]), pytest.raises(cl.UnsupportedError, match="has no f64")
+    with contextlib.nullcontext() if cl.target().has_native(cl.f64) else refusal:
+        assert_computes(lambda x: 3 * x, [x], 3 * x, np.float64)

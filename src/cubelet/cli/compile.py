@@ -25,7 +25,7 @@ def compile(
     kernel: Annotated[
         str, typer.Argument(metavar="FILE:KERNEL", help="A Python file, and a kernel in it.")
     ],
-    target: Annotated[str, typer.Option(help="Such as cpu, cuda:sm_90a, vulkan or webgpu.")],
+    target: Annotated[str, typer.Option(help="Such as cpu, cuda:sm_90a, hip:gfx942 or metal.")],
     arg: Annotated[
         list[str] | None,
         typer.Option(

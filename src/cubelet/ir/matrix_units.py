@@ -137,3 +137,72 @@ def cuda(version: int) -> tuple[MatrixInstruction, ...]:
         if version >= since
         for a, b in itertools.product(operands, repeat=2)
     )
+
+
+# AMD's instructions are 16x16, in the layouts that its Matrix Instruction Calculator and GPUOpen
+# give. A lane has row `lane % 16` of A, and that column of B and of the sums.
+
+
+def _in_sixteen(lane: Any) -> Any:
+    return lane % 16
+
+
+def _in_sixteen_turned(lane: Any) -> Any:
+    """f64 sums alone have a lane's rows 4 apart. Trading A's rows gives them the others' layout."""
+    return lane % 4 * 4 + lane // 4 % 4
+
+
+_BY_SIXTEENS = {run: (lambda lane, run=run: lane // 16 * run) for run in (1, 4, 8, 16)}
+
+
+def _runs(size: int, plane_dim: int) -> Axis:
+    run = size * 16 // plane_dim
+    return Axis(size, _BY_SIXTEENS[run], tuple(range(run)))
+
+
+def _amd(name: str, a: Any, b: Any, depth: Axis, sum_rows: Axis) -> MatrixInstruction:
+    across, sums = Axis(16, _in_sixteen, (0,)), F64 if a is F64 else F32 if a.is_float else I32
+    rows = across._replace(start=_in_sixteen_turned) if a is F64 else across
+    return MatrixInstruction(
+        name,
+        Operand(a, rows, depth, tuple((0, k) for k in depth.steps)),
+        Operand(b, depth, across, tuple((k, 0) for k in depth.steps)),
+        Operand(sums, sum_rows, across, tuple((row, 0) for row in sum_rows.steps)),
+    )
+
+
+# (the compiler's name for it, K, operand types that may mix)
+_WMMA = [
+    ("f32_16x16x16_f16", 16, [F16]),
+    ("f32_16x16x16_bf16", 16, [BF16]),
+    ("i32_16x16x16_iu8", 16, [I8, U8]),
+]
+_MFMA = [
+    ("f32_16x16x16f16", 16, [F16]), ("f32_16x16x16bf16_1k", 16, [BF16]),
+    ("f32_16x16x4f32", 4, [F32]), ("f64_16x16x4f64", 4, [F64]),
+]  # fmt: skip
+_AMD: dict[str, tuple[str, list[Any]]] = {
+    "RDNA2": ("", []),
+    "RDNA3": ("wmma_{}_w32", [*_WMMA, ("i32_16x16x16_iu4", 16, [I4, U4])]),
+    "RDNA4": ("wmma_{}_w32_gfx12", [*_WMMA, ("i32_16x16x32_iu4", 32, [I4, U4])]),
+    "CDNA2": ("mfma_{}", [*_MFMA, ("i32_16x16x16i8", 16, [I8])]),
+    "CDNA3": ("mfma_{}", [*_MFMA, ("i32_16x16x32_i8", 32, [I8])]),
+}
+
+
+def amd(generation: str, plane_dim: int) -> tuple[MatrixInstruction, ...]:
+    def axes(k: int) -> tuple[Axis, Axis]:
+        if (
+            generation == "RDNA3"
+        ):  # both halves of a plane have all of K, and alternate rows of sums
+            return Axis(k, origin, tuple(range(k))), Axis(
+                16, _BY_SIXTEENS[1], tuple(range(0, 16, 2))
+            )
+        return _runs(k, plane_dim), _runs(16, plane_dim)
+
+    pattern, rows = _AMD[generation]
+    return tuple(
+        _amd(pattern.format(name), a, b, *axes(k))
+        for name, k, operands in rows
+        for a, b in itertools.product(operands, repeat=2)
+    )

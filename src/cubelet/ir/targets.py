@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from cubelet.errors import ArgumentError
+from cubelet.errors import ArgumentError, UnsupportedError
 from cubelet.ir import matrix_units, types
 from cubelet.ir.matrix_units import MatrixInstruction
 from cubelet.ir.types import ScalarType
@@ -159,6 +159,35 @@ def cuda(architecture: str) -> Target:
     )
 
 
+AMD_GENERATIONS = {
+    **dict.fromkeys(("gfx1030", "gfx1031", "gfx1032"), "RDNA2"),
+    **dict.fromkeys(("gfx1100", "gfx1101", "gfx1102", "gfx1150", "gfx1151"), "RDNA3"),
+    **dict.fromkeys(("gfx1200", "gfx1201"), "RDNA4"),
+    "gfx90a": "CDNA2",
+    "gfx942": "CDNA3",
+}
+
+
+@functools.cache
+def hip(architecture: str) -> Target:
+    if architecture not in AMD_GENERATIONS:  # on which hiprtc would crash the process
+        known = ", ".join(AMD_GENERATIONS)
+        raise UnsupportedError(f"unknown architecture {architecture!r}; hip has {known}")
+    generation = AMD_GENERATIONS[architecture]
+    plane_dim = 64 if generation.startswith("CDNA") else 32
+    return Target(
+        "hip",
+        architecture,
+        plane_dim=plane_dim,
+        max_cube_count=(2**31 - 1, 65535, 65535),
+        max_shared_bytes=64 * 1024,
+        max_local_bytes=64 * 1024,
+        features=_OF_MACHINES,
+        native_types=frozenset({*types.ORDINARY_TYPES, types.F16}),
+        matrix_instructions=matrix_units.amd(generation, plane_dim),
+    )
+
+
 CPU_REGISTERS = {"avx512": (64, 32), "avx2": (32, 16), "sse2": (16, 16), "neon": (16, 32)}
 
 
@@ -201,7 +230,28 @@ WEBGPU = replace(
     native_types=frozenset(type for type in types.ORDINARY_TYPES if type.bits < 64),
     max_argument_bytes=0,
 )
+# Apple's own GPUs, from the M1 on.
+METAL = replace(
+    VULKAN,
+    backend="metal",
+    plane_dim=32,
+    features=frozenset(),
+    native_types=frozenset({*types.ORDINARY_TYPES, types.F16} - {types.F64, types.C128}),
+    atomic_sums=frozenset({types.F32}),
+    opaque_products=tuple(
+        OpaqueProduct((8, 8, 8), operand, operand, sums)
+        for operand, sums in [
+            *((x, types.F32) for x in (types.F16, types.BF16, types.F32)),
+            (types.F16, types.F16),
+        ]
+    ),
+    max_argument_bytes=0,
+)
 
 
 def by_architecture(architecture: str) -> Target:
-    return (cpu if architecture in CPU_REGISTERS else cuda)(architecture)
+    if architecture == "metal":
+        return METAL
+    return (cpu if architecture in CPU_REGISTERS else hip if "gfx" in architecture else cuda)(
+        architecture
+    )

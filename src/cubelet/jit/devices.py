@@ -45,6 +45,11 @@ def device(name: str | Device | None = None) -> Device:
     return _opened[name]
 
 
+def of_torch(torch: ModuleType, ordinal: int) -> Device:
+    """PyTorch's ROCm builds call their GPUs cuda too."""
+    return device(f"{'hip' if torch.version.hip else 'cuda'}:{ordinal}")
+
+
 def devices() -> list[Device]:
     """The devices that work on this machine, the fastest kind first."""
     found = []

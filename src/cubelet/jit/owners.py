@@ -144,7 +144,7 @@ class _TorchMemory(ForeignMemory):
     def __init__(self, tensor: Any) -> None:
         self.torch, self.array = sys.modules["torch"], tensor
         if tensor.is_cuda:
-            self.device = devices.device(f"cuda:{tensor.get_device()}")
+            self.device = devices.of_torch(self.torch, tensor.get_device())
             self.stream = partial(self.torch._C._cuda_getCurrentRawStream, tensor.get_device())
         elif not tensor.is_cpu:
             raise ArgumentError(f"a tensor on {tensor.device} is not supported")

@@ -67,7 +67,7 @@ def current_queues() -> list[profiling.Queue]:
     queues += [(stream.device, stream.handle) for stream in _entered.get()]
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         stream = torch.cuda.current_stream()
-        queues.append((devices.device(f"cuda:{stream.device_index}"), stream.cuda_stream))
+        queues.append((devices.of_torch(torch, stream.device_index), stream.cuda_stream))
     return queues
 
 

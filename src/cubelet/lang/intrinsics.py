@@ -7,13 +7,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from cubelet import ir
-from cubelet.errors import ArgumentError
+from cubelet.errors import ArgumentError, CompileError
+from cubelet.ir.types import BOOL
 from cubelet.lang import arithmetic, tracing
 from cubelet.lang.functions import DeviceFunction
 from cubelet.lang.values import DType, lanewise
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_LANGUAGES = ("cuda",)
+_LANGUAGES = "cuda", "hip", "metal"
 
 
 def intrinsic(**sources: str) -> Callable[[_F], _F]:
@@ -51,6 +52,12 @@ def intrinsic(**sources: str) -> Callable[[_F], _F]:
 
             def on_scalars(*scalars: Any) -> ir.Value:
                 *types, result = (portable.annotations[name].element for name in (*names, "return"))
+                if target.is_shader and any(
+                    x.bits < 32 and x is not BOOL for x in (*types, result)
+                ):
+                    raise CompileError(
+                        f"an intrinsic for {target.name} takes no type of under 32 bits"
+                    )
                 operands = map(arithmetic.cast, scalars, types)
                 return tracing.emit(
                     ir.opcodes.INTRINSIC, *operands, results=[result], source=source, names=names

@@ -9,11 +9,14 @@ from cubelet.ir.types import BOOL, F32, F64, I4
 from cubelet.lang.promotion import rounded
 from cubelet.runtime.device import Converter
 
+TENSOR_MAP_BYTES = 128
 _INTEGER_CODES = {8: "b", 16: "h", 32: "i", 64: "q"}
 
 
-def code(param: ir.Param | ir.Buffer) -> str:
+def code(param: ir.Param | ir.Buffer | ir.TensorMap) -> str:
     """A parameter's code for `struct`."""
+    if isinstance(param, ir.TensorMap):
+        return f"{TENSOR_MAP_BYTES}s"
     if isinstance(param, ir.Buffer):
         return "Q"
     type = param.type
@@ -22,8 +25,8 @@ def code(param: ir.Param | ir.Buffer) -> str:
     return {F32: "f", F64: "d", BOOL: "?"}.get(type, integer)
 
 
-def converter(param: ir.Param | ir.Buffer) -> Converter | None:
-    if isinstance(param, ir.Buffer) or param.type is F64:
+def converter(param: ir.Param | ir.Buffer | ir.TensorMap) -> Converter | None:
+    if not isinstance(param, ir.Param) or param.type is F64:
         return None
     if param.type is I4:
         return lambda number: number % 16

@@ -105,6 +105,10 @@ class QueuedDevice(Device, Generic[Handle]):
         start = self._starts[bisect.bisect(self._starts, address) - 1]
         return Place(self._buffers[start], address - start)
 
+    def find(self, address: int) -> Place[Handle] | None:
+        """`place`, for the address of an array, which may be anywhere if that is empty."""
+        return self.place(address) if self._starts and self._starts[0] <= address else None
+
     def allocate(self, byte_count: int) -> int | None:
         with self.lock:
             buffer = self.create_buffer(byte_count + -byte_count % 16)

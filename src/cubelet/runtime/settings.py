@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from cubelet.errors import ArgumentError
 
-BACKENDS = ("cuda", "cpu", "vulkan", "webgpu", "sim")  # in order of preference
+BACKENDS = ("cuda", "hip", "cpu", "vulkan", "webgpu", "metal", "sim")  # in order of preference
 FILE_NAME = "cubelet.toml"
 
 

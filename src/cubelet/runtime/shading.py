@@ -1,6 +1,6 @@
 """Lowers a kernel for a shading language, with the parameters that a `QueuedDevice` supplies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from cubelet import ir
@@ -50,7 +50,7 @@ def lower_shader(
         remove_dead_code,
         jumps.keep_jumps_local,
     )
-    _require_types(kernel, as_written)
+    require_types(kernel, as_written)
     written = kernel.written()
     positions = [n for n, param in enumerate(kernel.params) if param in written]
     return origins, {"needs": sorted(_needs(kernel)), "written": positions}
@@ -65,7 +65,7 @@ def _lacking_types(kernel: ir.Kernel) -> Iterator[_Use]:
         yield from ((x, op.location) for x in _wide_types(op) if not kernel.target.has_native(x))
 
 
-def _require_types(kernel: ir.Kernel, as_written: list[_Use]) -> None:
+def require_types(kernel: ir.Kernel, as_written: Sequence[_Use] = ()) -> None:
     """Only what survives lowering is refused. But by then an f64 or an index may be a u64."""
     if not (found := next(_lacking_types(kernel), None)):
         return

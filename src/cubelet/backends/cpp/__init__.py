@@ -1,6 +1,7 @@
 """Prints the IR as C++. A dialect adds the function's head and what its hardware has."""
 
-from cubelet.backends.cpp.expressions import TYPEDEFS, expression, type_name
+from cubelet.backends.cpp.expressions import expression, type_name
+from cubelet.backends.cpp.grids import GridPrinter
 from cubelet.backends.cpp.printer import Printer, prints
 
-__all__ = ["TYPEDEFS", "Printer", "expression", "prints", "type_name"]
+__all__ = ["GridPrinter", "Printer", "expression", "prints", "type_name"]

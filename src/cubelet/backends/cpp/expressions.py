@@ -4,13 +4,6 @@ from cubelet import ir
 from cubelet.ir import opcodes as op
 from cubelet.ir.types import BOOL, F32, F64, ORDINARY_TYPES, SIGNED, UNSIGNED
 
-TYPEDEFS = """\
-typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
-typedef unsigned char u8; typedef unsigned short u16; typedef unsigned u32;
-typedef unsigned long long u64; typedef u16 f16; typedef u16 bf16; typedef float f32; typedef double f64;
-template <class To, class From> DEVICE To bitcast(From from) { To to; memcpy(&to, &from, sizeof to); return to; }
-"""  # noqa: E501
-
 _WRAPPING = {op.ADD: "+", op.SUB: "-", op.MUL: "*", op.MACHINE_SHL: "<<"}
 _INFIX = {
     op.DIV: "/", op.QUOTIENT: "/", op.REMAINDER: "%", op.MACHINE_SHR: ">>", op.AND: "&",
@@ -40,7 +33,7 @@ def literal(constant: ir.Constant) -> str:
     return f"{type_name(type)}({number if is_spelled else hex(constant.bits)})"
 
 
-def expression(operation: ir.Op, operands: list[str]) -> str:
+def expression(operation: ir.Op, operands: list[str], f32_suffix: str = "f") -> str:
     """Its value is right once it is converted to the result's type."""
     opcode, type, result = operation.opcode, operation.operands[-1].type, operation.result.type
     first = operands[0]
@@ -68,4 +61,4 @@ def expression(operation: ir.Op, operands: list[str]) -> str:
             order = "<" if opcode is op.MIN else ">"
             return f"{first} {order} {operands[1]} ? {first} : {operands[1]}"
     name = _MATHS_NAMES.get(opcode, opcode.name.replace("arc", "a"))
-    return f"{name}{'f' * (type is F32)}({', '.join(operands)})"
+    return f"{name}{f32_suffix * (type is F32)}({', '.join(operands)})"

@@ -31,6 +31,7 @@ def prints(*handled: ir.Opcode) -> Callable[[_Method], _Method]:
 
 
 class Printer:
+    f32_suffix = "f"  # of a maths function's name
     _handlers: ClassVar[dict[ir.Opcode, Callable[[Any, ir.Op], None]]]
 
     def __init_subclass__(cls) -> None:
@@ -41,6 +42,7 @@ class Printer:
 
     def __init__(self, kernel: ir.Kernel) -> None:
         self.kernel = kernel
+        self.entry = f"{self.plain(kernel.name) or 'cubelet'}_kernel"
         self.lines: list[str] = []
         self.helpers: dict[str, None] = {}  # definitions that the body has used
         self._names: dict[object, str] = {}
@@ -93,23 +95,13 @@ class Printer:
     def stored_type(buffer: ir.Buffer) -> str:
         return type_name(_stored(buffer.element))
 
-    def body(self, shared_memory: str) -> None:
-        for buffer, offset in self.kernel.shared_offsets.items():
-            pointer = f"{self.stored_type(buffer)}*"
-            self.line(
-                f"{pointer} const {self.name(buffer)} = ({pointer})({shared_memory} + {offset});"
-            )
-        for buffer in self.kernel.buffers(ir.Space.CONSTANT):
-            # Bits, so that NaN and infinity need no call in an initialiser.
-            assert buffer.contents is not None
-            word, name = UNSIGNED[buffer.element.bits], self.fresh_name("table")
-            words = ", ".join(map(hex, buffer.contents.view(word.numpy).tolist()))
-            self.helpers[f"TABLE {word} {name}[] = {{{words}}};"] = None
-            pointer = f"const {self.stored_type(buffer)}*"
-            self.line(f"{pointer} const {self.name(buffer)} = ({pointer}){name};")
+    def body(self) -> None:
         for buffer in self.kernel.buffers(ir.Space.LOCAL):
-            self.line(f"{self.stored_type(buffer)} {self.name(buffer)}[{buffer.count}];")
+            self.declare(buffer)
         self._region(self.kernel.body)
+
+    def declare(self, local: ir.Buffer) -> None:
+        self.line(f"{self.stored_type(local)} {self.name(local)}[{local.count}];")
 
     def _region(self, region: ir.Region) -> None:
         for op in region:
@@ -118,7 +110,7 @@ class Printer:
             self._handlers.get(op.opcode, Printer.compute)(self, op)
 
     def compute(self, op: ir.Op) -> None:
-        self.define(op.result, expression(op, self.operands(op)))
+        self.define(op.result, expression(op, self.operands(op), self.f32_suffix))
 
     @prints(opcodes.INTRINSIC)
     def _intrinsic(self, op: ir.Op) -> None:

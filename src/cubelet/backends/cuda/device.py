@@ -4,29 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import sys
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
-
-import numpy as np
 
 from cubelet import ir
 from cubelet.backends.cuda import compiler, tensor_maps
 from cubelet.backends.cuda.bindings import checked, driver
-from cubelet.errors import ArgumentError, OutOfMemoryError, UnsupportedError
-from cubelet.ir.semantics import Array
-from cubelet.runtime import packing, records
+from cubelet.errors import ArgumentError, UnsupportedError
+from cubelet.runtime import packing
 from cubelet.runtime.device import Converter, Device, Dim3, Event, Program
-from cubelet.runtime.executable import Executable, Origin
+from cubelet.runtime.executable import Executable
 from cubelet.runtime.lowering import lower
-from cubelet.runtime.memory import host_bytes
+from cubelet.runtime.streamed import Arguments, StreamedDevice
 
 _DLPACK_CUDA, _NON_BLOCKING, _RELAXED_CAPTURE = 2, 1, 2
 _CONFIG_CODES = "IIIIIIIQQQ"  # CUlaunchConfig: grid, block, shared bytes, stream, no attributes
-_FIRST_PRINT = records.LOGS["print"].start
-_CURSOR_BYTES = 8 * len(records.LOGS)
 
 
 def device_names() -> list[str]:
@@ -40,9 +33,7 @@ def open_device(ordinal: str) -> Device:
     return _open(int(ordinal or 0))
 
 
-class CudaDevice(Device):
-    uses_host_memory = False
-
+class CudaDevice(StreamedDevice):
     def __init__(self, ordinal: int) -> None:
         self.cu = cu = driver()
         handle = checked(cu.cuDeviceGet(ordinal))
@@ -61,17 +52,7 @@ class CudaDevice(Device):
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
         self.dlpack_device = _DLPACK_CUDA, ordinal
         self._context = checked(cu.cuDevicePrimaryCtxRetain(handle))
-        # The logs are host memory, so that looking for a fault needs no call to the driver.
-        log_bytes, flags = 8 * records.TOTAL_WORDS, cu.CU_MEMHOSTALLOC_DEVICEMAP
-        self.logs_address = int(self.call(cu.cuMemHostAlloc, log_bytes, flags))
-        self._logs = host_bytes(self.logs_address, log_bytes).view(np.uint64)
-        self._logs[:] = 0
-        self._first_words = self._logs.data
-        self._origins: list[Origin] = []
-        self._logs_lock = threading.Lock()
-        self.cursors_address = int(self.call(cu.cuMemAlloc, _CURSOR_BYTES))
-        self._reset_cursors()
-        records.report_at_exit(self)
+        super().__init__()
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Calls the driver in this device's context, and leaves the thread's own as it was.
@@ -102,25 +83,18 @@ class CudaDevice(Device):
     def open(self, executable: Executable) -> Program:
         return _CudaProgram(self, executable)
 
-    def allocate(self, byte_count: int) -> int | None:
-        try:
-            return int(self.call(self.cu.cuMemAlloc, byte_count))
-        except OutOfMemoryError:
-            return None
+    def allocate_on_device(self, byte_count: int) -> int:
+        return int(self.call(self.cu.cuMemAlloc, byte_count))
 
     def free(self, address: int) -> None:
         self.call(self.cu.cuMemFree, address)
 
-    def pinned_bytes(self, byte_count: int) -> Array:
-        def free() -> None:
-            self.wait()
-            self.call(self.cu.cuMemFreeHost, address)
+    def allocate_on_host(self, byte_count: int) -> int:
+        flags = self.cu.CU_MEMHOSTALLOC_PORTABLE | self.cu.CU_MEMHOSTALLOC_DEVICEMAP
+        return int(self.call(self.cu.cuMemHostAlloc, byte_count, flags))
 
-        flags = self.cu.CU_MEMHOSTALLOC_PORTABLE
-        address = int(self.call(self.cu.cuMemHostAlloc, max(byte_count, 1), flags))
-        memory = host_bytes(address, byte_count)
-        weakref.finalize(memory, free).atexit = False
-        return memory
+    def free_on_host(self, address: int) -> None:
+        self.call(self.cu.cuMemFreeHost, address)
 
     def start_copy(self, destination: int, source: int, byte_count: int, stream: int) -> None:
         if byte_count:
@@ -138,42 +112,14 @@ class CudaDevice(Device):
         else:
             event.synchronize()
 
-    def is_capturing(self, stream: int | None = None) -> bool:
-        if stream is None:
-            torch = sys.modules.get("torch")
-            return bool(
-                torch and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-            )
-        return bool(stream and self.call(self.cu.cuStreamIsCapturing, stream))
+    def is_stream_capturing(self, stream: int) -> bool:
+        return bool(self.call(self.cu.cuStreamIsCapturing, stream))
 
     def wait(self, stream: int | None = None) -> None:
         if stream is None:
             self.call(self.cu.cuCtxSynchronize)
         else:
             self.call(self.cu.cuStreamSynchronize, stream)
-
-    def raise_faults(self) -> None:
-        if not (self._first_words[0] or self._first_words[_FIRST_PRINT]) or self.is_capturing():
-            return
-        with self._logs_lock:
-            self.wait()
-            cursors = np.empty(len(records.LOGS), np.uint64)
-            self.copy(cursors.ctypes.data, self.cursors_address, _CURSOR_BYTES)
-            self._reset_cursors()
-            fault = records.drain(self._logs, cursors.tolist(), self._origins)
-        if fault:
-            raise fault
-
-    def register(self, kernel: Executable) -> int:
-        """Numbers a kernel's sites, and returns the first number."""
-        with self._logs_lock:
-            first = len(self._origins) + 1
-            self._origins += kernel.origins
-        return first
-
-    def _reset_cursors(self) -> None:
-        self.call(self.cu.cuMemsetD8, self.cursors_address, 0, _CURSOR_BYTES)
-        self.wait(0)
 
 
 _open = functools.cache(CudaDevice)
@@ -210,25 +156,13 @@ class _CudaProgram(Program):
         device.call(cu.cuFuncSetAttribute, function, limit, kernel.shared_bytes)
 
         self._params = kernel.params
-        codes = [
-            f"{tensor_maps.MAP_BYTES}s" if isinstance(param, ir.TensorMap) else packing.code(param)
-            for param in kernel.params
-        ]
-        for_records = []
-        if kernel.origins:
-            for_records = [device.cursors_address, device.logs_address, device.register(kernel)]
+        codes = list(map(packing.code, kernel.params))
         # One buffer holds the launch's configuration, then the arguments.
-        whole, offsets = packing.layout([*_CONFIG_CODES, *codes, *"QQI"[: len(for_records)]])
-        self._buffer = ctypes.create_string_buffer(whole.size)
-        blank = [b"" if "s" in code else 0 for code in (*_CONFIG_CODES, *codes)]
-        whole.pack_into(self._buffer, 0, *blank, *for_records)
-        given, _ = packing.layout([*_CONFIG_CODES, *codes])
-        self._pack = functools.partial(given.pack_into, self._buffer, 0)
+        arguments = Arguments([*_CONFIG_CODES, *codes], device.own_arguments(kernel))
+        self._pack, pointers = arguments.pack, arguments.addresses[len(_CONFIG_CODES) :]
         self._sizes = kernel.cubes_at_once, kernel.cube_dim, kernel.shared_bytes
-        start = ctypes.addressof(self._buffer)
-        pointers = [start + offset for offset in offsets[len(_CONFIG_CODES) :]]
         self._pointers = (ctypes.c_void_p * len(pointers))(*pointers)
-        call = self._buffer, ctypes.c_void_p(int(function)), self._pointers, None
+        call = arguments.buffer, ctypes.c_void_p(int(function)), self._pointers, None
         self._launch, self._lock = functools.partial(_launch_function(), *call), threading.Lock()
 
     def converter(self, position: int, argument: Any) -> Converter | None:

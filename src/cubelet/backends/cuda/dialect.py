@@ -1,4 +1,4 @@
-"""What CUDA adds to C++: the kernel's head, positions, records, and narrow floats."""
+"""What only CUDA has: narrow floats, planes and single instructions."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,7 @@ from cubelet import ir
 from cubelet.backends import cpp
 from cubelet.backends.cpp import prints, type_name
 from cubelet.ir import opcodes
-from cubelet.ir.types import BF16, BOOL, F16, F32, TF32, UNSIGNED, Specials
-from cubelet.runtime import records
+from cubelet.ir.types import BF16, F16, F32, TF32, UNSIGNED, Specials
 
 _CONSTRAINTS = {"f32": "f", "f64": "d"}
 _CONSTRAINTS_BY_BITS = {16: "h", 32: "r", 64: "l"}
@@ -37,32 +36,8 @@ DEVICE u32 to_tf32(f32 x) {
   asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(y) : "f"(x));
   return y & 0xffffe000;
 }"""
-_SWAP_NARROW = """\
-template <class T> DEVICE T swap_in_word(T* place, T expected, T value) {
-  u32* const word = (u32*)((u8*)place - (u64)place % 4);
-  const u32 shift = (u64)place % 4 * 8;
-  for (u32 seen = *(volatile u32*)word;;) {
-    if (T(seen >> shift) != expected) return T(seen >> shift);
-    const u32 before = atomicCAS(word, seen, seen ^ u32(T(expected ^ value)) << shift);
-    if (before == seen) return expected;
-    seen = before;
-  }
-}"""
-_BIT_FUNCTIONS = {
-    opcodes.POPCOUNT: "__popc",
-    opcodes.LEADING_ZEROS: "__clz",
-    opcodes.REVERSE_BITS: "__brev",
-}
-_ATOMICS = {"exchange": "atomicExch", "cas": "atomicCAS"}
 _TENSOR_MAP = "struct alignas(64) TensorMap { u64 opaque[16]; };"
 _OPAQUE = 'DEVICE u32 opaque(u32 x) { asm("" : "+r"(x)); return x; }'
-_RESERVE = """\
-// Once a log is full, its cursor is only read: a million stray units must not queue for it.
-DEVICE u64* reserve(u64* cursor, u64* log, u64 capacity, u64 words) {
-  if (*(volatile u64*)cursor > capacity) return nullptr;
-  const u64 first = atomicAdd(cursor, words);
-  return first + words <= capacity ? log + first : nullptr;
-}"""
 
 
 def constraint(type: ir.ScalarType) -> str:
@@ -70,40 +45,17 @@ def constraint(type: ir.ScalarType) -> str:
     return _CONSTRAINTS.get(type.name) or _CONSTRAINTS_BY_BITS[type.bits]
 
 
-class Dialect(cpp.Printer):
-    def __init__(self, kernel: ir.Kernel) -> None:
-        super().__init__(kernel)
-        self.entry = f"{self.plain(kernel.name) or 'cubelet'}_kernel"
-        self._sites = {op: number for number, op in enumerate(records.reports(kernel))}
+class Dialect(cpp.GridPrinter):
+    def shared_declaration(self) -> str:
+        return "extern __shared__ __align__(1024) u8 shared[];"
 
-    def source(self) -> str:
-        params = [self._parameter(param) for param in self.kernel.params]
-        params += ["u64* cursors", "u64* logs", "u32 first_site"] * bool(self._sites)
-        if self.kernel.shared_bytes:
-            self.line("extern __shared__ __align__(1024) u8 shared[];")
-        self.body("shared")
-        return "\n".join(
-            [
-                "#define DEVICE static __device__ __forceinline__",
-                "#define TABLE static __device__ __align__(16) const",
-                cpp.TYPEDEFS,
-                *self.helpers,
-                f'extern "C" __global__ void {self._attributes()}',
-                f"{self.entry}({', '.join(params)}) {{",
-                *self.lines,
-                "}\n",
-            ]
-        )
-
-    def _parameter(self, param: ir.Param | ir.Buffer | ir.TensorMap) -> str:
+    def parameter(self, param: ir.Param | ir.Buffer | ir.TensorMap) -> str:
         if isinstance(param, ir.TensorMap):
             self.helpers[_TENSOR_MAP] = None
             return f"const __grid_constant__ TensorMap {self.name(param)}"
-        if isinstance(param, ir.Buffer):
-            return f"{self.stored_type(param)}* {self.name(param)}"
-        return f"{type_name(param.type)} {self.name(param)}"
+        return super().parameter(param)
 
-    def _attributes(self) -> str:
+    def attributes(self) -> str:
         kernel = self.kernel
         # Groups can trade registers only if the cube is known to get all that there are.
         is_alone = any(op.opcode is opcodes.SET_REGISTERS for op in ir.walk(kernel.body))
@@ -148,28 +100,6 @@ class Dialect(cpp.Printer):
         else:
             self.compute(op)
 
-    @prints(opcodes.ATOMIC, opcodes.ATOMIC_LOAD)
-    def _atomic(self, op: ir.Op) -> None:
-        kind, order = op.attributes.get("kind", "load"), op.attributes["order"]
-        element, (offset, mask, *values) = op.buffer.element, self.operands(op)
-        needs_value = kind in ("min", "max") or (kind == "add" and element.is_float)
-        word = element if needs_value else UNSIGNED[element.bits]
-        function = _ATOMICS.get(kind, f"atomic{kind.title()}")
-        if kind == "cas" and element.bits < 32:
-            function, self.helpers[_SWAP_NARROW] = "swap_in_word", None
-        place = f"({self.name(op.buffer)} + {offset})"
-        arguments = "".join(f", bitcast<{word}>({value})" for value in values)
-        call = (
-            f"*(volatile {word}*){place}"
-            if kind == "load"
-            else f"{function}(({word}*){place}{arguments})"
-        )
-        if order in ("release", "acq_rel"):
-            self.line("__threadfence();")
-        self.define(op.result, f"bitcast<{type_name(element)}>({word}({mask} ? {call} : 0))")
-        if order in ("acquire", "acq_rel"):
-            self.line("__threadfence();")
-
     @prints(opcodes.ADD, opcodes.SUB, opcodes.MUL, opcodes.NEG, opcodes.ABS)
     def _wrapping(self, op: ir.Op) -> None:
         """ptxas may widen `neg.s16` without wrapping, so nothing may be narrowed into one."""
@@ -195,20 +125,9 @@ class Dialect(cpp.Printer):
         mnemonic = "dp4a.{}32.{}32".format(*op.opcode.name[-2:])
         self.define(op.result, self.instruction(mnemonic, op.result.type, *op.operands))
 
-    @prints(*_BIT_FUNCTIONS)
-    def _bit_function(self, op: ir.Op) -> None:
-        name = _BIT_FUNCTIONS[op.opcode] + "ll" * (op.result.type.bits == 64)
-        self.define(op.result, f"{name}({self.operands(op)[0]})")
-
-    @prints(opcodes.UNIT_POS, opcodes.CUBE_POS, opcodes.CUBE_COUNT)
-    def _position(self, op: ir.Op) -> None:
-        registers = {opcodes.UNIT_POS: "threadIdx", opcodes.CUBE_POS: "blockIdx"}
-        axis = "xyz"[op.attributes.get("axis", 0)]
-        self.define(op.result, f"{registers.get(op.opcode, 'gridDim')}.{axis}")
-
-    @prints(opcodes.SYNC_CUBE, opcodes.SYNC_STORAGE, opcodes.SYNC_PLANE)
-    def _sync(self, op: ir.Op) -> None:
-        self.line("__syncwarp();" if op.opcode is opcodes.SYNC_PLANE else "__syncthreads();")
+    @prints(opcodes.SYNC_PLANE)
+    def _sync_plane(self, op: ir.Op) -> None:
+        self.line("__syncwarp();")
 
     @prints(opcodes.PLANE_BROADCAST, opcodes.PLANE_SHUFFLE)
     def _shuffle(self, op: ir.Op) -> None:
@@ -223,17 +142,3 @@ class Dialect(cpp.Printer):
     def _shared_address(self, op: ir.Op) -> None:
         start = f"u32(__cvta_generic_to_shared(shared)) + {self.kernel.shared_offsets[op.buffer]}"
         self.define(op.result, f"{start} + u32({self.operands(op)[0]}) * {op.buffer.element.bytes}")
-
-    @prints(opcodes.REPORT)
-    def _report(self, op: ir.Op) -> None:
-        self.helpers[_RESERVE] = None
-        log = records.LOGS[op.attributes["site"].kind]
-        words = [f"first_site + {self._sites[op]}"]
-        for value in op.operands:
-            text = self.name(value)
-            words.append(
-                text if value.type is BOOL else f"bitcast<{UNSIGNED[value.type.bits]}>({text})"
-            )
-        place = f"cursors + {log.number}, logs + {log.start}, {log.capacity}, {len(words)}"
-        with self.braces(f"if (u64* record = reserve({place}))"):
-            self.line(" ".join(f"record[{n}] = {word};" for n, word in enumerate(words)))

@@ -9,8 +9,8 @@ from cubelet.backends.cuda.bindings import checked, driver
 from cubelet.ir import PixelWalk, ScalarType
 from cubelet.ir.types import TF32
 from cubelet.runtime.memory import View
+from cubelet.runtime.packing import TENSOR_MAP_BYTES
 
-MAP_BYTES = 128
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # by size: a copy needs to know no more
 _ROUNDING_TO_TF32 = 11
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
@@ -50,7 +50,7 @@ def encode(
         cu.CUtensorMapL2promotion(_PROMOTE_256_BYTES),
         cu.CUtensorMapFloatOOBfill(0),
     )
-    content = bytearray(ctypes.string_at(encoded.getPtr(), MAP_BYTES))
+    content = bytearray(ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES))
     start, end = view.span()
     if end - start < 128 * 1024 and checked(cu.cuDriverGetVersion()) <= 13010:
         content[10] &= ~0x20  # bit 21 of the second word, which CUTLASS clears under these drivers

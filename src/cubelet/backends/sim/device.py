@@ -10,6 +10,7 @@ from cubelet.runtime.device import Compiled, Converter, Device, Dim3, HostDevice
 from cubelet.runtime.executable import Executable
 from cubelet.runtime.lowering import lower
 from cubelet.runtime.memory import View
+from cubelet.runtime.shading import require_types
 
 
 def device_names() -> list[str]:
@@ -40,12 +41,15 @@ class Simulator(HostDevice):
 
     def __init__(self, target: ir.Target) -> None:
         self.target = target
-        self.name = f"sim:{target.architecture}" if target.architecture else "sim"
-        self.description = f"simulator of {target.name}" if target.architecture else "simulator"
+        is_plain = target is ir.targets.SIM
+        self.name = "sim" if is_plain else f"sim:{target.architecture or target.backend}"
+        self.description = "simulator" if is_plain else f"simulator of {target.name}"
 
     def load(self, kernel: ir.Kernel) -> Program:
         if kernel.target is not ir.targets.SIM:
             lower(kernel)
+        if kernel.target.is_shader:
+            require_types(kernel)
         return _Simulation(kernel)
 
 

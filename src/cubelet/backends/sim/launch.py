@@ -12,7 +12,16 @@ from typing import Any
 import numpy as np
 
 from cubelet import ir
-from cubelet.backends.sim import barriers, control, copies, debugger, group_mma, memory, operations  # noqa: F401
+from cubelet.backends.sim import (  # noqa: F401
+    barriers,
+    control,
+    copies,
+    debugger,
+    fragments,
+    group_mma,
+    memory,
+    operations,
+)
 from cubelet.backends.sim.state import Cubes, Launch, Steps, Strand, Wait
 from cubelet.errors import KernelError
 from cubelet.runtime.device import Dim3

@@ -128,11 +128,7 @@ class _Addresses(dict[int, int]):
 class _VulkanProgram(QueuedProgram):
     def __init__(self, device: VulkanDevice, executable: Executable) -> None:
         self._device, self._params = device, executable.params
-        codes = []
-        for param in executable.params:
-            assert not isinstance(param, ir.TensorMap)
-            codes.append(packing.code(param))
-        unpadded, _ = packing.layout(codes)
+        unpadded, _ = packing.layout([*map(packing.code, executable.params)])
         arguments = struct.Struct(f"{unpadded.format}{-unpadded.size % 4}x")
         self._pack = arguments.pack
         self._spills = arguments.size > executable.target.max_argument_bytes

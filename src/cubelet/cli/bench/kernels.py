@@ -95,7 +95,7 @@ def kernels(device: DeviceOption = None, threads: ThreadsOption = 1) -> None:
 
 def _streaming() -> Iterator[_Case]:
     torch, peers, count = timing.cuda_torch(), timing.triton_peers(), 256 << 20
-    x, y, out, theirs = torch.randn((4, count), device=cl.device().name)
+    x, y, out, theirs = torch.randn((4, count), device=timing.torch_place(cl.device()))
     grid = (count // peers.BLOCK,)
     peer_saxpy = partial(peers.saxpy[grid], 2.0, x, y, theirs, count, peers.BLOCK)
     peer_gelu = partial(peers.gelu[grid], x, theirs, count, peers.BLOCK)

@@ -37,7 +37,7 @@ def _on_host() -> Iterator[Any]:
 
 def _on_gpu(device: cl.Device) -> Iterator[Any]:
     torch, peer = timing.cuda_torch(), timing.triton_peers().add
-    a, b, out = (torch.randn(100, device=device.name) for _ in range(3))
+    a, b, out = (torch.randn(100, device=timing.torch_place(device)) for _ in range(3))
     add.over(100)(a, b, out)
     timing.require_close("add", out.cpu().numpy(), (a + b).cpu().numpy(), 0)
     yield (
@@ -46,7 +46,7 @@ def _on_gpu(device: cl.Device) -> Iterator[Any]:
         lambda: add.over(100)(a, b, out),
         lambda: peer[1,](a, b, out, 100, 128),
     )
-    x = torch.randn((128, 128), dtype=torch.bfloat16, device=device.name)
+    x = torch.randn((128, 128), dtype=torch.bfloat16, device=timing.torch_place(device))
     actual, expected = (y.float().cpu().numpy() for y in (ops.matmul(x, x), x @ x))
     timing.require_close("matmul", actual, expected, 2**-7)
     yield "ops.matmul", "torch.matmul", lambda: ops.matmul(x, x), lambda: torch.matmul(x, x)

@@ -42,7 +42,7 @@ class _Torch(_NumPy):
     name, side, images = "PyTorch", 16384, (256, 256, 56, 56)
 
     def __init__(self, device: cl.Device) -> None:
-        self.functions, self.device = timing.cuda_torch(), device.name
+        self.functions, self.device = timing.cuda_torch(), timing.torch_place(device)
 
     def random(self, shape: tuple[int, ...], dtype: cl.DType = cl.f32) -> Any:
         kind = getattr(self.functions, dtype.numpy.name)

@@ -44,7 +44,7 @@ def random(device: DeviceOption = None, threads: ThreadsOption = 1) -> None:
 
 def _beside_torch(shape: tuple[int, int]) -> Iterator[_Case]:
     torch = timing.cuda_torch()
-    place = "cuda" if cl.target().is_shader else cl.device().name
+    place = timing.torch_place(cl.device())
     empty = partial(torch.empty, shape, device=place)
     floats, halves = empty(), empty(dtype=torch.float16)
     yield _Case(ours.uniform, cl.f32, {}, floats.uniform_)

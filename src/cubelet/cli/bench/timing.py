@@ -73,6 +73,13 @@ def cuda_torch() -> Any:
     return torch
 
 
+def torch_place(device: cl.Device) -> str:
+    """Where PyTorch works beside a device. Its ROCm builds call their GPUs cuda too."""
+    if device.uses_host_memory:
+        return "cpu"
+    return "cuda" if device.target.is_shader else f"cuda:{device.dlpack_device[1]}"
+
+
 def triton_peers() -> Any:
     try:
         from cubelet.cli.bench import triton_peers

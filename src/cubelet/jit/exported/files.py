@@ -14,6 +14,8 @@ FORMAT, VERSION = "cubelet kernel", 1
 _SUFFIXES = {  # of the source, and of the binary
     "cpu": (".ll", ".o"),
     "cuda": (".cu", ".cubin"),
+    "hip": (".hip", ".hsaco"),
+    "metal": (".metal", ".bin"),
     "vulkan": (".spvasm", ".spv"),
     "webgpu": (".wgsl", ".bin"),
 }

@@ -28,6 +28,8 @@ def obstacle(device: Device, executable: Executable, saved: Json) -> str | None:
         return _processor_obstacle(saved)
     if wanted.backend == "cuda" and not _runs_cubin(present.architecture, wanted.architecture):
         return f"{device} is {present.name}"
+    if wanted.backend == "hip" and present.architecture != wanted.architecture:
+        return f"{device} is {present.name}"
     if executable.shared_bytes > present.max_shared_bytes:
         return f"{device} lacks the {executable.shared_bytes:,} bytes of shared memory that it uses"
     return None

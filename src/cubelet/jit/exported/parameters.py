@@ -14,9 +14,9 @@ from cubelet.lang import dtypes
 from cubelet.runtime import packing
 from cubelet.runtime.executable import Executable
 
-_TENSOR_MAP_BYTES = 128
 # These drivers pass more than `Executable.params` lists.
-_ROLES_OF_DRIVERS = {"cpu": {"cube_count"}, "cuda": {"log_cursors", "log_records", "first_site"}}
+_LOG_ROLES = ["log_cursors", "log_records", "first_site"]
+_ROLES_OF_DRIVERS = {"cpu": ["cube_count"], "cuda": _LOG_ROLES, "hip": _LOG_ROLES}
 
 
 def type_name(type: ir.ScalarType) -> str:
@@ -31,10 +31,7 @@ def named_type(name: str) -> ir.ScalarType:
 def describe(executable: Executable, passed: list[Meaning]) -> tuple[list[Json], int]:
     """Also gives the size of the packed arguments."""
     pairs = _with_meanings(executable, passed)
-    codes = [
-        f"{_TENSOR_MAP_BYTES}s" if isinstance(param, ir.TensorMap) else packing.code(param)
-        for param, _ in pairs
-    ]
+    codes = [packing.code(param) for param, _ in pairs]
     layout, offsets = packing.layout(codes)
     entries = [
         meaning.as_json() | _entry(param) | {"offset": offset, "bytes": struct.calcsize(code)}
@@ -54,8 +51,8 @@ def _with_meanings(executable: Executable, passed: list[Meaning]) -> list[tuple[
         counts = [Meaning("cube_count", axis=axis) for axis in range(3)]
         params[:0] = [ir.Param(I64, f"cubes_{axis}") for axis in "xyz"]
         return list(zip(params, counts + passed, strict=True))
-    if executable.target.backend == "cuda":
-        roles = ["log_cursors", "log_records", "first_site"] * reports
+    if not executable.target.is_shader:
+        roles = _LOG_ROLES * reports
         params += [ir.Buffer(ir.Space.GLOBAL, U64, role) for role in roles[:2]]
         params += [ir.Param(U32, role) for role in roles[2:]]
     else:
@@ -78,7 +75,7 @@ def _entry(param: ir.Param | ir.Buffer | ir.TensorMap) -> Json:
 def restore(
     entries: list[Json], backend: str, arguments: dict[str, Json]
 ) -> list[ir.Param | ir.Buffer | ir.TensorMap]:
-    added = _ROLES_OF_DRIVERS.get(backend, set())
+    added = _ROLES_OF_DRIVERS.get(backend, [])
     return [_param(entry, arguments) for entry in entries if entry["role"] not in added]
 
 

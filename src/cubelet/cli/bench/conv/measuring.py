@@ -42,8 +42,8 @@ class Bench:
     def __init__(self, device: cl.Device) -> None:
         self._device, on_host = device, device.uses_host_memory
         self._torch = timing.pytorch() if on_host else timing.cuda_torch()
-        self.peer = "PyTorch" if on_host else "cuDNN"
-        self._place = "cpu" if on_host else "cuda" if device.target.is_shader else device.name
+        self.peer = "PyTorch" if on_host else "MIOpen" if self._torch.version.hip else "cuDNN"
+        self._place = timing.torch_place(device)
         self._torch.backends.cudnn.benchmark = True
         self._generator = self._torch.Generator(self._place).manual_seed(_SEED)
 

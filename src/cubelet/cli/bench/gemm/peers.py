@@ -73,11 +73,12 @@ class Peer:
 
 
 class _Torch(Peer):
-    name, default_dtype = "cuBLAS", "bf16"
+    default_dtype = "bf16"
 
     def __init__(self, device: cl.Device) -> None:
         self.functions, self.device = timing.cuda_torch(), device
-        self._place = "cuda" if device.target.is_shader else device.name
+        self._place = timing.torch_place(device)
+        self.name = "hipBLAS" if self.functions.version.hip else "cuBLAS"
         self.own_device = cl.view(self.poisoned((1,), cl.f32)).device
         self._generator = self.functions.Generator(self._place).manual_seed(_SEED)
 

@@ -1,0 +1,9 @@
+"""AMD GPUs: header-free HIP C++, compiled by hiprtc."""
+
+from cubelet import ir
+from cubelet.backends.hip.compiler import compile_kernel
+from cubelet.backends.hip.device import device_names, open_device
+
+describe_target = ir.targets.hip
+
+__all__ = ["compile_kernel", "describe_target", "device_names", "open_device"]

@@ -1,0 +1,24 @@
+"""From the front end's IR to Metal source."""
+
+from cubelet import ir
+from cubelet.backends.metal.dialect import Dialect
+from cubelet.errors import UnsupportedError
+from cubelet.runtime.device import Compiled
+from cubelet.runtime.executable import Executable
+from cubelet.runtime.shading import lower_shader
+
+
+def describe_target(architecture: str) -> ir.Target:
+    if architecture:
+        raise UnsupportedError(f"the target 'metal' has no architectures, such as {architecture!r}")
+    return ir.targets.METAL
+
+
+def compile_kernel(kernel: ir.Kernel) -> Compiled:
+    return Compiled.of(kernel, build(kernel))
+
+
+def build(kernel: ir.Kernel) -> Executable:
+    origins, facts = lower_shader(kernel, has_pointers=True, has_exact_mode=True)
+    dialect = Dialect(kernel)
+    return Executable.of(kernel, origins, dialect.source(), b"", entry=dialect.entry, **facts)
