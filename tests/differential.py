@@ -25,9 +25,10 @@ STORED = {"e4m3": ml_dtypes.float8_e4m3fn, "e2m1": ml_dtypes.float4_e2m1fn, "i4"
 class Writer:
     """Operands of one operation have one type, so that NumPy's rules and Cubelet's agree."""
 
-    def __init__(self, seed, is_ieee):
+    def __init__(self, seed, is_ieee, has_f64):
         self.random, self.is_ieee = random.Random(seed), is_ieee
-        self.types = ["i32", *self.random.sample(sorted(NUMBERS), self.choose(1, 1, 2))]
+        kinds = sorted(kind for kind in NUMBERS if has_f64 or kind != "f64")
+        self.types = ["i32", *self.random.sample(kinds, self.choose(1, 1, 2))]
         self.variables = {f"{kind}_{n}": kind for kind in self.types for n in range(2)}
         self.counters, self.helpers, self.lines = [], [], []
 
@@ -204,7 +205,8 @@ def run(body: cl.Const, limit, cells, variables):
 def check(seed, devices):
     """Where a driver decides on division, roots and subnormal numbers, the kernels have none."""
     is_ieee = all(map(has_ieee_floats, devices))
-    writer, rng = Writer(seed, is_ieee), np.random.default_rng(seed)
+    has_f64 = all(cl.device(device).target.has_native(cl.f64) for device in devices)
+    writer, rng = Writer(seed, is_ieee, has_f64), np.random.default_rng(seed)
     source, limit = writer.source(), int(rng.integers(70))
 
     def inputs(kind, *shape):
