@@ -20,6 +20,7 @@ def read(tmp_path, text):
     "text",
     [
         "h,w,c,k,r,s,pad\n6,5,8,4,3,2,1",
+        '"layer, name",h,w,c,k,r,s,"time\n(ms)",pad\nfirst,6,5,8,4,3,2,7,1',
         '\ufeffLayers;\r\n\r\n"Name";H; W ;C;K;R;S;Padding;\r\n"a; b";6;5,0;8;4;3;2;1;\r\n;;;\r\n',
         "k\tc\th\tw\tr\ts\tn\tstride\tpad\r4\t8.0\t6\t5\t3\t2\t2\t\t1\r",
     ],

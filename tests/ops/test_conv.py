@@ -265,6 +265,32 @@ def test_scratch_is_at_most_one_copy(monkeypatch, shapes):
             taken.clear()
 
 
+@for_each("operator", OPERATORS)
+@for_each("shapes", [((1, 64, 4, 4), (64, 64, 3, 3)), ((2, 16, 9, 9), (16, 16, 3, 3))])
+def test_interleaved_operands_are_copied_once(monkeypatch, shapes, operator):
+    case, taken, empty = Case(*shapes, flip=True), [], cl.empty
+    expected = interleaved("w" if operator == "wgrad" else "x", case.expected[operator], 16)
+    out = poisoned(expected.shape, np.int32)
+    monkeypatch.setattr(cl, "empty", lambda *a, **k: taken.append(empty(*a, **k)) or taken[-1])
+    with cl.device("sim:sm_80"):
+        arrange = lambda name, x: interleaved(name, x, 16).astype(np.int8)  # noqa: E731
+        case.call(operator, arrange, layout="interleaved", out=out, split_k=1)
+    assert (out == expected).all()
+    assert sum(x.size for x in taken) <= sum(x.size for x in case.arrays.values())
+
+
+def test_one_filter_whose_pitch_is_no_whole_word():
+    with cl.device("sim:sm_75"):
+        Case((1, 16, 8, 8), (1, 16, 3, 3)).check(np.float16, ["wgrad"])
+        x, dy = np.ones((1, 16, 8, 8), np.float16), np.ones((1, 1, 6, 6), np.float16)
+        assert (ops.conv_wgrad(dy, x, (1, 16, 3, 3)) == 36).all()
+
+
+def test_a_planar_bias_follows_the_channels():
+    bias, x, w = small(3), np.zeros((1, 1, 3), np.complex64), np.zeros((3, 1, 1), np.complex64)
+    assert (ops.conv(x, w, bias=ops.Planar(bias, -bias)) == bias[:, None] * (1 - 1j)).all()
+
+
 def test_a_large_layer_is_the_same_on_every_run(cuda):
     x, dy = (torch.randn(32, 28, 28, n, device="cuda", dtype=torch.bfloat16) for n in (128, 64))
     options = {"padding": 1, "layout": "channels_last", "out_dtype": cl.f32}

@@ -87,7 +87,8 @@ class Array:
         element = dtypes.dtype(dtype).element
         word = View(0, element, (), ()).outline().dtype
         outline = self._outline(lambda array: array.view(word))
-        if math.gcd(*outline.strides) % element.bytes:
+        axes = zip(outline.shape, outline.strides, strict=True)
+        if math.gcd(*(stride for extent, stride in axes if extent > 1)) % element.bytes:
             raise ArgumentError(f"the strides of {self!r} are not whole elements of {element}")
         return Array(self._view._replace(element=element).like(outline), self._owner)
 

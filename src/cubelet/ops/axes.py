@@ -50,3 +50,7 @@ def covering(extent: int, most: int = 2**63) -> int:
 def pieces(extent: Any, size: Any) -> Any:
     """How many of that size it takes to cover `extent`."""
     return (extent + size - 1) // size
+
+
+def rounded_up(count: int, multiple: int) -> int:
+    return int(pieces(count, multiple) * multiple)

@@ -61,7 +61,8 @@ def count(name: str, value: Any) -> int:
 
 def shape(name: str, value: Any) -> tuple[int, ...]:
     if not isinstance(value, (tuple, list)) or not all(is_integer(extent, 0) for extent in value):
-        raise cl.ArgumentError(f"argument `{name}` is {value!r}; expected a shape")
+        shown = "an array" if hasattr(value, "shape") else repr(value)
+        raise cl.ArgumentError(f"argument `{name}` is {shown}; expected a shape")
     return tuple(map(int, value))
 
 

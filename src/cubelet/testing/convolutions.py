@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.conv.shapes import Geometry, Shapes
 from cubelet.testing.reading import on_host, resolved, widest
@@ -17,32 +18,32 @@ def reference_conv(x: Any, w: Any, **geometry: Any) -> Any:
 
     It takes `stride`, `padding`, `dilation`, `groups`, `layout` and `flip`.
     """
-    return _convolve({"x": x, "w": w}, None, Geometry(**geometry))
+    return _convolve({"x": x, "w": w}, None, geometry)
 
 
 def reference_conv_dgrad(dy: Any, w: Any, input_shape: Sequence[int], **geometry: Any) -> Any:
     """`ops.conv_dgrad`, in the way of `reference_conv`."""
-    return _convolve({"dy": dy, "w": w}, input_shape, Geometry(**geometry))
+    return _convolve({"dy": dy, "w": w}, input_shape, geometry)
 
 
 def reference_conv_wgrad(dy: Any, x: Any, weight_shape: Sequence[int], **geometry: Any) -> Any:
     """`ops.conv_wgrad`, in the way of `reference_conv`."""
-    return _convolve({"dy": dy, "x": x}, weight_shape, Geometry(**geometry))
+    return _convolve({"dy": dy, "x": x}, weight_shape, geometry)
 
 
-def _convolve(given: dict[str, Any], shape: Any, geometry: Geometry) -> Any:
+def _convolve(given: dict[str, Any], shape: Any, geometry: dict[str, Any]) -> Any:
+    if unknown := geometry.keys() - set(Geometry._fields):
+        known = ", ".join(Geometry._fields)
+        raise cl.ArgumentError(f"argument `{min(unknown)}`: a reference takes only {known}")
     views = {role: operands.array(role, resolved(value)) for role, value in given.items()}
-    shapes = Shapes(views, shape, geometry)
+    shapes = Shapes(views, shape, Geometry(**geometry))
     read = {
         role: on_host(role, x.transpose(shapes.layouts[role].axes)) for role, x in views.items()
     }
-    wide, layout = (
-        widest(*(dtype for _, dtype in read.values())).numpy,
-        shapes.layouts[shapes.result],
-    )
-    result = (
-        np.zeros(layout.shape(shapes.extents[shapes.result]), wide).transpose(layout.axes).copy()
-    )
+    wide = widest(*(dtype for _, dtype in read.values())).numpy
+    layout = shapes.layouts[shapes.result]
+    result_shape = layout.shape(shapes.extents[shapes.result])
+    result = np.zeros(result_shape, wide).transpose(layout.axes).copy()
     arrays = {role: values.astype(wide) for role, (values, _) in read.items()}
     first, second = given
     if first == "dy":

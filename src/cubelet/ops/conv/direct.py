@@ -25,7 +25,7 @@ _MOST_PAIRS = 8  # of an input and an output channel, in a depthwise group
 _CUBE_DIM = 128
 _PLACES, _MOST_STRIP_TAPS = 4, 7  # that a unit takes together
 _WIDEST_LINE = 8
-_UNITS_OF_A_MULTIPROCESSOR = 2048
+_UNITS_OF_A_MULTIPROCESSOR, _TEAMS_OF_A_CORE = 2048, 8
 _LEAST_SLICE_BLOCKS, _MOST_SLICES = 8, 1024
 
 
@@ -65,7 +65,8 @@ class _Sweep:
         team_dim = _team_dim(cl.target())
         team, lane = (cl.CUBE_POS, cl.UNIT_POS) if team_dim > 1 else (cl.ABSOLUTE_POS, 0)
         *batch, slow, fast = self.teams.digits(team)
-        block, line = (slow, fast * team_dim + lane)[:: -1 if self.runs_down else 1]
+        fast = fast * team_dim + lane
+        block, line = (fast, slow) if self.runs_down else (slow, fast)
         return team < self.teams.count, Place(tuple(batch), block * self.rows, line * self.width)
 
 
@@ -114,10 +115,8 @@ def _added(arithmetic: Arithmetic, totals: list[Any], a: Any, b: Any) -> list[An
 
 def correlate(problem: Problem, windows: Sequence[Window]) -> None:
     problem, images, filters = problem.with_results(across), across(problem.a), across(problem.b)
-    writer, strips = (
-        LineWriter.of(problem, _line_width(images, filters)),
-        _Strips.of(images, windows),
-    )
+    writer = LineWriter.of(problem, _line_width(images, filters))
+    strips = _Strips.of(images, windows)
     terms = Radix.of([len(images), *filters.shape[2:-2], filters.shape[-2] // strips.taps])
     sweep = _Sweep.of(problem.outs[0], _PLACES, writer.width)
     sweep.launch(_correlate, problem.target, strips, filters, terms, problem.arithmetic, writer)
@@ -155,7 +154,9 @@ def weight_gradient(problem: Problem, windows: Sequence[Window]) -> None:
     target, out, strips = problem.target, problem.outs[0], _Strips.of(images, windows)
     blocks = Radix.of([*gradients.shape[1:-2], pieces(gradients.shape[-2], _PLACES)])
     width = _line_width(gradients, images)
-    units = _team_dim(target) * 8 if target.vector_bytes else _UNITS_OF_A_MULTIPROCESSOR
+    units = (
+        _team_dim(target) * _TEAMS_OF_A_CORE if target.vector_bytes else _UNITS_OF_A_MULTIPROCESSOR
+    )
     filling = pieces(problem.device.multiprocessors * units * width * strips.taps, out.size)
     depth = max(pieces(blocks.count, min(filling, _MOST_SLICES)), _LEAST_SLICE_BLOCKS)
     sums = cl.empty((pieces(blocks.count, depth), *out.shape), problem.accumulator, like=images)

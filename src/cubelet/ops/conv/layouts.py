@@ -56,7 +56,8 @@ class Layout:
     def shape(self, extents: Extents) -> tuple[int, ...]:
         number, sizes, count = extents
         if self.grain and count % self.grain:
-            raise cl.ArgumentError(f"{count} channels cannot be interleaved by {self.grain}")
+            grain = f"the first argument's last axis of {self.grain}"
+            raise cl.ArgumentError(f"the result has {count} channels, no multiple of {grain}")
         ordered = number, *sizes, *((count // self.grain, self.grain) if self.grain else [count])
         return tuple(ordered[self.axes.index(axis)] for axis in range(len(ordered)))
 
@@ -73,14 +74,26 @@ class Layout:
         steps = [stride for extent, stride in spatial if extent > 1]
         return channels[0] > 1 and bool(steps) and 0 < channels[1] < min(steps)
 
-    def channels_last(self, array: cl.Array, is_read: bool = True) -> cl.Array:
-        """With one axis of channels: a view, or else new memory."""
+    def channels_last(
+        self,
+        array: cl.Array,
+        *,
+        is_read: bool = True,
+        is_turned: bool = False,
+        is_flipped: bool = False,
+    ) -> cl.Array:
+        """With one axis of channels: a view, or else new memory.
+
+        That has neighbouring filters if `is_turned`, and its taps backwards if `is_flipped`.
+        """
         viewed, dtype = array.transpose(self.axes), widened(array.dtype) if is_read else array.dtype
         if not self.grain and dtype is array.dtype:
             return viewed
         source, leading = operands.distinct(viewed, 1 + self.rank), viewed.shape[: 1 + self.rank]
         shape = *source.shape[:-1], source.shape[-1] * array.dtype.lanes
-        fresh: cl.Array = cl.empty(shape, dtype, like=array)
+        order = *range(1 + self.rank, len(shape)), *range(1, 1 + self.rank), 0
+        fresh: cl.Array = cl.empty(shape, dtype, like=array, order=order if is_turned else None)
+        fresh = fresh[:, *[slice(None, None, -1 if is_flipped else 1)] * self.rank]
         if is_read:
             copy(source, fresh)
         channels = math.prod(shape[1 + self.rank :])

@@ -58,7 +58,9 @@ class Patches(Indexed):
         )
 
 
-def patches(images: cl.Array, windows: Sequence[Window], channels: int, own: int = 0) -> Any:
+def patches(
+    images: cl.Array, windows: Sequence[Window], channels: int, own: int | None = None
+) -> Any:
     """A plain array, if the strides allow one. Zeros fill each tap from `own` up to `channels`."""
     batch_rank, own = images.ndim - len(windows) - 2, own or images.shape[-1]
     if all(map(_only_picks, windows, images.shape[-len(windows) - 1 :])):

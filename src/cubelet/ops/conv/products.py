@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.axes import pieces
+from cubelet.ops.axes import rounded_up
 from cubelet.ops.conv import direct
 from cubelet.ops.conv.patches import patches
 from cubelet.ops.conv.staging import Staging
@@ -72,41 +72,45 @@ class Solver:
             images, windows = staging.images(images, staging.padded_channels(images)), self.windows
         places = [Window.pointwise(window.places) for window in windows]
 
-        def stated(grain: int) -> Problem:
-            channels = _rounded(runs.length if runs else images.shape[-1], grain)
+        def restated(multiple: int) -> Problem:
+            channels = rounded_up(runs.length if runs else images.shape[-1], multiple)
             extents = (channels // runs.channels, runs.channels) if runs else (channels,)
             return replace(
                 problem.with_results(lambda x: _matrices(x, 1, extents)),
                 a=turned(
-                    patches(_ungrouped(gradients), places, _rounded(gradients.shape[-1], grain))
+                    patches(
+                        _ungrouped(gradients), places, rounded_up(gradients.shape[-1], multiple)
+                    )
                 ),
                 b=turned(patches(_ungrouped(images[..., :channels]), windows, channels)),
             )
 
-        self._solve(stated)
+        self._solve(restated)
 
-    def _correlate(self, problem: Problem, windows: Sequence[Window], length: int = 0) -> None:
-        """If there is a `length`, the operands' channels past it are not their own."""
-        rank, length = len(windows), length or problem.a.shape[-1]
+    def _correlate(
+        self, problem: Problem, windows: Sequence[Window], own: int | None = None
+    ) -> None:
+        """The operands' channels past `own`, if that is given, are those of other pixels."""
+        rank, own = len(windows), own or problem.a.shape[-1]
         results = problem.with_results(lambda x: _matrices(x, 1 + rank))
 
-        def stated(grain: int) -> Problem:
-            channels = _rounded(length, grain)
+        def restated(multiple: int) -> Problem:
+            channels = rounded_up(own, multiple)
             images, filters = problem.a[..., :channels], problem.b[..., :channels]
             if filters.strides[1] == 1 and filters.shape[1] > 1:
                 by_taps = filters.transpose(0, *range(2, filters.ndim), 1)
                 b = turned(_matrices(by_taps, 1 + rank, (channels, filters.shape[1])))
             else:
                 b = _matrices(filters, 1, (channels,))
-            return replace(results, a=patches(_ungrouped(images), windows, channels, length), b=b)
+            return replace(results, a=patches(_ungrouped(images), windows, channels, own), b=b)
 
-        self._solve(stated)
+        self._solve(restated)
 
-    def _solve(self, stated: Callable[[int], Problem]) -> None:
-        """`stated` counts the channels of each tap up to a multiple of its argument."""
-        problem = replace(stated(1), may_repack=False)
+    def _solve(self, restated: Callable[[int], Problem]) -> None:
+        """`restated` counts the channels of each tap up to a multiple of its argument."""
+        problem = replace(restated(1), may_repack=False)
         if problem.target.supports(cl.hardware.Feature.TENSOR_MAPS):
-            in_boxes = replace(stated(box_side(problem.a.dtype)), may_repack=False)
+            in_boxes = replace(restated(box_side(problem.a.dtype)), may_repack=False)
             problem = replace(problem, in_boxes=in_boxes)
         self.tactics.solve(problem)
 
@@ -127,10 +131,6 @@ class Solver:
 
 def _picking(spatial: Sequence[slice]) -> Callable[[cl.Array], cl.Array]:
     return lambda array: array[(..., *spatial, slice(None))]
-
-
-def _rounded(count: int, grain: int) -> int:
-    return int(pieces(count, grain) * grain)
 
 
 def _ungrouped(array: cl.Array) -> cl.Array:

@@ -44,7 +44,9 @@ class Shapes:
         }
         x, w = self.extents["x"], self.extents["w"]
         self._require_channels(x, w, shapes)
-        self.windows: tuple[Window, ...] = windows_of(x.sizes, w.sizes, *geometry[:3])
+        self.windows: tuple[Window, ...] = windows_of(
+            x.sizes, w.sizes, geometry.stride, geometry.padding, geometry.dilation
+        )
         y = Extents(x.number, tuple(window.places for window in self.windows), w.number)
         if self.extents.setdefault("dy", y) != y:
             gives = f"{y.number} images of size {y.sizes}, with {y.channels} channels"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.axes import covering, pieces
+from cubelet.ops.axes import covering, rounded_up
 from cubelet.ops.conv.windows import Window
 from cubelet.ops.matmul.loaders.boxes import box_side
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
@@ -31,7 +31,7 @@ class Runs(NamedTuple):
 
     def row_length(self, window: Window) -> int:
         covered = (window.places - 1) * window.stride * self.channels + self.reach
-        return int(pieces(covered, self.line_width) * self.line_width)
+        return rounded_up(covered, self.line_width)
 
     def of(self, array: cl.Array, window: Window) -> cl.Array:
         rows = cl.empty((*array.shape[:-2], self.row_length(window)), array.dtype, like=array)
@@ -56,11 +56,12 @@ class Staging:
     def padded_channels(self, *arrays: cl.Array) -> int:
         """Reserves room for arrays with the same channels, and says how many to give them."""
         channels = arrays[0].shape[-1]
-        padded: int = pieces(channels, self._width) * self._width
+        padded = rounded_up(channels, self._width)
         added = sum(x.size for x in arrays) // channels * (padded - channels)
         return padded if self._reserve(added) else channels
 
     def images(self, images: cl.Array, channels: int) -> cl.Array:
+        """Or depthwise filters. What needs no copy leaves room for later padding."""
         if self._is_fit(images, channels):
             self._room += images.size * self._size
             return images

@@ -14,7 +14,7 @@ from cubelet.ops.conv.products import Solver
 from cubelet.ops.conv.shapes import Geometry, Shapes
 from cubelet.ops.conv.staging import Staging
 from cubelet.ops.matmul.algorithms.launching import Tactics
-from cubelet.ops.matmul.factors import Factor, Planar, unconjugated
+from cubelet.ops.matmul.factors import Factor, Planar, term, unconjugated
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.statement import (
     Statement,
@@ -63,9 +63,9 @@ def convolve(
 def _factors(given: dict[str, Any], conjugate: Sequence[bool]) -> dict[str, Factor]:
     require_conjugates(conjugate)
     factors = {}
-    # A gradient is the adjoint, so it conjugates its second operand.
-    for (name, value), asked in zip(given.items(), conjugate, strict=True):
-        value, is_conjugated = unconjugated(value, asked != ("dy" in given and name != "dy"))
+    by_default = False, "dy" in given  # a gradient is the adjoint
+    for (name, value), asked, usual in zip(given.items(), conjugate, by_default, strict=True):
+        value, is_conjugated = unconjugated(value, asked != usual)
         array = operands.array(name, value)
         if (dtype := layouts.widened(array.dtype)).part in (cl.b1, cl.e2m1):
             raise cl.ArgumentError(f"argument `{name}` is {dtype.name}; cast it to a wider type")
@@ -75,8 +75,8 @@ def _factors(given: dict[str, Any], conjugate: Sequence[bool]) -> dict[str, Fact
 
 def _statement(factors: dict[str, Factor], shapes: Shapes, terms: dict[str, Any]) -> Statement:
     layout, extents = shapes.layouts[shapes.result], shapes.extents[shapes.result]
-    if (bias := terms.get("bias")) is not None and not isinstance(bias, Planar):
-        bias = operands.array("bias", bias)
+    if terms.get("bias") is not None:
+        bias = term("bias", terms["bias"])
         if bias.ndim == 1 and len(bias) not in (1, extents.channels):
             counts = f"{len(bias)} entries, and the result {extents.channels} channels"
             raise cl.ArgumentError(f"argument `bias` has {counts}")
@@ -101,15 +101,25 @@ def _run(
     layout, outs = shapes.layouts[shapes.result], problem.outs
     problem = with_disjoint_terms(problem, problem.overwrites).with_terms(layout.channels_last)
     results = tuple(layout.channels_last(out, is_read=False) for out in outs)
-    a, b = (
-        shapes.grouped(role, shapes.layouts[role].channels_last(x)) for role, x in arrays.items()
-    )
+    a, b = (_normal(role, array, shapes) for role, array in arrays.items())
     problem = replace(problem, a=a, b=b, outs=results)
     problem = problem.with_results(lambda x: shapes.grouped(shapes.result, x))
     if a.size and b.size:
-        room = 0 if layout.grain else sum(out.size * out.dtype.itemsize for out in outs)
+        room = -_bytes([a, b]) if layout.grain else _bytes(outs)  # interleaved ones are copies
         solve(Solver(shapes.windows, tactics, Staging(problem, room)), problem)
     else:
         direct.finish_unreached(problem)
     for result, out in zip(results, outs, strict=True):
         layout.restore(result, out)
+
+
+def _normal(role: str, array: cl.Array, shapes: Shapes) -> Any:
+    """A filter that has to be copied is laid out as its product will read it."""
+    is_filter = role == "w"
+    is_turned, is_flipped = is_filter and shapes.result == "x", is_filter and shapes.flip
+    arranged = shapes.layouts[role].channels_last(array, is_turned=is_turned, is_flipped=is_flipped)
+    return shapes.grouped(role, arranged)
+
+
+def _bytes(arrays: Sequence[cl.Array]) -> int:
+    return sum(array.size * array.dtype.itemsize for array in arrays)

@@ -64,10 +64,8 @@ class Residue(NamedTuple):
 def windows_of(
     sizes: Sequence[int], taps: Sequence[int], stride: Any, padding: Any, dilation: Any
 ) -> tuple[Window, ...]:
-    strides, steps = (
-        _counts("stride", stride, len(sizes)),
-        _counts("dilation", dilation, len(sizes)),
-    )
+    strides = _counts("stride", stride, len(sizes))
+    steps = _counts("dilation", dilation, len(sizes))
     if 0 in taps:
         raise cl.ArgumentError(f"a filter of size {tuple(taps)} has no taps")
     spans = [(n - 1) * step + 1 for n, step in zip(taps, steps, strict=True)]
@@ -87,7 +85,7 @@ def windows_of(
 
 
 def _for_each_axis(name: str, value: Any, rank: int, advice: str = "") -> Sequence[Any]:
-    entries = value if isinstance(value, (tuple, list)) else [value]
+    entries = value if isinstance(value, (tuple, list, range)) else [value]
     if len(entries) not in (1, rank):
         expected = f"one entry, or one for each of {rank} spatial axes{advice}"
         raise cl.ArgumentError(f"argument `{name}` is {value!r}; expected {expected}")

@@ -33,7 +33,8 @@ class Factor(NamedTuple):
     coding: Coding | None = None
 
     def __str__(self) -> str:
-        return f"{'Planar ' * self.is_planar}{'Quantised ' * bool(self.coding)}{self.dtype.name}"
+        stored = self.dtype if self.is_planar else self.matrices.dtype
+        return f"{'Planar ' * self.is_planar}{'Quantised ' * bool(self.coding)}{stored.name}"
 
 
 def factor(name: str, value: Any, is_turned: bool, is_conjugated: bool) -> Factor:

@@ -20,10 +20,8 @@ class Folded(Indexed):
         cls, array: cl.Array, batch_rank: int, outer_rank: int, extents: Sequence[int] = ()
     ) -> Any:
         """Or a plain array, if the strides allow one. The last axes count as `extents` long."""
-        extents, middle = (
-            (*array.shape[: array.ndim - len(extents)], *extents),
-            batch_rank + outer_rank,
-        )
+        extents = *array.shape[: array.ndim - len(extents)], *extents
+        middle = batch_rank + outer_rank
         sides = [
             _merged(array, extents, axes)
             for axes in (range(batch_rank, middle), range(middle, array.ndim))

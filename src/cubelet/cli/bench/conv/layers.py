@@ -5,6 +5,8 @@ from __future__ import annotations
 import csv
 import math
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,16 +64,14 @@ def read(path: Path, batch: int) -> list[Layer]:
         lines = path.read_text("utf-8-sig").splitlines(keepends=True)
     except (OSError, UnicodeError) as error:
         raise cl.ArgumentError(f"cannot read {path} as UTF-8 text: {error}") from None
-    start, delimiter, header = _header(path, lines)
-    if ignored := [name for name in header if name and name not in _COLUMNS]:
-        console.print(f"Columns that are not read: {', '.join(ignored)}")
-    layers, reader = [], csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
+    layers, reader = [], csv.reader(lines, delimiter=_delimiter(path, lines), skipinitialspace=True)
     try:
+        header = _header(reader)
         for row in reader:
             if any(cell.strip() for cell in row) and _names(row) != header:
                 layers.append(_layer(header, row, batch))
     except (cl.ArgumentError, csv.Error) as error:
-        raise cl.ArgumentError(f"{path}, line {start + 1 + reader.line_num}: {error}") from None
+        raise cl.ArgumentError(f"{path}, line {reader.line_num}: {error}") from None
     if not layers:
         raise cl.ArgumentError(f"{path} has a header, but no layers")
     return layers
@@ -81,17 +81,26 @@ def _names(row: list[str]) -> list[str]:
     return [_ALIASES.get(name := cell.strip().lower(), name) for cell in row]
 
 
-def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
-    """The first line that names the channels, which may follow a title."""
-    for number, line in enumerate(lines):
-        for delimiter in ",;\t|":
-            names = _names([cell.strip().strip('"') for cell in line.split(delimiter)])
-            if not {"c", "k"} <= set(names):
-                continue
-            if doubled := [name for name in sorted(_COLUMNS) if names.count(name) > 1]:
-                raise cl.ArgumentError(f"{path}, line {number + 1}: two columns are {doubled[0]}")
-            return number, delimiter, names
+def _is_header(row: list[str]) -> bool:
+    return {"c", "k"} <= set(_names(row))
+
+
+def _delimiter(path: Path, lines: list[str]) -> str:
+    for delimiter in ",;\t|":
+        with suppress(csv.Error):
+            if any(map(_is_header, csv.reader(lines, delimiter=delimiter, skipinitialspace=True))):
+                return delimiter
     raise cl.ArgumentError(f"{path} has no header such as h,w,c,k,r,s,pad,stride")
+
+
+def _header(rows: Iterator[list[str]]) -> list[str]:
+    """The first row that names the channels, which may follow a title."""
+    names = _names(next(filter(_is_header, rows)))
+    if doubled := [name for name in sorted(_COLUMNS) if names.count(name) > 1]:
+        raise cl.ArgumentError(f"two columns are {doubled[0]}")
+    if ignored := [name for name in names if name and name not in _COLUMNS]:
+        console.print(f"Columns that are not read: {', '.join(ignored)}")
+    return names
 
 
 def _layer(header: list[str], row: list[str], batch: int) -> Layer:

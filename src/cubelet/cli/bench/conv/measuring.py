@@ -62,16 +62,15 @@ class Bench:
             outcome = error.message
         except self._torch.OutOfMemoryError as error:
             raise cl.OutOfMemoryError(str(error)) from None
-        return Row(labels, layer.multiply_adds * (4 if numbers.dtype.is_complex else 1), outcome)
+        return Row(labels, layer.multiply_adds, outcome)
 
     def _timed(self, case: Case) -> Any:
         torch, (layer, operator, numbers, layout, algorithm) = self._torch, case
         *given, result = OPERATORS[operator]
         torch.backends.cudnn.allow_tf32 = numbers.precision == "tf32"
         arrays = {role: self._normal(shape, case) for role, shape in layer.shapes.items()}
-        arrays[given[1]] *= (
-            layer.multiply_adds / arrays[result].numel()
-        ) ** -0.5  # sums are near 1
+        terms = layer.multiply_adds / arrays[result].numel()
+        arrays[given[1]] /= math.sqrt(terms)  # so that sums are near 1
         arrays[result].fill_(math.nan)
         arrays["bias"] = self._normal((layer.k,), case)
         a, b, out = (self._for_cubelet(arrays[role], layout) for role in (*given, result))
@@ -81,7 +80,7 @@ class Bench:
             "dilation": layer.dilation,
         }
         options |= {"groups": layer.groups, "layout": layout, "algorithm": algorithm}
-        options |= {"precision": numbers.precision, "complex_form": numbers.complex_form}
+        options["precision"] = numbers.precision
         if operator == FUSED:
             options |= {"bias": self._for_cubelet(arrays["bias"], layout), "epilogue": _relu}
         shape = [] if result == "dy" else [tuple(out.shape)]
@@ -90,9 +89,8 @@ class Bench:
 
         # Images do not depend on each other, so the first and the last stand for all.
         sample = slice(None, None, max(layer.n - 1, 1) if result != "w" else 1)
-        wide = torch.complex128 if numbers.dtype.is_complex else torch.float64
         exact = {
-            role: (x[sample] if role in ("x", "dy") else x).to(wide) for role, x in arrays.items()
+            role: (x[sample] if role in ("x", "dy") else x).double() for role, x in arrays.items()
         }
         expected = _arranged(self._peer_call(case, exact)(), layout)
         work, tolerance = f"{operator} of {layer}", numbers.tolerance
@@ -103,7 +101,7 @@ class Bench:
     def _peer_call(self, case: Case, arrays: dict[str, Any]) -> Callable[[], Any]:
         layer, aten, rank = case.layer, self._torch.ops.aten, len(case.layer.sizes)
         steps = [[layer.stride] * rank, [layer.pad] * rank, [layer.dilation] * rank]
-        x, w, dy, bias = arrays.values()
+        x, w, dy, bias = (arrays[role] for role in ("x", "w", "dy", "bias"))
         forward = getattr(self._torch, f"conv{rank}d")
         if case.operator == FUSED:
             return lambda: forward(x, w, bias, *steps, layer.groups).relu_()

@@ -195,7 +195,7 @@ def _writer(problem: Problem, columns: int) -> BoxWriter | LineWriter:
 def _misfit(operand: Any) -> str | None:
     """Why it cannot be loaded as it lies."""
     if operand.dtype.itemsize != 2 and not is_k_major(operand):
-        return "it takes only 16-bit operands with rows as their nearer neighbours"
+        return "it takes types of other than 16 bits only with neighbours along K"
     return boxes.obstacle(operand)
 
 
