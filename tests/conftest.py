@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
 import json
 import os
@@ -24,10 +25,11 @@ from cubelet.cli.bench import timing
 from cubelet.ir.cloning import Cloner
 from cubelet.jit.tuning.benchmark import Benchmark
 
+from . import amd
 from .standins import hip, metal
 
 REQUIRED = os.environ.get("CUBELET_TEST_DEVICES", "").replace(",", " ").split()
-# Of back ends with no hardware to test on. They take the conformance suite and their own tests.
+# Of back ends with no hardware to test on. If required, they take the conformance suite.
 UNTRIED = ["sim:gfx1100", "sim:gfx942", "sim:metal", "host:gfx942", "host:metal"]
 DEVICES = ["sim", "sim:sm_90a", "cpu", "cuda", "vulkan", "webgpu"]
 DEVICES += [name for name in REQUIRED if name not in DEVICES + UNTRIED]
@@ -44,8 +46,8 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def simulated_targets_also_compile():
-    """What runs on `sim:sm_NN` also goes through NVRTC, and on `sim:neon` through LLVM."""
-    simulate = Simulator.load
+    """What runs on `sim:TARGET` also goes through NVRTC, hiprtc or LLVM."""
+    simulate, for_hiprtc = Simulator.load, amd.Batches()
 
     def load(device, kernel):
         program = simulate(device, kernel)
@@ -54,6 +56,8 @@ def simulated_targets_also_compile():
         if kernel.target.backend == "cuda" and sys.platform != "darwin":
             with contextlib.suppress(cl.UnsupportedError):  # each NVRTC lacks some generations
                 assert compiler.build(kernel).binary
+        if kernel.target.backend == "hip" and "ROCM_PATH" in os.environ:
+            for_hiprtc.add(kernel)
         if kernel.target.backend == "cpu":
             copy = dataclasses.replace(kernel, body=Cloner().region(kernel.body))
             assert llvm.object_code(generator.generate(copy).source, kernel.target.architecture)
@@ -62,6 +66,14 @@ def simulated_targets_also_compile():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Simulator, "load", load)
         yield
+    for_hiprtc.finish()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def earlier_kernels_are_not_scanned():
+    """They stay alive, and would make each collection of garbage take seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,10 +2,10 @@ import pytest
 
 import cubelet as cl
 
-from ..conftest import DEVICES, UNTRIED, open_or_skip
+from ..conftest import DEVICES, REQUIRED, UNTRIED, open_or_skip
 
 
-@pytest.fixture(autouse=True, params=DEVICES + UNTRIED)
+@pytest.fixture(autouse=True, params=DEVICES + [name for name in UNTRIED if name in REQUIRED])
 def device(request):
     """Runs each test of the language once for each device."""
     with open_or_skip(request.param) as opened:

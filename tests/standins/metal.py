@@ -111,7 +111,7 @@ class Gpu:
     family, most_units, failure = 1007, 1024, None
 
     def __init__(self):
-        self.committed = []
+        self.committed, self.sources = [], []
 
     def name(self):
         return "a stand-in"
@@ -131,6 +131,7 @@ class Gpu:
 
     def newLibraryWithSource_options_error_(self, source, options, error):
         assert not options.is_fast and options.version
+        self.sources.append(source)
         code = re.sub(r"(?m)^#line.*\n", "", source)
         assert not (found := LACKING.search(code)), f"Metal has no {found[0]}"
         try:

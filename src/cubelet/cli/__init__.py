@@ -5,7 +5,7 @@ import sys
 import typer
 
 import cubelet as cl
-from cubelet.cli import bench, cache, compile, demo, info
+from cubelet.cli import bench, cache, compile, demo, info, selftest
 
 app = typer.Typer(
     help="GPU kernels in Python.",
@@ -16,6 +16,7 @@ app = typer.Typer(
 app.command()(compile.compile)
 app.command()(demo.demo)
 app.command()(info.info)
+app.command()(selftest.selftest)
 app.add_typer(bench.app, name="bench")
 app.add_typer(cache.app, name="cache")
 

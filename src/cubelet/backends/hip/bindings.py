@@ -7,30 +7,40 @@ from typing import Any
 
 from cubelet.errors import Error, KernelError, OutOfMemoryError, UnsupportedError
 
+_KERNEL_DRIVERS = Path("/dev/kfd"), Path("/dev/dxg")  # the second under WSL
 _KERNEL_CRASHES = "hipErrorIllegalAddress", "hipErrorLaunchFailure", "hipErrorLaunchTimeOut"
 
 
-def _load(name: str, library: str, first_call: str, *args: int) -> Any:
+def runtime() -> Any:
+    module = _module("hip")
+    # Loading it would be in vain, and may bring an LLVM that crashes Mesa's.
+    if not any(map(Path.exists, _KERNEL_DRIVERS)):
+        raise UnsupportedError(f"there is no AMD GPU driver: {_KERNEL_DRIVERS[0]} is missing")
+    _start("amdhip64", module.hipInit, 0)
+    return module
+
+
+def hiprtc() -> Any:
+    module = _module("hiprtc")
+    _start("hiprtc", module.hiprtcVersion)
+    return module
+
+
+def _module(name: str) -> Any:
     try:
-        module = getattr(importlib.import_module("hip"), name)
+        return getattr(importlib.import_module("hip"), name)
     except (ImportError, AttributeError):
         raise UnsupportedError("HIP needs the extra `cubelet[hip]`") from None
+
+
+def _start(library: str, first_call: Any, *args: int) -> None:
     try:
-        status, *_ = getattr(module, first_call)(*args)
+        status, *_ = first_call(*args)
     except (RuntimeError, OSError):
         advice = "install ROCm 6.3 or later, and set ROCM_PATH if it is not in /opt/rocm"
         raise UnsupportedError(f"HIP's library {library} is missing; {advice}") from None
     if status:
         raise UnsupportedError(f"HIP's library {library} cannot start: {status.name}")
-    return module
-
-
-def runtime() -> Any:
-    return _load("hip", "amdhip64", "hipInit", 0)
-
-
-def hiprtc() -> Any:
-    return _load("hiprtc", "hiprtc", "hiprtcVersion")
 
 
 def loaded_files(library: str) -> set[str]:

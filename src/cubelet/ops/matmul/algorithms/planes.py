@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ _INSTRUCTION_TILES = [
     (128, 128, 128, (2, 4)), (128, 64, 128, (2, 2)), (64, 64, 128, (2, 2)), (32, 32, 128, (2, 2)),
 ]  # fmt: skip
 _SMALLER_TILES = [(64, 64, 512, (4, 2)), (64, 64, 256, (4, 2)), (32, 32, 128, (2, 2))]
+_MOST_CROWDED_SUMS = 64  # of a unit
 _DECODING = 4  # times as long, where a loader decodes each element alone
 
 
@@ -123,6 +125,9 @@ class InstructionFamily(_PlaneFamily):
             problem.accumulator.is_complex or found.combine != problem.arithmetic.combine
         )
         tiles = _SMALLER_TILES if has_several_sums else _INSTRUCTION_TILES
+        if min(found.shape) >= 16:  # whose operands leave fewer registers for sums
+            most = _MOST_CROWDED_SUMS * problem.target.plane_dim
+            tiles = [x for x in tiles if x[0] * x[1] <= most * math.prod(x[3])]
         for rows, columns, depth_bytes, planes in tiles:
             yield Variant((rows, columns, depth_bytes // size), planes)
 
@@ -168,4 +173,6 @@ def fragment_shape(problem: Problem) -> tuple[int, int, int] | None:
     is_plain = not (
         arithmetic.in_words or arithmetic.promotes or (problem.scaled_depths and a.itemsize == 1)
     )
-    return shapes[0] if shapes and is_plain and a is b and a.itemsize <= 2 else None
+    return (
+        shapes[0] if shapes and is_plain and a is b and (a.itemsize <= 2 or a is cl.f32) else None
+    )

@@ -39,6 +39,11 @@ class RegisterTiling:
             self.shape[operand], self.shape[2], self.arithmetic.staged, is_k_major=False
         )
 
+    def unrolls(self, target: cl.Target) -> bool:
+        """Not on vector registers, which are too few, nor where a word takes many products."""
+        is_long = self.arithmetic.in_words and not target.supports(cl.hardware.Feature.BYTE_DOTS)
+        return not (target.vector_bytes or target.is_simulated or is_long)
+
     def cube_dim(self, plane_dim: int) -> int:
         return math.prod(self.units)
 
@@ -78,10 +83,7 @@ class RegisterTile(TileInRegisters):
             a_stage.storage.lines(self.tiling.side),
             b_stage.storage.lines(self.tiling.side),
         )
-        # A plane that is vector registers has too few of them to gain from a longer body.
-        for k in (
-            steps if cl.target().vector_bytes or cl.target().is_simulated else cl.unroll(steps)
-        ):
+        for k in cl.unroll(steps) if self.tiling.unrolls(cl.target()) else steps:
             a = [value for line in self.row_lines for value in a_lines[k + self.part, line]]
             b = cl.line(x for line in self.column_lines for x in b_lines[k + self.part, line])
             rows = self.totals.lines(len(b))

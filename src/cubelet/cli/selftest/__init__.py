@@ -1,0 +1,5 @@
+"""`cubelet selftest`."""
+
+from cubelet.cli.selftest.command import selftest
+
+__all__ = ["selftest"]
