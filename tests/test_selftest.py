@@ -1,6 +1,8 @@
-"""`cubelet selftest`. `test_hip.py` and `test_metal.py` run it on their stand-ins."""
+"""`cubelet selftest`, and the page that asks for its report."""
 
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -46,3 +48,9 @@ def test_a_wrong_result_fails_and_the_rest_go_on(monkeypatch):
 def test_a_report_that_cannot_be_written_stops_it_at_once(tmp_path):
     with pytest.raises(cl.ArgumentError, match=r"cannot write .*No such file"):
         selftest("--device", "cpu", "--report", tmp_path / "missing/report.txt")
+
+
+def test_the_page_on_back_ends_is_up_to_date():
+    tool = runpy.run_path(Path(__file__).parents[1] / "tools/backends_page.py")
+    page = tool["PAGE"].read_text("utf-8")
+    assert tool["updated"](page) == page, "run tools/backends_page.py"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,7 +27,8 @@ _INSTRUCTION_TILES = [
     (128, 128, 128, (2, 4)), (128, 64, 128, (2, 2)), (64, 64, 128, (2, 2)), (32, 32, 128, (2, 2)),
 ]  # fmt: skip
 _SMALLER_TILES = [(64, 64, 512, (4, 2)), (64, 64, 256, (4, 2)), (32, 32, 128, (2, 2))]
-_MOST_CROWDED_SUMS = 64  # of a unit
+# The operands of an instruction that is 16 each way leave fewer registers for the rest.
+_CROWDED_TILES = [(128, 128, 64, (2, 4)), (64, 64, 128, (2, 2)), (32, 32, 128, (2, 2))]
 _DECODING = 4  # times as long, where a loader decodes each element alone
 
 
@@ -124,10 +124,8 @@ class InstructionFamily(_PlaneFamily):
         has_several_sums = (
             problem.accumulator.is_complex or found.combine != problem.arithmetic.combine
         )
-        tiles = _SMALLER_TILES if has_several_sums else _INSTRUCTION_TILES
-        if min(found.shape) >= 16:  # whose operands leave fewer registers for sums
-            most = _MOST_CROWDED_SUMS * problem.target.plane_dim
-            tiles = [x for x in tiles if x[0] * x[1] <= most * math.prod(x[3])]
+        tiles = _CROWDED_TILES if min(found.shape) >= 16 else _INSTRUCTION_TILES
+        tiles = _SMALLER_TILES if has_several_sums else tiles
         for rows, columns, depth_bytes, planes in tiles:
             yield Variant((rows, columns, depth_bytes // size), planes)
 
