@@ -42,7 +42,7 @@ def span(arrays: Sequence[Any]) -> Array | None:
     """One axis over several arrays of one type and all that lies between, for `Tensor.strided`.
 
     Only a kernel may use it, and only on the arrays' own elements. It is None unless the arrays
-    share an allocation, or lie in a processor's own address space, as on `cpu` and `cuda`.
+    share an allocation, or lie in a processor's own address space, as on `cpu`, `cuda` and `hip`.
     """
     views = [view(array) for array in arrays]
     if len({(x.dtype, x.device) for x in views}) != 1:
