@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cubelet as cl
-from cubelet.cli.bench import timing
+from cubelet.cli.bench import progress, timing
 from cubelet.cli.demo import apply_gelu, gelu
 from cubelet.cli.options import DeviceOption, ThreadsOption, chosen_device, console, limited_threads
 
@@ -87,10 +87,12 @@ def kernels(device: DeviceOption = None, threads: ThreadsOption = 1) -> None:
         table = timing.table(f"kernels on {chosen.description}", "Work", "Peer")
         on_gpu = _beside_cuda if chosen.target.is_shader else _streaming
         suites = [_gelu, _softmax, _mandelbrot] if chosen.uses_host_memory else [on_gpu]
-        for case in (case for suite in suites for case in suite()):
-            result = cl.benchmark(case.ours, case.peer, device=chosen, peer_device=case.peer_device)
-            table.add_row(case.work, case.peer_name, *timing.cells(result))
-    console.print(table)
+        with progress.filling(table) as add_row:
+            for case in (case for suite in suites for case in suite()):
+                result = cl.benchmark(
+                    case.ours, case.peer, device=chosen, peer_device=case.peer_device
+                )
+                add_row(case.work, case.peer_name, *timing.cells(result))
 
 
 def _streaming() -> Iterator[_Case]:

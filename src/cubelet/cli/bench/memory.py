@@ -8,8 +8,8 @@ import numpy as np
 
 import cubelet as cl
 from cubelet import ops
-from cubelet.cli.bench import timing
-from cubelet.cli.options import DeviceOption, ThreadsOption, chosen_device, console, limited_threads
+from cubelet.cli.bench import progress, timing
+from cubelet.cli.options import DeviceOption, ThreadsOption, chosen_device, limited_threads
 
 
 class _Case(NamedTuple):
@@ -75,11 +75,11 @@ def _run(
         if chosen.target.is_shader or chosen.target.is_simulated:
             raise cl.UnsupportedError(f"no peer runs on {chosen}; give --device cpu or cuda")
         table = timing.table(f"{title} on {chosen.description}", "Work", "Peer", "GB/s")
-        for case in cases(_NumPy() if chosen.uses_host_memory else _Torch(chosen)):
-            result = timing.compare_checked(case.ours, case.peer, device=chosen)
-            rate = f"{case.moved_bytes / result.seconds / 1e9:.0f}"
-            table.add_row(case.work, case.peer_name, rate, *timing.cells(result))
-    console.print(table)
+        with progress.filling(table) as add_row:
+            for case in cases(_NumPy() if chosen.uses_host_memory else _Torch(chosen)):
+                result = timing.compare_checked(case.ours, case.peer, device=chosen)
+                rate = f"{case.moved_bytes / result.seconds / 1e9:.0f}"
+                add_row(case.work, case.peer_name, rate, *timing.cells(result))
 
 
 def _copies(library: _NumPy) -> Iterator[_Case]:

@@ -10,8 +10,8 @@ import typer
 
 import cubelet as cl
 from cubelet import ops
-from cubelet.cli.bench import timing
-from cubelet.cli.options import DeviceOption, ThreadsOption, chosen_device, console, limited_threads
+from cubelet.cli.bench import progress, timing
+from cubelet.cli.options import DeviceOption, ThreadsOption, chosen_device, limited_threads
 
 _TILE = 128
 
@@ -110,13 +110,13 @@ def quantise(
             raise cl.UnsupportedError(f"this suite has no peer on {chosen.name}; use cpu or cuda")
         title = f"{size}x{size} on {chosen.description}, beside {library.__name__}"
         table = timing.table(title, "Format", "Work", "Our GB/s")
-        for format in formats:
-            source = x if format.source is cl.f32 else x.bfloat16()  # type: ignore[attr-defined]
-            for work, byte_count, ours, peer in _cases(_Peer(library, format, source)):
-                result = timing.compare_checked(ours, peer, device=chosen)
-                speed = f"{byte_count / result.seconds / 1e9:,.1f}"
-                table.add_row(format.name, work, speed, *timing.cells(result))
-    console.print(table)
+        with progress.filling(table, 2 * len(formats)) as add_row:
+            for format in formats:
+                source = x if format.source is cl.f32 else x.bfloat16()  # type: ignore[attr-defined]
+                for work, byte_count, ours, peer in _cases(_Peer(library, format, source)):
+                    result = timing.compare_checked(ours, peer, device=chosen)
+                    speed = f"{byte_count / result.seconds / 1e9:,.1f}"
+                    add_row(format.name, work, speed, *timing.cells(result))
 
 
 def _cases(peer: _Peer) -> Iterator[tuple[str, int, Callable[[], Any], Callable[[], Any]]]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cubelet as cl
-from cubelet.cli.bench import timing
-from cubelet.cli.options import DeviceOption, ThreadsOption, chosen_device, console, limited_threads
+from cubelet.cli.bench import progress, timing
+from cubelet.cli.options import DeviceOption, ThreadsOption, chosen_device, limited_threads
 from cubelet.ops import random as ours
 
 _SEED, _CHECKED = 2**63 + 12345, 4096
@@ -31,15 +31,18 @@ def random(device: DeviceOption = None, threads: ThreadsOption = 1) -> None:
         )
         title = f"{side}x{side} random numbers on {chosen.description}, beside {peer_name}"
         table = timing.table(title, "Work", "GB/s")
-        for op, dtype, options, peer in cases((side, side)):
-            out = cl.empty((side, side), dtype)
-            work = ", ".join([op.__name__, dtype.name, *(f"{k}={v}" for k, v in options.items())])
-            call = partial(op, out.shape, seed=_SEED, out=out, **options)
-            _require_same_end_as_cpu(work, call(), op, options)
-            result = timing.compare_checked(call, peer, device=chosen, peer_device=peer_device)
-            speed = out.size * dtype.itemsize / result.seconds / 1e9
-            table.add_row(work, f"{speed:.1f}", *timing.cells(result))
-    console.print(table)
+        planned = list(cases((side, side)))
+        with progress.filling(table, len(planned)) as add_row:
+            for op, dtype, options, peer in planned:
+                out = cl.empty((side, side), dtype)
+                work = ", ".join(
+                    [op.__name__, dtype.name, *(f"{k}={v}" for k, v in options.items())]
+                )
+                call = partial(op, out.shape, seed=_SEED, out=out, **options)
+                _require_same_end_as_cpu(work, call(), op, options)
+                result = timing.compare_checked(call, peer, device=chosen, peer_device=peer_device)
+                speed = out.size * dtype.itemsize / result.seconds / 1e9
+                add_row(work, f"{speed:.1f}", *timing.cells(result))
 
 
 def _beside_torch(shape: tuple[int, int]) -> Iterator[_Case]:
