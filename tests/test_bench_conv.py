@@ -4,11 +4,17 @@ import pytest
 
 import cubelet as cl
 from cubelet import ops
+from cubelet.cli.bench import bandwidth
 from cubelet.cli.bench.conv import layers, measuring
 
 from .conformance.support import for_each
 
 LAYER = layers.Layer(2, (6, 5), 8, 4, (3, 2), pad=1)
+
+
+@pytest.fixture(autouse=True)
+def no_copy_is_timed(monkeypatch):
+    monkeypatch.setattr(bandwidth, "copy_bytes_per_second", lambda device: 1e9)
 
 
 def read(tmp_path, text):

@@ -8,10 +8,16 @@ import pytest
 
 import cubelet as cl
 from cubelet import ops
+from cubelet.cli.bench import bandwidth
 from cubelet.cli.bench.gemm import cases, sizes
 from cubelet.ir import targets
 
 from .conformance.support import for_each
+
+
+@pytest.fixture(autouse=True)
+def no_copy_is_timed(monkeypatch):
+    monkeypatch.setattr(bandwidth, "copy_bytes_per_second", lambda device: 1e9)
 
 
 @for_each(

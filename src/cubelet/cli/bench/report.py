@@ -1,4 +1,4 @@
-"""Results of products, as a table and as CSV and JSON files."""
+"""Results of products, as a table, as CSV and JSON files, and as a chart."""
 
 import csv
 import json
@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self, TypeAlias
 
 import typer
-from rich.progress import track
 from rich.table import Table
 
 import cubelet as cl
-from cubelet.cli.bench import timing
+from cubelet.cli.bench import bandwidth, paths, timing
+from cubelet.cli.bench.drawing import figure, sweeps
 from cubelet.cli.options import console
 from cubelet.jit.tuning.benchmark import Benchmark
 
 CsvOption: TypeAlias = Annotated[Path | None, typer.Option(help="Also write the rows as CSV.")]
 JsonOption: TypeAlias = Annotated[Path | None, typer.Option(help="Also write the rows as JSON.")]
+PlotOption: TypeAlias = Annotated[
+    Path | None, typer.Option(help=f"Also draw the ratios and the roofline, as {figure.SUFFIXES}.")
+]
 
 _SECONDS_BETWEEN_SAVES = 10  # so that a sweep that is killed leaves most of its rows
 
@@ -25,6 +28,7 @@ _SECONDS_BETWEEN_SAVES = 10  # so that a sweep that is killed leaves most of its
 class Row(NamedTuple):
     labels: dict[str, Any]  # the table leaves out a column of None
     multiply_adds: int
+    least_bytes: int  # of the operands and the result, each moved once
     outcome: Benchmark | str  # or the reason that there is none
 
     @property
@@ -39,25 +43,39 @@ class Report:
     """Leaving its `with` block prints and saves the rows so far, even after a failure."""
 
     def __init__(
-        self, work: str, device: cl.Device, peer: str, csv_path: Path | None, json_path: Path | None
+        self,
+        work: str,
+        device: cl.Device,
+        peer: str,
+        csv_path: Path | None,
+        json_path: Path | None,
+        plot_path: Path | None,
     ) -> None:
-        self._title = f"{work} on {device.description}, beside {peer}"
-        self._setting = {"device": device.description, "peer": peer}
-        self._csv_path, self._json_path = csv_path, json_path
+        self._title, self._device = f"{work} on {device.description}, beside {peer}", device
+        self._setting: dict[str, Any] = {"work": work, "device": device.description, "peer": peer}
+        self._csv_path, self._json_path, self._plot_path = csv_path, json_path, plot_path
         self._rows: list[Row] = []
         self._saved_at = time.monotonic()
-        for path in filter(None, (csv_path, json_path)):
-            _require_writable(path)
-        if csv_path and json_path and csv_path.resolve() == json_path.resolve():
-            raise cl.ArgumentError(f"--csv and --json are both {csv_path}; give two files")
+        if plot_path:
+            figure.require_drawable(plot_path)
+        options = {"--csv": csv_path, "--json": json_path, "--plot": plot_path}
+        files = {option: path for option, path in options.items() if path}
+        for path in files.values():
+            paths.require_writable(path)
+        paths.require_distinct(files)
 
     def __enter__(self) -> Self:
+        # First, so that a sweep that is cut short has its roof too.
+        if self._csv_path or self._json_path or self._plot_path:
+            self._setting["copy_bytes_per_second"] = bandwidth.copy_bytes_per_second(self._device)
         return self
 
     def __exit__(self, *error: object) -> None:
         if self._rows:
             self._print()
             self._save()
+            if self._plot_path:
+                self._draw(self._plot_path)
 
     def add(self, row: Row) -> Row:
         self._rows.append(row)
@@ -80,8 +98,14 @@ class Report:
         if ratios := [ratio for row in rows if (ratio := row.figures["ratio"])]:
             console.print(f"Geometric mean of the ratios: {statistics.geometric_mean(ratios):.3f}")
 
+    def _records(self) -> list[dict[str, Any]]:
+        return [
+            row.labels | {"least_bytes": row.least_bytes} | row.figures | self._setting
+            for row in self._rows
+        ]
+
     def _save(self) -> None:
-        records = [row.labels | row.figures | self._setting for row in self._rows]
+        records = self._records()
         try:
             if self._csv_path:
                 with self._csv_path.open("w", newline="", encoding="utf-8") as file:
@@ -94,30 +118,15 @@ class Report:
             raise cl.Error(f"cannot save the rows: {error}") from None
         self._saved_at = time.monotonic()
 
-
-def with_progress(planned: list[Any]) -> Any:
-    # A thread that redraws the bar would disturb the timing.
-    return track(
-        planned,
-        "Measuring",
-        console=console,
-        auto_refresh=False,
-        transient=True,
-        disable=not console.is_terminal,
-    )
+    def _draw(self, path: Path) -> None:
+        sweep = sweeps.of(self._records())
+        if sweep.points:
+            figure.save(sweep, path)
+        else:
+            console.print(f"{path} is not drawn: no row has figures", soft_wrap=True)
 
 
 def print_unwrapped(table: Table) -> None:
     """Each row on one line, however narrow the terminal."""
     table.width = console.measure(table, options=console.options.update_width(10_000)).maximum
     console.print(table, crop=False)
-
-
-def _require_writable(path: Path) -> None:
-    try:
-        existed = path.is_symlink() or path.exists()
-        path.open("a").close()
-        if not existed:
-            path.unlink()
-    except OSError as error:
-        raise cl.ArgumentError(f"cannot write {path}: {error.strerror}") from None

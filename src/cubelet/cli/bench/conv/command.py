@@ -10,10 +10,11 @@ import typer
 
 import cubelet as cl
 from cubelet import ops
+from cubelet.cli.bench import progress
 from cubelet.cli.bench.conv import layers
 from cubelet.cli.bench.conv.measuring import OPERATORS, Bench, Case
 from cubelet.cli.bench.gemm import types
-from cubelet.cli.bench.report import CsvOption, JsonOption, Report, Row, with_progress
+from cubelet.cli.bench.report import CsvOption, JsonOption, PlotOption, Report, Row
 from cubelet.cli.options import (
     DeviceOption,
     ThreadsOption,
@@ -62,6 +63,7 @@ def conv(
     ] = None,
     csv: CsvOption = None,
     json: JsonOption = None,
+    plot: PlotOption = None,
     device: DeviceOption = None,
     threads: ThreadsOption = 0,
 ) -> None:
@@ -69,7 +71,7 @@ def conv(
 
     --operator, --dtype, --layout and --algorithm may be repeated, or list values with commas.
     """
-    if file and file.resolve() in [path.resolve() for path in (csv, json) if path]:
+    if file and file.resolve() in [path.resolve() for path in (csv, json, plot) if path]:
         raise cl.ArgumentError(f"the results would overwrite the layers in {file}")
     with chosen_device(device) as chosen:
         is_gpu = not chosen.uses_host_memory
@@ -88,8 +90,11 @@ def conv(
             work += [("fprop", layer) for layer in _others(batch)]
         cases = [Case(layer, name, *x) for x in variations for name, layer in work]
         bench = Bench(chosen)
-        with limited_threads(threads), Report("conv", chosen, bench.peer, csv, json) as report:
-            rows = {case: report.add(bench.measure(case)) for case in with_progress(cases)}
+        report, rows = Report("conv", chosen, bench.peer, csv, json, plot), {}
+        with limited_threads(threads), report, progress.bar(len(cases)) as advance:
+            for case in cases:
+                rows[case] = report.add(bench.measure(case))
+                advance()
     _print_means({case: row for case, row in rows.items() if case.layer in ranked})
 
 

@@ -57,6 +57,16 @@ class Layer(NamedTuple):
     def multiply_adds(self) -> int:
         return math.prod(self.shapes["dy"]) * math.prod(self.shapes["w"][1:])
 
+    @property
+    def inputs_read(self) -> int:
+        """Elements of x, less those that the stride steps over."""
+        windows = windows_of(self.sizes, self.taps, self.stride, self.pad, self.dilation)
+        reached = (
+            sum(len(range(size)[residue.positions]) for residue in window.residues(size))
+            for size, window in zip(self.sizes, windows, strict=True)
+        )
+        return self.n * self.c * math.prod(reached)
+
 
 def read(path: Path, batch: int) -> list[Layer]:
     """`batch` stands in where there is no column n."""

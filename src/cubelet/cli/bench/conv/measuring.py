@@ -33,6 +33,15 @@ class Case(NamedTuple):
     layout: str
     algorithm: ops.Algorithm | None
 
+    @property
+    def least_bytes(self) -> int:
+        counts = {role: math.prod(shape) for role, shape in self.layer.shapes.items()}
+        if self.operator != "dgrad":  # which writes all of x
+            counts["x"] = self.layer.inputs_read
+        if self.operator == FUSED:
+            counts["bias"] = self.layer.k
+        return sum(counts.values()) * self.numbers.dtype.itemsize
+
 
 def _relu(x: Any) -> Any:
     return cl.maximum(x, 0)
@@ -62,7 +71,7 @@ class Bench:
             outcome = error.message
         except self._torch.OutOfMemoryError as error:
             raise cl.OutOfMemoryError(str(error)) from None
-        return Row(labels, layer.multiply_adds, outcome)
+        return Row(labels, layer.multiply_adds, case.least_bytes, outcome)
 
     def _timed(self, case: Case) -> Any:
         torch, (layer, operator, numbers, layout, algorithm) = self._torch, case

@@ -8,10 +8,10 @@ import typer
 
 import cubelet as cl
 from cubelet import ops
-from cubelet.cli.bench import timing
+from cubelet.cli.bench import progress, timing
 from cubelet.cli.bench.gemm import peers, sizes, types
 from cubelet.cli.bench.gemm.measuring import checked_rows
-from cubelet.cli.bench.report import CsvOption, JsonOption, Report, Row
+from cubelet.cli.bench.report import CsvOption, JsonOption, PlotOption, Report, Row
 from cubelet.cli.options import DeviceOption, ThreadsOption, chosen_device, limited_threads
 
 
@@ -29,15 +29,17 @@ def chain(
     ] = None,
     csv: CsvOption = None,
     json: JsonOption = None,
+    plot: PlotOption = None,
     device: DeviceOption = None,
     threads: ThreadsOption = 0,
 ) -> None:
     """Time ops.chained_matmul, as relu(a @ b) @ second, beside the peer's three calls."""
     with chosen_device(device) as chosen, limited_threads(threads), peers.beside(chosen) as peer:
         shape = _standard_shape(chosen) if shape is None else shape.lower()
-        numbers = types.parse(dtype or peer.default_dtype)
-        with Report("relu(a @ b) @ second", chosen, peer.name, csv, json) as report:
-            report.add(_measure(shape, numbers, peer))
+        extents, numbers = _parse(shape), types.parse(dtype or peer.default_dtype)
+        report = Report("relu(a @ b) @ second", chosen, peer.name, csv, json, plot)
+        with report, progress.bar(1):
+            report.add(_measure(shape, extents, numbers, peer))
 
 
 def _standard_shape(device: cl.Device) -> str:
@@ -58,8 +60,8 @@ def _relu(x: Any) -> Any:
     return cl.maximum(x, 0)
 
 
-def _measure(shape: str, numbers: types.Numbers, peer: peers.Peer) -> Row:
-    (m, h, k, n), dtype = _parse(shape), numbers.dtype
+def _measure(shape: str, extents: tuple[int, ...], numbers: types.Numbers, peer: peers.Peer) -> Row:
+    (m, h, k, n), dtype = extents, numbers.dtype
     a = peer.matrices((m, k), dtype)
     b = peer.matrices((k, h), dtype, "t", scale=k**-0.5)
     second = peer.matrices((h, n), dtype, "t", scale=h**-0.5)
@@ -78,4 +80,5 @@ def _measure(shape: str, numbers: types.Numbers, peer: peers.Peer) -> Row:
     tolerance = 2 * numbers.tolerance  # a hidden value may round the other way
     timing.require_close(shape, cl.view(out)[rows], expected, tolerance, atol=tolerance)
     result = timing.compare_checked(ours, theirs, device=peer.device, peer_device=peer.own_device)
-    return Row({"size": shape, "dtype": numbers.name}, m * h * (k + n), result)
+    least_bytes = (m * k + k * h + h * n + m * n) * dtype.itemsize
+    return Row({"size": shape, "dtype": numbers.name}, m * h * (k + n), least_bytes, result)

@@ -9,16 +9,10 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
+from cubelet.cli.bench import progress
 from cubelet.cli.bench.gemm import cases, peers, sizes, types
 from cubelet.cli.bench.gemm.measuring import measure
-from cubelet.cli.bench.report import (
-    CsvOption,
-    JsonOption,
-    Report,
-    Row,
-    print_unwrapped,
-    with_progress,
-)
+from cubelet.cli.bench.report import CsvOption, JsonOption, PlotOption, Report, Row, print_unwrapped
 from cubelet.cli.options import (
     DeviceOption,
     ThreadsOption,
@@ -75,6 +69,7 @@ def gemm(
     seed: Annotated[int, typer.Option(help="For the random sizes.")] = 0,
     csv: CsvOption = None,
     json: JsonOption = None,
+    plot: PlotOption = None,
     device: DeviceOption = None,
     threads: ThreadsOption = 0,
 ) -> None:
@@ -99,11 +94,13 @@ def gemm(
         )
         planned = cases.varied(given if shapes or random else cases.standard(chosen), **choices)
         contests = []
-        with Report("matmul", chosen, peer.name, csv, json) as report:
-            for case in with_progress(planned):
+        report = Report("matmul", chosen, peer.name, csv, json, plot)
+        with report, progress.bar(len(planned)) as advance:
+            for case in planned:
                 rows = [report.add(row) for row in measure(case, peer)]
                 if case.algorithm == cases.VARIANTS and rows[0].figures["seconds"]:
                     contests.append((case, rows))
+                advance()
     if contests:
         _print_default_beside_fastest(contests)
 

@@ -37,7 +37,8 @@ def measure(case: Case, peer: Peer) -> Iterator[Row]:
 
     def row(algorithm: object, outcome: Any) -> Row:
         real_products = case.size.multiply_adds * (4 if case.numbers.dtype.is_complex else 1)
-        return Row(case.labels | {"algorithm": str(algorithm)}, real_products, outcome)
+        labels = case.labels | {"algorithm": str(algorithm)}
+        return Row(labels, real_products, problem.least_bytes, outcome)
 
     try:
         choices = _choices(case.algorithm, problem.offers())
@@ -72,11 +73,13 @@ class _Problem:
         a = peer.matrices((*batch, m, k), dtype, case.layout[0], size)
         b = peer.matrices((*batch, k, n), dtype, case.layout[1], self._typical / size * k**-0.5)
         self._operands = peer.for_cubelet(a), peer.for_cubelet(b)
+        stored = [a, b]
         if numbers.weights:
             weights = ops.quantise(
                 transposed(cl.view(self._operands[1])), numbers.weights, block=_GROUP
             )
             self._operands = self._operands[0], weights.T
+            stored = [a, weights.values, weights.scales]
             b = peer.cast(peer.taken(ops.dequantise(weights)).mT, dtype)
         self._options: dict[str, Any] = {"split_k": case.split_k, "split_k_mode": case.split_k_mode}
         self._options |= {"precision": numbers.precision, "complex_form": numbers.complex_form}
@@ -89,10 +92,13 @@ class _Problem:
             raise cl.ArgumentError(f"--epilogue {case.epilogue} is not for {numbers.name}")
         else:
             bias = peer.matrices((n,), dtype)
+            stored.append(bias)
             sums += peer.cast(bias, cl.f64)
             self._expected = _gelu(cl.view(sums).numpy(), np.vectorize(math.erf))
             self._theirs = partial(peer.bias_gelu, a, b, bias, self._poisoned())
             self._options |= {"bias": peer.for_cubelet(bias), "epilogue": _gelu}
+        result_bytes = math.prod((*batch, m, n)) * (numbers.result or dtype).itemsize
+        self.least_bytes = result_bytes + sum(math.prod(x.shape) * x.dtype.itemsize for x in stored)
 
     def offers(self) -> list[Any]:
         return ops.matmul_algorithms(
