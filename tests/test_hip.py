@@ -58,10 +58,22 @@ def test_every_listed_architecture_compiles(hiprtc, architecture):
     )
 
 
-@for_each("architecture", ["gfx950", "gfx942:xnack-", "gfx", ""])
+@for_each("architecture", ["gfx950", "gfx", ""])
 def test_an_unknown_architecture_never_reaches_the_compiler(architecture):
     with pytest.raises(cl.UnsupportedError, match=f"unknown architecture '{architecture}'.*gfx942"):
         step.compile(X, 1, target=f"hip:{architecture}", cube_dim=64)
+
+
+def test_a_product_cast_to_f16_keeps_the_sign_of_zero(hiprtc):
+    """`v_fma_mixlo_f16` would add +0 to it."""
+
+    @cl.kernel
+    def multiply(x, y, out):
+        out[cl.UNIT_POS] = x[cl.UNIT_POS] * y[cl.UNIT_POS]
+
+    compiled = multiply.compile(X, X, X.astype("e"), target="hip:gfx942:xnack-", cube_dim=64)
+    listing = amd.disassemble(compiled.binary)
+    assert "v_cvt_f16_f32" in listing and "v_fma_mix" not in listing
 
 
 def test_helpers_appear_only_when_used(hiprtc):
@@ -156,9 +168,11 @@ def test_devices_are_listed_and_described(runtime):
 
 def test_two_copies_of_the_runtime_are_refused(runtime, monkeypatch):
     copies = {"/opt/rocm/lib/libamdhip64.so.6", "/torch/lib/libamdhip64.so"}
+    cl.device("hip:2")
     monkeypatch.setattr(bindings, "loaded_files", lambda _: copies)
-    with pytest.raises(cl.UnsupportedError, match=r"two HIP runtimes.*ROCM_PATH"):
-        cl.device("hip")
+    for use in lambda: cl.device("hip"), lambda: devices.of_library("imported later", True, 2):
+        with pytest.raises(cl.UnsupportedError, match=r"two HIP runtimes.*ROCM_PATH"):
+            use()
 
 
 def test_each_call_is_made_on_its_own_device_and_leaves_the_threads_alone(runtime):
@@ -203,6 +217,9 @@ def test_failures_become_errors(runtime, monkeypatch):
         crashed = (hip.Status.hipErrorIllegalAddress,)
         patch.setattr(runtime, "hipModuleLaunchKernel", lambda *_: crashed)
         step.over(64)(x, 0)
+    monkeypatch.setattr(runtime, "hipEventQuery", lambda _: crashed)
+    with pytest.raises(cl.KernelError, match="IllegalAddress"):
+        x.device.record(0).is_done()
 
 
 def test_the_real_bindings_take_each_call_as_it_is_made(hiprtc, runtime, monkeypatch):

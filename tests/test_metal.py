@@ -82,6 +82,7 @@ def test_launches_are_batched_and_stay_in_order(gpu):
     x, expected, most_waiting = cl.asarray(counting(8)), counting(8), 0
     for k in range(64 * 20):
         step.over(8)(x, k)
+        assert gpu.committed, "the GPU is left idle"
         expected, most_waiting = expected * 3 + k, max(most_waiting, len(gpu.committed))
     assert most_waiting == 16
     assert (x.numpy() == expected).all() and not gpu.committed

@@ -14,7 +14,7 @@ EXTRAS = re.compile("torch|cuda|nvidia|wgpu|hip|matplotlib", re.IGNORECASE)
 LIST_INSTALLED = "import importlib.metadata as m; print(*(d.name for d in m.distributions()))"
 
 pytestmark = pytest.mark.skipif(
-    os.environ.get("CUBELET_TEST_INSTALL") != "1", reason="CUBELET_TEST_INSTALL is not 1"
+    os.environ.get("CUBELET_TEST_NETWORK") != "1", reason="CUBELET_TEST_NETWORK is not 1"
 )
 
 

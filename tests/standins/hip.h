@@ -14,6 +14,7 @@
 #define __threadfence()
 #define __builtin_amdgcn_fence(order, scope)
 #define __builtin_amdgcn_wave_barrier() share(false)
+#define __builtin_canonicalizef(x) (x)
 #define __ballot votes
 #define __popc(x) __builtin_popcount(x)
 #define __popcll(x) __builtin_popcountll(x)

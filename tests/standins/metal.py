@@ -12,7 +12,7 @@ from cubelet.backends.metal.device import MetalDevice
 
 from . import host
 
-COMPLETED, FAILED = 4, 5
+SCHEDULED, COMPLETED, FAILED = 3, 4, 5
 MOST_BYTES = 1 << 35
 # The header poisons what else Metal lacks. A literal with no suffix would be a double.
 LACKING = re.compile(r"\bf64\b|long long|\b\d+\.\d*(?:e[-+]?\d+)?(?![\w.])|\b\d+e[-+]?\d+\b")
@@ -87,7 +87,7 @@ class CommandBuffer:
                 run()
 
     def status(self):
-        return FAILED if self.gpu.failure else COMPLETED
+        return SCHEDULED if self.state != "completed" else FAILED if self.gpu.failure else COMPLETED
 
     def error(self):
         return _error(self.gpu.failure)
@@ -165,6 +165,7 @@ def modules(gpu):
     metal = SimpleNamespace(
         MTLCreateSystemDefaultDevice=lambda: gpu,
         MTLCompileOptions=Options,
+        MTLCommandBufferStatusCompleted=COMPLETED,
         MTLCommandBufferStatusError=FAILED,
         MTLGPUFamilyApple7=1007,
         MTLLanguageVersion3_1=196609,

@@ -170,9 +170,10 @@ AMD_GENERATIONS = {
 
 @functools.cache
 def hip(architecture: str) -> Target:
+    architecture, _, _ = architecture.partition(":")  # our code runs with any of its features
     if architecture not in AMD_GENERATIONS:  # on which hiprtc would crash the process
-        known = ", ".join(AMD_GENERATIONS)
-        raise UnsupportedError(f"unknown architecture {architecture!r}; hip has {known}")
+        known = ", ".join(f"hip:{name}" for name in AMD_GENERATIONS)
+        raise UnsupportedError(f"unknown architecture {architecture!r}; expected one of {known}")
     generation = AMD_GENERATIONS[architecture]
     plane_dim = 64 if generation.startswith("CDNA") else 32
     return Target(
@@ -250,8 +251,9 @@ METAL = replace(
 
 
 def by_architecture(architecture: str) -> Target:
-    if architecture == "metal":
-        return METAL
-    return (cpu if architecture in CPU_REGISTERS else hip if "gfx" in architecture else cuda)(
-        architecture
-    )
+    if architecture.startswith(("sm_", "gfx")):
+        return (cuda if architecture.startswith("sm_") else hip)(architecture)
+    if architecture not in ("metal", *CPU_REGISTERS):
+        known = ", ".join(["sm_NN", "gfxNNN", "metal", *CPU_REGISTERS])
+        raise ArgumentError(f"unknown architecture {architecture!r}; expected one of {known}")
+    return METAL if architecture == "metal" else cpu(architecture)

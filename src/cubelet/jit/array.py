@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from cubelet.errors import ArgumentError
 from cubelet.ir.semantics import Array as HostArray
-from cubelet.jit import devices, dlpack, owners, recording, streams
+from cubelet.jit import devices, dlpack, foreign, owners, recording, streams
 from cubelet.lang import dtypes
 from cubelet.lang.values import DType, describe
 from cubelet.runtime.device import Device, Event
@@ -188,7 +188,7 @@ class Array:
 def upload(values: HostArray, device: Device) -> Array:
     recording.forbid_replay()
     values = np.asarray(values, order="C")
-    memory = owners.foreign_memory(values)
+    memory = foreign.foreign_memory(values)
     assert memory is not None
     source = memory.describe()
     view, owner = owners.allocate(device, source.shape, source.element)
@@ -222,5 +222,5 @@ def borrow(value: object) -> Array | None:
     """`value` as an Array over the same memory, or None if it is not an array."""
     if isinstance(value, Array):
         return value
-    memory = owners.foreign_memory(value)
+    memory = foreign.foreign_memory(value)
     return Array(memory.describe(), memory) if memory else None

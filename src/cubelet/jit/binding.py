@@ -17,6 +17,7 @@ from cubelet.ir.types import BOOL, F32, F64, I64
 from cubelet.jit import specs
 from cubelet.jit.array import Array, borrow
 from cubelet.jit.constants import constant_key
+from cubelet.jit.foreign import KINDS
 from cubelet.lang import dtypes
 from cubelet.lang.functions import DeviceFunction, field_annotations, is_const
 from cubelet.lang.hardware import PixelWalk, TensorMap
@@ -92,8 +93,7 @@ class Binding:
         if (array := self._borrow(name, value)) is not None:
             return self._tensor(name, array)
         if annotation is Tensor:
-            kinds = "a NumPy array, a PyTorch tensor or a cl.Array"
-            raise self.error(name, f"expected {kinds}, got {describe(value)}")
+            raise self.error(name, f"expected {KINDS}, got {describe(value)}")
         if isinstance(value, TensorMap):
             return self._tensor_map(name, value)
         if isinstance(value, (np.generic, Value)) and not isinstance(value, str):

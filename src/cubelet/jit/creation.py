@@ -14,6 +14,7 @@ from cubelet.errors import ArgumentError, OutOfMemoryError
 from cubelet.ir import ScalarType, semantics
 from cubelet.jit import devices, owners, recording
 from cubelet.jit.array import Array, borrow, upload
+from cubelet.jit.foreign import KINDS
 from cubelet.jit.kernel import kernel
 from cubelet.lang import dtypes
 from cubelet.lang.functions import Const
@@ -29,12 +30,10 @@ poisons_allocations = ContextVar("poisons_allocations", default=False)
 
 
 def view(array: Any) -> Array:
-    """An Array over the memory of a NumPy array or a PyTorch tensor. Kernels treat both alike."""
+    """An Array over the memory of another library's array. Kernels treat both alike."""
     borrowed = borrow(array)
     if borrowed is None:
-        raise ArgumentError(
-            f"expected a NumPy array, a PyTorch tensor or a cl.Array, got {describe(array)}"
-        )
+        raise ArgumentError(f"expected {KINDS}, got {describe(array)}")
     return borrowed
 
 

@@ -13,13 +13,16 @@ from cubelet.runtime.lowering import compiling
 from cubelet.runtime.settings import BACKENDS
 
 _opened: dict[str, Device] = {}
+_sharing_hip: set[str] = set()  # libraries
 
 
 def backend(name: str) -> tuple[ModuleType, str]:
     """The back end that a device or target names, and the rest of the name."""
     kind, _, rest = str(name).partition(":")
     if kind not in BACKENDS:
-        kinds = f"one of {', '.join(BACKENDS)}, alone or as in 'cuda:1' or 'cuda:sm_90a'"
+        kinds = (
+            f"one of {', '.join(BACKENDS)}, alone or as in 'cuda:1', 'cuda:sm_90a' or 'hip:gfx942'"
+        )
         raise ArgumentError(f"unknown device or target {name!r}; expected {kinds}")
     return importlib.import_module(f"cubelet.backends.{kind}"), rest
 
@@ -45,9 +48,16 @@ def device(name: str | Device | None = None) -> Device:
     return _opened[name]
 
 
+def of_library(name: str, is_rocm: bool, ordinal: int) -> Device:
+    """Where another library's GPU is. ROCm builds call theirs cuda too."""
+    if is_rocm and name not in _sharing_hip:  # it may have been imported since HIP was opened
+        backend("hip")[0].require_one_runtime()
+        _sharing_hip.add(name)
+    return device(f"{'hip' if is_rocm else 'cuda'}:{ordinal}")
+
+
 def of_torch(torch: ModuleType, ordinal: int) -> Device:
-    """PyTorch's ROCm builds call their GPUs cuda too."""
-    return device(f"{'hip' if torch.version.hip else 'cuda'}:{ordinal}")
+    return of_library("torch", bool(torch.version.hip), ordinal)
 
 
 def devices() -> list[Device]:

@@ -1,10 +1,11 @@
-"""DLPack export. NumPy builds the capsule, and its device and type are then corrected."""
+"""DLPack. For an export, NumPy builds the capsule, and its device and type are then corrected."""
 
 import ctypes
 from typing import Any
 
 from cubelet.ir import types
 from cubelet.jit.owners import DeviceMemory, Owner
+from cubelet.lang.tensors import row_major_strides
 from cubelet.runtime.device import Device
 from cubelet.runtime.memory import View
 
@@ -16,7 +17,7 @@ _TYPE_CODES = {
 _LEGACY_STREAM, _NO_ORDERING = 1, -1
 
 
-class _TensorHead(ctypes.Structure):
+class _Tensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device", ctypes.c_int32 * 2),
@@ -24,12 +25,27 @@ class _TensorHead(ctypes.Structure):
         ("type_code", ctypes.c_uint8),
         ("bits", ctypes.c_uint8),
         ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
     )
 
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+
+
+def stream_name(device: Device, stream: int) -> int:
+    """The protocol has its own number for CUDA's default stream."""
+    return stream or _LEGACY_STREAM * (device.target.backend == "cuda")
+
+
+def described(capsule: Any, element: types.ScalarType) -> View:
+    tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else row_major_strides(shape)
+    return View((tensor.data or 0) + tensor.byte_offset, element, shape, strides)
 
 
 def export(
@@ -63,7 +79,7 @@ def export(
         address = _capsule_pointer(capsule, b"dltensor_versioned") + _VERSIONED_HEADER_BYTES
     else:
         address = _capsule_pointer(capsule, b"dltensor")
-    head, element = _TensorHead.from_address(address), view.element
+    head, element = _Tensor.from_address(address), view.element
     head.device[:] = place
     ordinary = 5 if element.is_complex else 2 if element.is_float else 0 if element.is_signed else 1
     head.type_code = _TYPE_CODES.get(element, ordinary)

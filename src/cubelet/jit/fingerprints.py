@@ -17,7 +17,8 @@ from cubelet.frontend import objects
 from cubelet.jit.array import Array
 from cubelet.jit.binding import WIDEST_ACCESS_BYTES
 from cubelet.jit.constants import constant_key
-from cubelet.jit.owners import DATA_OFFSET, is_plain_tensor, word_at
+from cubelet.jit.foreign import DATA_OFFSET, is_from, is_plain_tensor, word_at
+from cubelet.jit.jax_arrays import is_jax
 from cubelet.lang.functions import field_annotations, is_const
 
 Reader: TypeAlias = Callable[[Any, list[Any]], object]
@@ -54,6 +55,19 @@ def _torch_reader(torch: Any) -> Reader:
     return read
 
 
+def _cupy(array: Any, inputs: list[Any]) -> object:
+    address = array.data.ptr
+    inputs += address, array
+    return (
+        type(array),
+        array.dtype,
+        array.shape,
+        array.strides,
+        address % WIDEST_ACCESS_BYTES,
+        array.device.id,
+    )
+
+
 def _array(array: Array, inputs: list[Any]) -> object:
     view, owner = array._view, array._owner
     inputs += view.address, array
@@ -87,10 +101,11 @@ def _composite_reader(kind: type) -> Reader:
 
 
 def _choose(kind: type) -> Reader:
-    torch = sys.modules.get("torch")
     if is_plain_tensor(kind):
-        return _torch_reader(torch)
-    if issubclass(kind, (np.ndarray, torch.Tensor if torch else ())):
+        return _torch_reader(sys.modules["torch"])
+    if is_from("cupy", "ndarray", kind):
+        return _cupy
+    if issubclass(kind, np.ndarray) or is_from("torch", "Tensor", kind) or is_jax(kind):
         return _refuse
     is_record = dataclasses.is_dataclass(kind) and "__call__" not in dir(kind)
     is_composite = is_record or issubclass(kind, (tuple, list, dict))
@@ -98,7 +113,8 @@ def _choose(kind: type) -> Reader:
 
 
 def _refuse(value: Any, inputs: list[Any]) -> object:
-    raise TypeError("a subclass may mean anything by its fields")
+    """A subclass may mean anything by its fields, and JAX's arrays must be borrowed first."""
+    raise TypeError("it has no key")
 
 
 _PLAIN: dict[type, Reader] = dict.fromkeys((type(None), bool, int, str), _plain)

@@ -6,7 +6,7 @@ from typing import Any, cast
 from cubelet.jit import devices, recording, streams
 from cubelet.jit.binding import Binding
 from cubelet.jit.geometry import Geometry
-from cubelet.jit.owners import DeviceMemory
+from cubelet.jit.owners import DeviceMemory, Owner
 from cubelet.jit.specialisation import Specialisation
 from cubelet.jit.staging import Staging
 from cubelet.runtime import profiling
@@ -49,6 +49,9 @@ def launch(
     stream = next((owner.stream() for owner in owners if owner.stream), streams.current(device))
     for owner in owners:
         owner.before_use(stream)
+    others = _other_streams(owners, stream)
+    for other in others:
+        device.order(other, stream)
     on_host = [bound for bound in binding.arrays if bound.array._owner.device is None]
     staging = None
     if on_host and not device.uses_host_memory:
@@ -65,11 +68,22 @@ def launch(
     else:
         program.launch(step.cube_count, step.values, stream)
 
+    for other in others:
+        device.order(stream, other)
     for _, array, _ in written:
         if staging and array._owner.device is None:
             staging.copy_back(array._view)
     if (on_host or not owners) and not device.is_capturing(stream):
         device.synchronize(stream)
+
+
+def _other_streams(owners: list[Owner], stream: int) -> set[int]:
+    """Those of further libraries whose arrays are in the launch."""
+    of_libraries = {type(owner): owner.stream for owner in owners if owner.stream}
+    if len(of_libraries) < 2:
+        return set()
+    recording.forbid_replay()
+    return {current() for current in of_libraries.values()} - {stream}
 
 
 def _step(

@@ -11,6 +11,7 @@ from cubelet.frontend import Dependencies
 from cubelet.jit import devices, recording, streams
 from cubelet.jit.array import Array, borrow
 from cubelet.jit.fingerprints import READERS
+from cubelet.jit.jax_arrays import adopted, is_jax
 from cubelet.jit.recording import Recorder, Source
 from cubelet.runtime import profiling, settings
 
@@ -149,6 +150,23 @@ class Replays(dict[Hashable, list[Replay]]):
         return result
 
 
+def _call_with_jax(call: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Results are made as Arrays, and become JAX's once their kernels are on a stream."""
+    given = [*args, *kwargs.values()]
+    values: list[Any] = [borrow(x) if is_jax(type(x)) else x for x in given]
+    model = next(x._owner for x, old in zip(values, given, strict=True) if x is not old)
+    result = call(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+
+    def returned(array: Any) -> Any:
+        as_given = next((old for x, old in zip(values, given, strict=True) if x is array), None)
+        if as_given is not None:
+            return as_given
+        is_new = isinstance(array, Array) and kwargs.get("out") is None
+        return adopted(array, model) if is_new else array
+
+    return tuple(map(returned, result)) if type(result) is tuple else returned(result)
+
+
 def replayed(function: _F) -> _F:
     """Makes a host function that only allocates arrays and launches kernels cheap to call again.
 
@@ -166,6 +184,8 @@ def replayed(function: _F) -> _F:
             key = (*kwargs, *[READERS[type(value)](value, inputs) for value in values])
             candidates = () if recording.active.get() else replays.get(key, ())
         except (TypeError, RuntimeError):  # something that has no key, and is seldom valid
+            if any(is_jax(type(value)) for value in (*args, *kwargs.values())):
+                return _call_with_jax(call, args, kwargs)
             candidates = ()
         for replay in candidates:
             if replay.fits(inputs):

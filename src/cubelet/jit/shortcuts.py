@@ -21,15 +21,9 @@ from cubelet.jit import specs, streams
 from cubelet.jit.array import Array, borrow
 from cubelet.jit.binding import CUBE_COUNT, WIDEST_ACCESS_BYTES, Binding
 from cubelet.jit.constants import constant_key
+from cubelet.jit.foreign import DATA_OFFSET, is_plain_tensor, torch_guard, word_at
 from cubelet.jit.geometry import Geometry
-from cubelet.jit.owners import (
-    DATA_OFFSET,
-    DeviceMemory,
-    Owner,
-    is_plain_tensor,
-    torch_guard,
-    word_at,
-)
+from cubelet.jit.owners import Owner
 from cubelet.jit.specialisation import Specialisation, index_type
 from cubelet.runtime import profiling, settings
 from cubelet.runtime.device import Device, Program, entered
@@ -76,6 +70,7 @@ class _Writer:
         self.arrays = iter(binding.arrays)
         self.alignments = iter(binding.alignments)
         self.stream = ""
+        self.library: type[Owner] | None = None  # whose stream that is
 
     def known(self, value: Any) -> str:
         name = f"known{len(self.namespace)}"
@@ -325,7 +320,7 @@ class _Writer:
             f"{view}.element is {self.known(sample.array._view.element)}",
         )
         self.follow_stream(model)
-        if isinstance(model, DeviceMemory):
+        if type(model).before_use is not Owner.before_use:
             self.actions.append(f"{owner}.before_use(stream)")
         if sample.position in self.made.written:
             self.require(f"{owner}.is_writable")
@@ -334,7 +329,9 @@ class _Writer:
 
     def follow_stream(self, owner: Owner) -> None:
         if owner.stream and not self.stream:
-            self.stream = f"{self.known(owner.stream)}()"
+            self.stream, self.library = f"{self.known(owner.stream)}()", type(owner)
+        elif owner.stream and type(owner) is not self.library:  # the full path orders the two
+            self.require(f"{self.known(owner.stream)}() == {self.stream}")
 
 
 def _tuple(names: list[str]) -> str:

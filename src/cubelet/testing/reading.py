@@ -22,6 +22,8 @@ def on_host(name: str, value: Any) -> tuple[Any, cl.DType]:
     try:
         if _is_tensor(value):
             value = resolved(value if value.is_meta else value.cpu())
+        elif hasattr(value, "__cuda_array_interface__"):
+            value = cl.view(value)
         elif not isinstance(value, cl.Array):
             value = np.asanyarray(value)
             value = value.astype(cl.dtype(value.dtype.name).numpy)  # aligned, in native order

@@ -132,7 +132,8 @@ class _Event(Event):
         device.call(device.cu.cuEventRecord, self.handle, stream)
 
     def is_done(self) -> bool:
-        return not self._cu.cuEventQuery(self.handle)[0]
+        (status,) = self._cu.cuEventQuery(self.handle)
+        return status.name != "CUDA_ERROR_NOT_READY" and not checked((status,))
 
     def synchronize(self) -> None:
         self._call(self._cu.cuEventSynchronize, self.handle)

@@ -2,8 +2,14 @@
 
 from cubelet import ir
 from cubelet.backends.hip.compiler import compile_kernel
-from cubelet.backends.hip.device import device_names, open_device
+from cubelet.backends.hip.device import device_names, open_device, require_one_runtime
 
 describe_target = ir.targets.hip
 
-__all__ = ["compile_kernel", "describe_target", "device_names", "open_device"]
+__all__ = [
+    "compile_kernel",
+    "describe_target",
+    "device_names",
+    "open_device",
+    "require_one_runtime",
+]

@@ -39,12 +39,16 @@ def open_device(ordinal: str) -> Device:
     name = f"hip:{ordinal or 0}"
     if name not in _all_names():
         raise ArgumentError(f"there is no device {name!r}; the GPUs are {_all_names()}")
+    require_one_runtime()
+    return _open(int(ordinal or 0))
+
+
+def require_one_runtime() -> None:
     if len(copies := bindings.loaded_files("libamdhip64")) > 1:
         raise UnsupportedError(
             f"this process has two HIP runtimes, which cannot share streams: {sorted(copies)}. "
-            "Set ROCM_PATH so that hip-python finds PyTorch's"
+            "Set ROCM_PATH to the folder that holds PyTorch's as lib/libamdhip64.so"
         )
-    return _open(int(ordinal or 0))
 
 
 def _properties(ordinal: int) -> Any:
@@ -139,7 +143,8 @@ class _Event(Event):
         device.call(device.hip.hipEventRecord, self.handle, stream)
 
     def is_done(self) -> bool:
-        return not self._hip.hipEventQuery(self.handle)[0]
+        (status,) = self._hip.hipEventQuery(self.handle)
+        return status.name != "hipErrorNotReady" and not checked((status,))
 
     def synchronize(self) -> None:
         self._call(self._hip.hipEventSynchronize, self.handle)

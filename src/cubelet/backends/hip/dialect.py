@@ -32,7 +32,9 @@ class Dialect(cpp.GridPrinter):
     def _cast(self, op: ir.Op) -> None:
         (value,) = self.operands(op)
         if op.result.type is F16:
-            self.define(op.result, f"bitcast<f16>(_Float16({value}))")
+            # Or a product before it would fuse into an instruction that loses the sign of zero.
+            apart = f"__builtin_canonicalizef({value})" if op.operands[0].type is F32 else value
+            self.define(op.result, f"bitcast<f16>(_Float16({apart}))")
         elif op.operands[0].type is F16:
             self.define(op.result, f"f32(bitcast<_Float16>({value}))")
         else:

@@ -97,14 +97,20 @@ class MetalDevice(QueuedDevice[Buffer]):
     def encoder(self) -> Any:
         """For one dispatch. It runs them one after another, as the queue does its batches."""
         self._require_own_process()
-        if self._dispatches == _DISPATCHES_IN_A_BATCH:
-            self._commit()
-            self._retire(_MOST_BATCHES)
         if self._encoder is None:
             self._batches.append(self._queue.commandBuffer())
             self._encoder = self._batches[-1].computeCommandEncoder()
-        self._dispatches += 1
         return self._encoder
+
+    def count_dispatch(self) -> None:
+        """A batch is kept open only while the GPU has other work."""
+        self._dispatches += 1
+        is_busy = any(
+            x.status() < self.metal.MTLCommandBufferStatusCompleted for x in self._batches[-2:-1]
+        )
+        if not is_busy or self._dispatches == _DISPATCHES_IN_A_BATCH:
+            self._commit()
+            self._retire(_MOST_BATCHES)
 
     def finish(self) -> None:
         if os.getpid() == self._process:  # a forked child has no work here
@@ -183,6 +189,7 @@ class _MetalProgram(QueuedProgram):
                 )
             else:
                 encoder.dispatchThreadgroups_threadsPerThreadgroup_(cube_count, self._cube_dim)
+            device.count_dispatch()
 
 
 def _pipeline(device: MetalDevice, kernel: Executable) -> Any:

@@ -41,6 +41,7 @@ _BIT_FUNCTIONS = {
     opcodes.LEADING_ZEROS: "clz",
     opcodes.REVERSE_BITS: "reverse_bits",
 }
+_LEAST_LIMIT = 64  # Apple's compiler is reported to break barriers under a limit of one plane
 _ALL_MEMORY = "mem_flags::mem_threadgroup | mem_flags::mem_device"
 _BARRIERS = {
     opcodes.SYNC_CUBE: "threadgroup_barrier(mem_flags::mem_threadgroup);",
@@ -66,7 +67,7 @@ class Dialect(cpp.Printer):
                 f"threadgroup uint4 shared[{max(block_bytes(self.kernel) // QUAD_BYTES, 1)}];"
             )
         self.body()
-        limit = f"[[max_total_threads_per_threadgroup({self.kernel.cube_dim})]]"
+        limit = f"[[max_total_threads_per_threadgroup({max(self.kernel.cube_dim, _LEAST_LIMIT)})]]"
         head = f"{limit} kernel void {self.entry}(\n    " + ",\n    ".join(_INPUTS)
         return "\n".join([_PRELUDE, *self.helpers, head + ") {", *self.lines, "}\n"])
 

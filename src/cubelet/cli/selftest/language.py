@@ -110,17 +110,18 @@ def _loops() -> None:
 
 @cl.kernel
 def _reverse(x: cl.Tensor, out: cl.Tensor) -> None:
-    stage = cl.shared(4 * _CUBE_DIM, x.dtype)
+    stage = cl.shared(4 * int(cl.CUBE_DIM), x.dtype)
     stage.lines(4)[cl.UNIT_POS] = x.lines(4)[cl.CUBE_POS, cl.UNIT_POS]
     cl.sync_cube()
-    for i in range(cl.UNIT_POS, len(stage), _CUBE_DIM):
+    for i in range(cl.UNIT_POS, len(stage), cl.CUBE_DIM):
         out[cl.CUBE_POS, i] = stage[len(stage) - 1 - i]
 
 
 def _shared(dtype: cl.DType) -> None:
-    x = (np.arange(12 * _CUBE_DIM).reshape(3, -1) % 251).astype(dtype.numpy)
-    _reverse[len(x), _CUBE_DIM](x, out := np.zeros_like(x))
-    assert_equal(out, x[:, ::-1])
+    for cube_dim in 25, _CUBE_DIM:
+        x = (np.arange(12 * cube_dim).reshape(3, -1) % 251).astype(dtype.numpy)
+        _reverse[len(x), cube_dim](x, out := np.zeros_like(x))
+        assert_equal(out, x[:, ::-1])
 
 
 def _planes() -> None:

@@ -1,0 +1,8 @@
+"""Cubelet's matmul and convolution, and users' kernels, as PyTorch operators."""
+
+from cubelet.torch.convolutions import conv
+from cubelet.torch.kernels import operator
+from cubelet.torch.layers import accelerate
+from cubelet.torch.products import linear, matmul
+
+__all__ = ["accelerate", "conv", "linear", "matmul", "operator"]

@@ -1,0 +1,66 @@
+"""Registers an operator with PyTorch's dispatcher."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+import cubelet as cl
+
+LIBRARY = torch.library.Library("cubelet", "DEF")
+_AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+
+
+def register(
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    save: Callable[..., None] | None,
+    backward: Callable[..., Any] | None,
+    *,
+    autocast: bool = True,
+) -> Any:
+    """`fake` only allocates, with the strides that `run` gives."""
+    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
+    operator = getattr(torch.ops.cubelet, name).default
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, fake, lib=LIBRARY)
+    backward = backward or partial(_refuse_backward, name)
+    torch.library.register_autograd(operator, backward, setup_context=save, lib=LIBRARY)
+    for place, key in _AUTOCAST_KEYS.items() if autocast else ():
+        LIBRARY.impl(name, partial(_call_narrowed, operator, place), key)
+    return operator
+
+
+def _refuse_backward(name: str, *_: Any) -> None:
+    raise cl.UnsupportedError(f"the operator `{name}` has no backward kernel")
+
+
+def _call_narrowed(operator: Any, place: str, *args: Any) -> Any:
+    """As PyTorch's own products do, this leaves f64 alone."""
+    dtype = torch.get_autocast_dtype(place)
+
+    def narrowed(x: Any) -> Any:
+        is_float = isinstance(x, torch.Tensor) and x.is_floating_point()
+        return (
+            x.to(dtype) if is_float and x.dtype != torch.float64 and x.device.type == place else x
+        )
+
+    with torch.autocast(place, enabled=False):
+        return operator(*map(narrowed, args))
+
+
+def require_one_float_type(names: Sequence[str], *tensors: Any) -> None:
+    given = {name: x.dtype for name, x in zip(names, tensors, strict=True) if x is not None}
+    first = tensors[0].dtype
+    is_float = first.is_complex or (first.is_floating_point and first.itemsize > 1)
+    if not is_float or len(set(given.values())) > 1:
+        types = ", ".join(f"`{name}` is {dtype}" for name, dtype in given.items())
+        raise cl.ArgumentError(f"{types}; expected one float or complex type of 16 bits or more")
+
+
+def precision(x: Any, setting: Any) -> str:
+    """PyTorch's own switches say whether f32 may be multiplied as tf32."""
+    is_single = x.is_cuda and x.dtype in (torch.float32, torch.complex64)
+    return "tf32" if is_single and setting.fp32_precision == "tf32" else "exact"

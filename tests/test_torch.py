@@ -1,0 +1,251 @@
+"""`cubelet.torch`, against PyTorch's own operators."""
+
+import copy
+import io
+
+import pytest
+
+import cubelet as cl
+
+from .conformance.support import for_each
+from .conftest import open_or_skip
+
+torch = pytest.importorskip("torch")
+from torch import nn  # noqa: E402
+from torch.autograd import gradcheck, gradgradcheck  # noqa: E402
+from torch.testing import assert_close  # noqa: E402
+
+import cubelet.torch as ct  # noqa: E402
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request):
+    open_or_skip(request.param)
+    torch.manual_seed(0)
+    with torch.device(request.param):
+        yield request.param
+
+
+def normal(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)
+
+
+def assert_agrees(ours, theirs, *inputs, **options):
+    """In the result, its strides and the gradients."""
+    actual, expected = ours(*inputs, **options), theirs(*inputs, **options)
+    assert_close(actual, expected)
+    assert actual.is_contiguous() == expected.is_contiguous()
+    grad = torch.randn_like(expected)
+    assert_close(*(torch.autograd.grad(y, inputs, grad) for y in (actual, expected)))
+
+
+@for_each(
+    "a, b",
+    [
+        ((5, 7), (7, 3)),
+        ((7,), (7,)),
+        ((2, 5, 7), (7,)),
+        ((7,), (2, 7, 3)),
+        ((2, 1, 5, 7), (3, 7, 4)),
+        ((0, 7), (7, 3)),
+    ],
+)
+def test_matmul_follows_pytorchs_shapes(place, a, b):
+    assert_agrees(ct.matmul, torch.matmul, normal(*a), normal(*b))
+
+
+@for_each("dtype", [torch.float64, torch.complex128])
+def test_linear(place, dtype):
+    x, weight, bias = (normal(*shape, dtype=dtype) for shape in [(2, 3, 4), (5, 4), (5,)])
+    assert_agrees(ct.linear, nn.functional.linear, x, weight, bias)
+    assert gradcheck(ct.linear, (x, weight, bias), fast_mode=True)
+    assert gradgradcheck(ct.linear, (x, weight, bias), fast_mode=True)
+    assert torch.autograd.grad(ct.linear(x, weight).abs().sum(), weight)[0].is_contiguous()
+
+
+@for_each(
+    "x, weight, options",
+    [
+        ((2, 4, 7, 6), (6, 2, 3, 2), {"stride": (2, 1), "padding": 1, "groups": 2}),
+        ((3, 9), (2, 3, 4), {"padding": "same", "dilation": 3}),
+        ((1, 2, 4, 4, 3), (3, 2, 2, 2, 2), {"padding": "valid"}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_conv(place, x, weight, options):
+    theirs = getattr(nn.functional, f"conv{len(weight) - 2}d")
+    assert_agrees(ct.conv, theirs, normal(*x), normal(*weight), normal(weight[0]), **options)
+
+
+@for_each("dtype", [torch.float64, torch.complex128])
+def test_conv_has_second_derivatives(place, dtype):
+    inputs = [normal(*shape, dtype=dtype) for shape in [(2, 2, 5), (3, 2, 2), (3,)]]
+    assert gradcheck(ct.conv, inputs, fast_mode=True)
+    assert gradgradcheck(ct.conv, inputs, fast_mode=True)
+
+
+def test_channels_last_is_kept(place):
+    x = normal(2, 4, 5, 5).to(memory_format=torch.channels_last)
+    assert_agrees(ct.conv, nn.functional.conv2d, x, normal(6, 4, 3, 3))
+
+
+@for_each("name", ["matmul", "linear", "conv", "conv_dgrad", "conv_wgrad"])
+def test_opcheck(place, name):
+    x, weight, grad = normal(2, 4, 5, 5), normal(6, 4, 3, 3), normal(2, 6, 3, 3)
+    x = x.detach().to(memory_format=torch.channels_last).requires_grad_()
+    geometry = [1, 1], [0, 0], [0, 0], [1, 1], 1
+    arguments = {
+        "matmul": (normal(5, 7), normal(7, 3), normal(3)),
+        "linear": (normal(2, 3, 4), normal(5, 4)),
+        "conv": (x, weight, None, *geometry),
+        "conv_dgrad": (grad, weight, x.shape, *geometry),
+        "conv_wgrad": (grad, x, weight.shape, *geometry),
+    }
+    results = torch.library.opcheck(getattr(torch.ops.cubelet, name), arguments[name])
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def network():
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1, padding_mode="reflect"),
+        nn.Tanh(),
+        nn.Flatten(),
+        nn.Linear(8 * 6 * 6, 8),
+    )
+
+
+def test_accelerate_changes_only_classes(place):
+    class Own(nn.Linear): ...
+
+    theirs = nn.ModuleList([network(), Own(2, 2), nn.Conv1d(1, 1, 1), nn.Conv3d(1, 1, 1)]).double()
+    model, x = copy.deepcopy(theirs), normal(2, 3, 6, 6)
+    before, calls = list(model.parameters()), []
+    assert ct.accelerate(model) is model and ct.accelerate(model) is model
+    ours = [type(m).__name__ for m in model.modules() if type(m).__module__.startswith("cubelet")]
+    assert ours == ["Conv2d", "Linear", "Conv1d", "Conv3d"]
+    assert all(a is b for a, b in zip(before, model.parameters(), strict=True))
+    assert_close(model.state_dict(), theirs.state_dict())
+    torch.save(model[0], saved := io.BytesIO())
+    loaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+    loaded[0].register_forward_hook(lambda *_: calls.append(1))
+    assert_agrees(loaded, theirs[0], x)
+    assert calls == [1]
+
+
+@for_each("dtype", [torch.bfloat16, torch.float16])
+def test_autocast(place, dtype):
+    theirs, x = network(), torch.randn(2, 3, 6, 6)
+    ours = ct.accelerate(copy.deepcopy(theirs))
+    with torch.autocast(place, dtype):
+        results = ours(x), theirs(x)
+        assert ct.matmul(normal(5, 7), normal(7, 3)).dtype == torch.float64
+    assert_close(*results, rtol=0.02, atol=0.02)
+    for result in results:
+        result.sum().backward()
+    assert_close(*([p.grad for p in m.parameters()] for m in (ours, theirs)), rtol=0.05, atol=0.05)
+
+
+def test_compile_has_no_graph_break(place):
+    theirs = network().double()
+    backend = "inductor" if place == "cuda" else "aot_eager"  # for a CPU it would call g++
+    ours = torch.compile(
+        ct.accelerate(copy.deepcopy(theirs)), fullgraph=True, dynamic=True, backend=backend
+    )
+    for batch in 2, 5:
+        assert_agrees(ours, theirs, normal(batch, 3, 6, 6))
+
+
+def test_a_training_step_is_captured(cuda):
+    theirs = network().double().cuda()
+    ours, x = ct.accelerate(copy.deepcopy(theirs)), torch.zeros(4, 3, 6, 6).double().cuda()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        ours(x).square().sum().backward()
+    x.normal_()
+    graph.replay()
+    theirs(x).square().sum().backward()
+    assert_close(*([p.grad for p in model.parameters()] for model in (ours, theirs)))
+
+
+def test_tf32_follows_pytorchs_switch(cuda):
+    a, errors = torch.randn(256, 256, device="cuda"), []
+    for setting in "high", "highest":
+        torch.set_float32_matmul_precision(setting)
+        errors.append((ct.matmul(a, a) - a.double() @ a.double()).abs().max())
+    assert 0.1 > errors[0] > 1e-3 > errors[1]
+
+
+@for_each(
+    "call, message",
+    [
+        (
+            lambda: ct.matmul(normal(2, 2), normal(2, 2).float()),
+            "`b` is torch.float32; expected one",
+        ),
+        (lambda: ct.matmul(*[torch.ones(2, 2, dtype=torch.int8)] * 2), "expected one float"),
+        (lambda: ct.linear(normal(2, 3), normal(3, 2)), r"\(2, 3\).*\(3, 2\); expected"),
+        (lambda: ct.conv(normal(1, 2, 2), normal(1, 2, 3)), "no output"),
+        (lambda: ct.conv(normal(1, 2, 4), normal(1, 2, 3), stride=0), "`stride` is 0"),
+        (lambda: ct.conv(normal(1, 2, 4), normal(1, 2, 3), None, 2, "same"), "stride of 1"),
+        (lambda: ct.conv(normal(1, 2, 4), normal(3, 2, 3), normal(1)), "`bias` has shape"),
+        (lambda: ct.accelerate({}), "expected an nn.Module"),
+        (lambda: ct.operator(scaled, outputs="y"), r"tensors \['x', 'out'\]"),
+        (lambda: ct.operator(scaled, row_sums), "has a parameter `counts`"),
+        (lambda: ct.operator(len), "expected a @cl.kernel"),
+    ],
+)
+def test_bad_calls(call, message):
+    with pytest.raises(cl.ArgumentError, match=message):
+        call()
+
+
+@cl.kernel
+def scaled(x: cl.Tensor, out: cl.Tensor, factor: float = 2.0, function: cl.Const = cl.exp):
+    out.flat[cl.ABSOLUTE_POS] = function(factor * x.flat[cl.ABSOLUTE_POS])
+
+
+@cl.kernel
+def scaled_backward(out, factor: float, grad_out, grad_x):
+    i = cl.ABSOLUTE_POS
+    grad_x.flat[i] = factor * out.flat[i] * grad_out.flat[i]
+
+
+@cl.kernel
+def row_sums(x, sums, counts, width: cl.Const[int]):
+    cl.atomic_add(sums, cl.CUBE_POS, x[cl.CUBE_POS, cl.UNIT_POS] * width)
+    counts[cl.CUBE_POS] = width
+
+
+def test_a_kernel_becomes_an_operator(place):
+    operator, x = ct.operator(scaled, scaled_backward), normal(3, 4)
+    assert_agrees(operator, lambda x, factor=2: (factor * x).exp(), x.T.contiguous(), factor=0.5)
+    assert_close(operator(x), (2 * x).exp())
+    assert gradcheck(operator, x)
+    assert set(torch.library.opcheck(operator, (x, 3.0)).values()) == {"SUCCESS"}
+    compiled = torch.compile(lambda x: operator(x) + 1, fullgraph=True, backend="aot_eager")
+    assert_agrees(compiled, lambda x: (2 * x).exp() + 1, x)
+
+
+def test_a_kernel_with_its_own_outputs_and_sizes(place):
+    operator = ct.operator(
+        row_sums,
+        outputs=["sums", "counts"],
+        allocate=lambda x, _: (x.new_zeros(len(x), dtype=torch.float32), x.new_empty(len(x))),
+        launch=lambda kernel, x, width: kernel[len(x), width],
+        autocast=True,
+    )
+    with torch.autocast(place, torch.bfloat16):
+        sums, counts = operator(torch.ones(3, 4, requires_grad=True), 4)
+    assert sums.tolist() == [16] * 3 and counts.dtype == torch.bfloat16
+    with pytest.raises(cl.UnsupportedError, match="has no backward kernel"):
+        sums.sum().backward()
+
+
+def test_kernels_of_one_name_stay_apart():
+    def adding(n):
+        @cl.kernel
+        def add(x, out):
+            out[cl.ABSOLUTE_POS] = x[cl.ABSOLUTE_POS] + n
+
+        return ct.operator(add)
+
+    assert [operator(torch.zeros(1)).item() for operator in (adding(1), adding(2))] == [1, 2]
