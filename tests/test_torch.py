@@ -6,6 +6,7 @@ import io
 import pytest
 
 import cubelet as cl
+from cubelet import ops
 
 from .conformance.support import for_each
 from .conftest import open_or_skip
@@ -86,7 +87,21 @@ def test_conv_has_second_derivatives(place, dtype):
 
 def test_channels_last_is_kept(place):
     x = normal(2, 4, 5, 5).to(memory_format=torch.channels_last)
-    assert_agrees(ct.conv, nn.functional.conv2d, x, normal(6, 4, 3, 3))
+    y = ct.conv(x, weight := normal(6, 4, 3, 3))
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert_close(y, nn.functional.conv2d(x, weight))
+
+
+def test_weights_may_start_at_any_byte():
+    layer, x = nn.Linear(4, 3), torch.ones(2, 4)
+    layer.weight.data = torch.frombuffer(bytearray(64), dtype=x.dtype, count=12, offset=1).view(
+        3, 4
+    )
+    nn.init.constant_(layer.weight, 2)
+    assert (ct.linear(x, layer.weight) == 8).all()
+    with pytest.raises(cl.ArgumentError, match="`b`: its elements are not 4-byte aligned"):
+        ops.matmul(x, layer.weight.detach().T)
+    assert ct.accelerate(layer).weight.data_ptr() % 4 == 0 and (layer.weight == 2).all()
 
 
 @for_each("name", ["matmul", "linear", "conv", "conv_dgrad", "conv_wgrad"])

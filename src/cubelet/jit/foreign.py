@@ -32,11 +32,15 @@ def _making(failure: type[Exception], make: Callable[[], Any]) -> Any:
         raise OutOfMemoryError(str(error)) from None
 
 
+def _require_aligned(is_aligned: bool, element: ir.ScalarType) -> None:
+    if not is_aligned:
+        raise ArgumentError(f"its elements are not {element.bytes}-byte aligned; pass a copy")
+
+
 def _strided_in_bytes(array: Any, address: int, is_aligned: bool) -> View:
     element = dtypes.dtype(array.dtype).element
     pitches = (stride for n, stride in zip(array.shape, array.strides, strict=True) if n > 1)
-    if not is_aligned or math.gcd(*pitches) % element.bytes:
-        raise ArgumentError(f"its elements are not {element.bytes}-byte aligned; pass a copy")
+    _require_aligned(is_aligned and math.gcd(*pitches) % element.bytes == 0, element)
     strides = tuple(stride // element.bytes for stride in array.strides)
     return View(address, element, array.shape, strides)
 
@@ -83,6 +87,7 @@ class _TorchMemory(ForeignMemory):
         element = dtypes.dtype(tensor.dtype).element
         if tensor.numel() and not tensor.data_ptr():
             raise ArgumentError(f"this {type(tensor).__name__} has no memory of its own")
+        _require_aligned(tensor.data_ptr() % element.part.bytes == 0, element.part)
         return View(tensor.data_ptr(), element, tuple(tensor.shape), tensor.stride())
 
     def wrap(self, memory: Any, view: View) -> Any:

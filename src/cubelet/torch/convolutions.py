@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
 
 import cubelet as cl
 from cubelet import ops
 from cubelet.torch.registry import precision, register, require_one_float_type
 
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _GEOMETRY = "int[] stride, int[] before, int[] after, int[] dilation, int groups"
 
 
@@ -51,9 +51,11 @@ def _per_axis(name: str, value: Any, rank: int, least: int) -> list[int]:
 
 def _empty(shape: Sequence[int], *operands: Any) -> Any:
     """Channels-last if an operand is, as from PyTorch."""
-    formats = [x for x in map(suggest_memory_format, operands) if x != torch.contiguous_format]
-    place = {"dtype": operands[0].dtype, "device": operands[0].device}
-    return torch.empty(shape, memory_format=formats[0] if formats else None, **place)
+    is_last = any(x.shape[1] > 1 and x.stride(1) == 1 and not x.is_contiguous() for x in operands)
+    order = _CHANNELS_LAST.get(len(shape)) if is_last else None
+    return torch.empty(
+        shape, dtype=operands[0].dtype, device=operands[0].device, memory_format=order
+    )
 
 
 def _options(

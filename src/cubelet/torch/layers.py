@@ -9,6 +9,7 @@ from torch import nn
 import cubelet as cl
 from cubelet.torch.convolutions import conv
 from cubelet.torch.products import linear
+from cubelet.torch.registry import aligned
 
 _Model = TypeVar("_Model")
 
@@ -56,4 +57,7 @@ def accelerate(model: _Model) -> _Model:
     for module in model.modules():
         if type(module) in ours:
             module.__class__ = ours[type(module)]
+            for parameter in module.parameters(recurse=False):
+                if type(parameter) is nn.Parameter:  # or each call would copy it
+                    parameter.data = aligned(parameter.data)
     return model

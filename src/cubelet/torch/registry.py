@@ -24,13 +24,18 @@ def register(
     """`fake` only allocates, with the strides that `run` gives."""
     name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
     operator = getattr(torch.ops.cubelet, name).default
-    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, lambda *args: run(*map(aligned, args)), "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=LIBRARY)
     backward = backward or partial(_refuse_backward, name)
     torch.library.register_autograd(operator, backward, setup_context=save, lib=LIBRARY)
     for place, key in _AUTOCAST_KEYS.items() if autocast else ():
         LIBRARY.impl(name, partial(_call_narrowed, operator, place), key)
     return operator
+
+
+def aligned(x: Any) -> Any:
+    """Weights that are mapped from a file may start at any byte."""
+    return x.clone() if isinstance(x, torch.Tensor) and x.data_ptr() % x.itemsize else x
 
 
 def _refuse_backward(name: str, *_: Any) -> None:
