@@ -123,6 +123,8 @@ def test_what_jax_cannot_do_is_refused(jax):
         slowly_add.over(4)(x[0], x[1], 0)
     with pytest.raises(cl.ArgumentError, match="outside jit"):
         jax.jit(ops.matmul)(x, x)
+    with pytest.raises(cl.ArgumentError, match="dtype key<fry> is not supported"):
+        cl.view(jax.random.key(0))
     x.delete()
     with pytest.raises(cl.ArgumentError, match="cannot lend"):
         cl.view(x)

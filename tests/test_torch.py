@@ -31,6 +31,10 @@ def normal(*shape, dtype=torch.float64):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
 
 
+def jagged():
+    return torch.nested.nested_tensor([torch.ones(1, 2), torch.ones(3, 2)], layout=torch.jagged)
+
+
 def assert_agrees(ours, theirs, *inputs, **options):
     """In the result, its strides and the gradients."""
     actual, expected = ours(*inputs, **options), theirs(*inputs, **options)
@@ -202,9 +206,11 @@ def test_tf32_follows_pytorchs_switch(cuda):
         (lambda: ct.conv(normal(1, 2, 4), normal(1, 2, 3), stride=0), "`stride` is 0"),
         (lambda: ct.conv(normal(1, 2, 4), normal(1, 2, 3), None, 2, "same"), "stride of 1"),
         (lambda: ct.conv(normal(1, 2, 4), normal(3, 2, 3), normal(1)), "`bias` has shape"),
+        (lambda: ct.matmul(torch.eye(2).to_sparse(), torch.eye(2)), "no sparse or nested"),
+        (lambda: ct.linear(jagged(), torch.eye(2)), "no sparse or nested"),
         (lambda: ct.accelerate({}), "expected an nn.Module"),
         (lambda: ct.operator(scaled, outputs="y"), r"tensors \['x', 'out'\]"),
-        (lambda: ct.operator(scaled, row_sums), "has a parameter `counts`"),
+        (lambda: ct.operator(scaled, row_sums), "has a parameter `sums`"),
         (lambda: ct.operator(len), "expected a @cl.kernel"),
     ],
 )
@@ -264,3 +270,85 @@ def test_kernels_of_one_name_stay_apart():
         return ct.operator(add)
 
     assert [operator(torch.zeros(1)).item() for operator in (adding(1), adding(2))] == [1, 2]
+
+
+def test_an_operators_name_follows_what_a_compiled_graph_assumes():
+    def stem(**options):
+        return ct.operator(scaled, **options).name().split("_")[2]
+
+    assert stem() == stem() != stem(allocate=lambda x, _: x.new_empty(2))
+    assert stem(allocate=lambda x, _: x.new_empty(2)) != stem(allocate=lambda x, _: x.new_empty(3))
+    assert stem() != stem(backward=scaled_backward)
+
+
+def test_defaults_that_a_schema_cannot_spell():
+    @cl.kernel
+    def clip(x, out, top: float = float("inf"), mode: cl.Const[str] = "it's\n", *, y):
+        out[0] = min(x[0] + y[0], top) * len(mode)
+
+    @cl.kernel
+    def clip_backward(grad_out, grad_x, slope: float = 5.0):
+        grad_x[0] = slope * grad_out[0]
+
+    operator, x, y = ct.operator(clip, clip_backward), torch.ones(1).requires_grad_(), torch.ones(1)
+    assert (operator(x, y=y).item(), operator(x, 1, "ab", y).item()) == (10, 2)
+    assert torch.autograd.grad(operator(x, y=y), x)[0].item() == 5
+    with pytest.raises(cl.ArgumentError, match="`y` of `clip` is missing"):
+        operator(x)
+
+
+def test_a_number_is_not_taken_from_a_tensor():
+    with pytest.raises(RuntimeError, match=r"Expected a value of type.*for argument 'factor'"):
+        ct.operator(scaled, scaled_backward)(normal(3), normal())
+
+
+def test_an_operator_leaves_its_inputs_alone():
+    @cl.kernel
+    def moving(x, out):
+        out[0], x[0] = x[0], 0
+
+    @cl.kernel
+    def clearing(grad_out, grad_x):
+        grad_x[0], grad_out[0] = grad_out[0], 0
+
+    x = torch.ones(1, requires_grad=True)
+    with pytest.raises(cl.ArgumentError, match=r"`x`.*read-only"):
+        ct.operator(moving)(x)
+    with pytest.raises(cl.ArgumentError, match=r"`grad_out`.*read-only"):
+        ct.operator(scaled, clearing)(x).backward(torch.ones(1))
+    with pytest.raises(cl.ArgumentError, match="must return a new tensor"):
+        ct.operator(scaled, allocate=lambda x, _: x[:])(x)
+    assert x.item() == 1
+
+
+def test_a_gradient_larger_than_the_output_needs_a_launch():
+    operator = ct.operator(scaled, scaled_backward, allocate=lambda x, _: x.new_empty(2))
+    with pytest.raises(cl.ArgumentError, match=r"`grad_x` has 6 elements.*pass `launch`"):
+        operator(normal(6)).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_tangents_are_refused_and_never_dropped():
+    x, forward = torch.ones(2, 2), torch.autograd.forward_ad
+    for function in ct.operator(scaled), lambda x: ct.linear(x, x):
+        with pytest.raises(cl.UnsupportedError, match="no forward-mode derivative"):
+            torch.func.jvp(function, (x,), (x,))
+    with forward.dual_level():
+        assert (ops.matmul(x, x) == 2).all()
+        with pytest.raises(cl.ArgumentError, match="`a` requires grad or has a tangent"):
+            ops.matmul(dual := forward.make_dual(x, x), dual)
+
+
+@for_each("shape, taps", [((2, 1, 5, 5), 3), ((2, 4, 5, 5), 1), ((2, 4, 1, 1), 1)])
+@for_each("orders", [(0, 0), (0, 1), (1, 0)])
+def test_conv_lays_its_result_out_as_pytorch_does(shape, taps, orders):
+    formats = [[torch.contiguous_format, torch.channels_last][n] for n in orders]
+    x = torch.ones(shape).to(memory_format=formats[0])
+    weight = torch.ones(6, shape[1], taps, taps).to(memory_format=formats[1])
+    assert_close(ct.conv(x, weight), nn.functional.conv2d(x, weight), check_stride=True)
+
+
+def test_an_accelerated_model_can_be_traced():
+    theirs, x = network().double(), normal(2, 3, 6, 6)
+    theirs[0] = nn.Conv2d(3, 8, 3, padding=1).double()
+    assert_agrees(torch.fx.symbolic_trace(ct.accelerate(copy.deepcopy(theirs))), theirs, x)

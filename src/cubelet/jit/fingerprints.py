@@ -17,7 +17,7 @@ from cubelet.frontend import objects
 from cubelet.jit.array import Array
 from cubelet.jit.binding import WIDEST_ACCESS_BYTES
 from cubelet.jit.constants import constant_key
-from cubelet.jit.foreign import DATA_OFFSET, is_from, is_plain_tensor, word_at
+from cubelet.jit.foreign import DATA_OFFSET, is_followed, is_from, is_plain_tensor, word_at
 from cubelet.jit.jax_arrays import is_jax
 from cubelet.lang.functions import field_annotations, is_const
 
@@ -37,7 +37,7 @@ def _numpy(array: Any, inputs: list[Any]) -> object:
 
 
 def _torch_reader(torch: Any) -> Reader:
-    is_grad_enabled = torch.is_grad_enabled
+    forward = torch.autograd.forward_ad
 
     def read(tensor: Any, inputs: list[Any]) -> object:
         address = tensor.data_ptr()
@@ -49,7 +49,7 @@ def _torch_reader(torch: Any) -> Reader:
             address % WIDEST_ACCESS_BYTES if address else None,
             tensor.device,
             tensor.is_neg() or tensor.is_conj(),
-            tensor.requires_grad and is_grad_enabled(),
+            (tensor.requires_grad or forward._current_level >= 0) and is_followed(torch, tensor),
         )
 
     return read

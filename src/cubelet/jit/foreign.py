@@ -73,7 +73,7 @@ class _TorchMemory(ForeignMemory):
             self.stream = partial(self.torch._C._cuda_getCurrentRawStream, tensor.get_device())
         elif not tensor.is_cpu:
             raise ArgumentError(f"a tensor on {tensor.device} is not supported")
-        self.requires_grad = tensor.requires_grad and self.torch.is_grad_enabled()
+        self.requires_grad = is_followed(self.torch, tensor)
         self.mark_written = self.torch._C._increment_version
 
     def describe(self) -> View:
@@ -138,6 +138,14 @@ class _CupyMemory(ForeignMemory):
                 return cupy.empty(shape, dtype)
 
         return partial(_making, MemoryError, make)
+
+
+def is_followed(torch: Any, tensor: Any) -> bool:
+    """By autograd, in either mode."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    forward = torch.autograd.forward_ad
+    return forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None
 
 
 def is_plain_tensor(kind: type) -> bool:

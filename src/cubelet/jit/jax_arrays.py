@@ -31,6 +31,7 @@ class JaxMemory(BorrowedMemory):
         self._streams: set[int] = set()
         if isinstance(array, sys.modules["jax"].core.Tracer):
             raise ArgumentError("JAX is tracing it; call Cubelet outside jit, grad and vmap")
+        self._element = dtypes.dtype(array.dtype).element
         try:
             kind, ordinal = map(int, array.__dlpack_device__())
             if kind not in (_HOST, _CUDA, _ROCM):
@@ -43,7 +44,7 @@ class JaxMemory(BorrowedMemory):
         _release_finished()
 
     def describe(self) -> View:
-        return dlpack.described(self._capsule, dtypes.dtype(self.array.dtype).element)
+        return dlpack.described(self._capsule, self._element)
 
     def before_use(self, stream: int) -> None:
         if self.device and stream not in self._streams:

@@ -23,8 +23,8 @@ def array(name: str, value: Any) -> cl.Array:
         raise cl.ArgumentError(f"argument `{name}`: {error}") from None
     if viewed.requires_grad:
         raise cl.ArgumentError(
-            f"argument `{name}` requires grad, but `ops` records nothing for autograd, which is "
-            "the job of cubelet.torch. Detach it, or call under torch.no_grad()"
+            f"argument `{name}` requires grad or has a tangent, but `ops` records nothing for "
+            "autograd. Use cubelet.torch, or detach it"
         )
     return viewed
 

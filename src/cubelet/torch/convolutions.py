@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._prims_common import suggest_memory_format
 
 import cubelet as cl
 from cubelet import ops
-from cubelet.torch.registry import precision, register, require_one_float_type
+from cubelet.torch.registry import Rule, precision, register, require_dense, require_one_float_type
 
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _GEOMETRY = "int[] stride, int[] before, int[] after, int[] dilation, int groups"
 
 
@@ -23,6 +23,7 @@ def conv(
     groups: int = 1,
 ) -> torch.Tensor:
     """`torch.nn.functional.conv1d`, `conv2d` or `conv3d`, and the same on more axes."""
+    require_dense("conv", x, weight, bias)
     rank = weight.ndim - 2
     if rank < 1 or x.ndim - rank not in (1, 2):
         shapes = f"`x` has shape {tuple(x.shape)}, and `weight` {tuple(weight.shape)}"
@@ -51,8 +52,8 @@ def _per_axis(name: str, value: Any, rank: int, least: int) -> list[int]:
 
 def _empty(shape: Sequence[int], *operands: Any) -> Any:
     """Channels-last if an operand is, as from PyTorch."""
-    is_last = any(x.shape[1] > 1 and x.stride(1) == 1 and not x.is_contiguous() for x in operands)
-    order = _CHANNELS_LAST.get(len(shape)) if is_last else None
+    orders = {suggest_memory_format(x) for x in operands} - {torch.contiguous_format}
+    order = next(iter(orders), None)
     return torch.empty(
         shape, dtype=operands[0].dtype, device=operands[0].device, memory_format=order
     )
@@ -137,13 +138,13 @@ def _wgrad_backward(ctx: Any, like_weight: Any) -> tuple[Any, ...]:
 
 _conv = register(
     f"conv(Tensor x, Tensor weight, Tensor? bias, {_GEOMETRY}) -> Tensor",
-    _run_conv, _fake_conv, _save, _conv_backward,
+    _run_conv, _fake_conv, Rule(_save, _conv_backward),
 )  # fmt: skip
 _dgrad = register(
     f"conv_dgrad(Tensor grad, Tensor weight, SymInt[] input_shape, {_GEOMETRY}) -> Tensor",
-    _running(ops.conv_dgrad), _fake_gradient, _save, _dgrad_backward,
+    _running(ops.conv_dgrad), _fake_gradient, Rule(_save, _dgrad_backward),
 )  # fmt: skip
 _wgrad = register(
     f"conv_wgrad(Tensor grad, Tensor x, SymInt[] weight_shape, {_GEOMETRY}) -> Tensor",
-    _running(ops.conv_wgrad), _fake_gradient, _save, _wgrad_backward,
+    _running(ops.conv_wgrad), _fake_gradient, Rule(_save, _wgrad_backward),
 )  # fmt: skip

@@ -1,18 +1,16 @@
 """A user's kernel as an operator."""
 
 import itertools
-import re
 from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import torch
 
 import cubelet as cl
-from cubelet.lang.functions import is_const
-from cubelet.torch.registry import register
-
-_GRADIENT = "grad_"
-_SCHEMA_TYPES = {bool: "bool", int: "SymInt", float: "float", str: "str"}
+from cubelet.jit.tuning.digests import digest
+from cubelet.torch import schemas
+from cubelet.torch.registry import Rule, register
+from cubelet.torch.schemas import REQUIRED, Parameter
 
 
 def operator(
@@ -31,169 +29,167 @@ def operator(
     first output. `backward` names any of the kernel's parameters that it needs, `grad_NAME` for
     an output's gradient, and `grad_NAME` for each input's that it writes, which starts as zeros.
     """
-    wrapped = _Wrapped(
-        kernel, backward, [outputs] if isinstance(outputs, str) else outputs, allocate, launch
-    )
-    return wrapped.register(autocast)
+    names = [outputs] if isinstance(outputs, str) else list(outputs)
+    forward = _Forward(kernel, names, allocate, launch)
+    gradient = _Backward(forward, backward) if backward is not None else None
+    # `torch.compile` keeps graphs on disk by operators' names, so the name says what they assume.
+    assumed = forward.inputs, names, allocate, gradient and gradient.needed
+    name = schemas.unused_name(f"{forward.name}_{digest(assumed)[:8]}")
+    schema = schemas.schema(name, forward.inputs.values(), len(names))
+    rule = gradient.register(f"{name}_backward") if gradient else None
+    return register(schema, forward.run, forward.fake, rule, autocast=autocast)
 
 
-class _Wrapped:
+class _Forward:
     def __init__(
         self,
         kernel: cl.Kernel,
-        backward: cl.Kernel | None,
-        outputs: Sequence[str],
+        outputs: list[str],
         allocate: Callable[..., Any] | None,
         launch: Callable[..., Any] | None,
     ) -> None:
-        self.kernel, self.backward, self.outputs = kernel, backward, list(outputs)
-        self.allocate, self.launch = allocate, launch
-        declared = _declarations("kernel", kernel)
-        tensors = [name for name, text in declared.items() if text.startswith("Tensor ")]
-        if not outputs or not set(outputs) < set(tensors):
+        declared = schemas.parameters("kernel", kernel)
+        tensors = [name for name, parameter in declared.items() if parameter.kind == "Tensor"]
+        if not outputs or not set(outputs) < set(tensors) or len(set(outputs)) < len(outputs):
             raise cl.ArgumentError(
-                f"argument `outputs` is {self.outputs}; expected some, but not all, "
+                f"argument `outputs` is {outputs}; expected some, but not all, "
                 f"of the kernel's tensors {tensors}"
             )
-        self.inputs = {name: text for name, text in declared.items() if name not in outputs}
+        self.kernel, self.outputs, self.allocate, self.launch = kernel, outputs, allocate, launch
+        self.name: str = kernel.__name__  # type: ignore[attr-defined]
+        self.inputs = {name: x for name, x in declared.items() if name not in outputs}
         self.tensors = [name for name in tensors if name not in outputs]
-        self.needed = list(_declarations("backward", backward)) if backward else []
-        gradients = {_GRADIENT + name: name for name in tensors if _GRADIENT + name not in declared}
-        if unknown := set(self.needed) - declared.keys() - gradients.keys():
-            raise cl.ArgumentError(
-                f"argument `backward` has a parameter `{min(unknown)}`; "
-                f"expected any of {[*declared, *gradients]}"
-            )
-        self.differentiated = [
-            x for x in self.tensors if gradients.get(_GRADIENT + x) and _GRADIENT + x in self.needed
-        ]
-        if backward and not self.differentiated:
-            raise cl.ArgumentError(
-                f"argument `backward` writes no gradient, such as `{_GRADIENT}{self.tensors[0]}`"
-            )
 
-    def register(self, autocast: bool) -> Any:
-        self.name = _unused_name(self.kernel.__name__)  # type: ignore[attr-defined]
-        inputs = list(self.inputs.values())
-        if self.backward:
-            given = [f"Tensor? {name}, Tensor {_GRADIENT}{name}" for name in self.outputs]
-            plain = [text.partition("=")[0] for text in inputs]
-            schema = _schema(
-                _unused_name(f"{self.name}_backward"), plain + given, len(self.differentiated)
-            )
-            self.gradients = register(
-                schema, self.run_backward, self.fake_backward, None, None, autocast=False
-            )
-        differentiate = self.differentiate if self.backward else None
-        schema = _schema(self.name, inputs, len(self.outputs))
-        return register(schema, self.run, self.fake, self.save, differentiate, autocast=autocast)
+    def named(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        """The inputs, which lead `arguments`. The dispatcher leaves out the last if it is None."""
+        given = dict(zip(self.inputs, arguments, strict=False))
+        named = {}
+        for name, kind, default in self.inputs.values():
+            value = default if given.get(name) is None else given[name]
+            if value is REQUIRED:
+                raise cl.ArgumentError(f"argument `{name}` of `{self.name}` is missing")
+            named[name] = torch.sym_float(value) if kind == "Scalar" else value
+        return named
 
-    def named(self, inputs: Sequence[Any]) -> dict[str, Any]:
-        """The dispatcher leaves out what has its default."""
-        defaults = self.kernel._function.signature.parameters
-        return {name: defaults[name].default for name in self.inputs} | dict(
-            zip(self.inputs, inputs, strict=False)
-        )
-
-    def launcher(self, kernel: Any, named: dict[str, Any], first_output: Any) -> Any:
+    def launcher(self, kernel: cl.Kernel, inputs: dict[str, Any], first_output: Any) -> Any:
         if self.launch:
-            return self.launch(kernel, *(named[name] for name in self.inputs))
+            return self.launch(kernel, *inputs.values())
         return kernel.over(first_output.numel())
 
-    def fake(self, *inputs: Any) -> Any:
-        named = self.named(inputs)
+    def new_outputs(self, inputs: dict[str, Any]) -> list[Any]:
+        tensors = [inputs[name] for name in self.tensors]
         if not self.allocate:
-            model = named[self.tensors[0]]
-            return _returned([model.new_empty(model.shape) for _ in self.outputs])
-        made = _listed(self.allocate(*named.values()))
-        if len(made) != len(self.outputs) or not all(map(torch.is_tensor, made)):
+            return [tensors[0].new_empty(tensors[0].shape) for _ in self.outputs]
+        made = _listed(self.allocate(*inputs.values()))
+        pairs = itertools.chain(itertools.product(made, tensors), itertools.combinations(made, 2))
+        if (
+            len(made) != len(self.outputs)
+            or not all(map(torch.is_tensor, made))
+            or any(itertools.starmap(torch._C._is_alias_of, pairs))
+        ):
             raise cl.ArgumentError(
                 f"`allocate` must return a new tensor for each of {self.outputs}"
             )
+        return made
+
+    def fake(self, *arguments: Any) -> Any:
+        return _returned(self.new_outputs(self.named(arguments)))
+
+    def run(self, *arguments: Any) -> Any:
+        inputs = self.named(arguments)
+        made = self.new_outputs(inputs)
+        outputs = dict(zip(self.outputs, made, strict=True))
+        self.launcher(self.kernel, inputs, made[0])(**_read_only(inputs), **outputs)
         return _returned(made)
 
-    def run(self, *inputs: Any) -> Any:
-        named, made = self.named(inputs), _listed(self.fake(*inputs))
-        results = dict(zip(self.outputs, made, strict=True))
-        self.launcher(self.kernel, named, made[0])(**named, **results)
-        return _returned(made)
+
+class _Backward:
+    """A second operator. It takes the first's inputs, its outputs, and their gradients."""
+
+    def __init__(self, forward: _Forward, kernel: cl.Kernel) -> None:
+        own = [*forward.inputs, *forward.outputs]
+        if clashes := [name for name in forward.tensors + forward.outputs if _grad(name) in own]:
+            raise cl.ArgumentError(
+                f"argument `kernel` has a parameter `{_grad(clashes[0])}`, "
+                f"which `backward` would take for the gradient of `{clashes[0]}`"
+            )
+        offered = [*own, *map(_grad, forward.tensors + forward.outputs)]
+        declared = schemas.parameters("backward", kernel)
+        for name, _, default in declared.values():
+            if name not in offered and default is REQUIRED:
+                raise cl.ArgumentError(
+                    f"argument `backward` has a parameter `{name}`; expected any of {offered}"
+                )
+        self.forward, self.kernel = forward, kernel
+        self.needed = [name for name in declared if name in offered]
+        self.differentiated = [name for name in forward.tensors if _grad(name) in self.needed]
+        self.given = [*forward.inputs, *forward.outputs, *map(_grad, forward.outputs)]
+        if not self.differentiated:
+            raise cl.ArgumentError(
+                f"argument `backward` writes no gradient, such as `{_grad(forward.tensors[0])}`"
+            )
+
+    def register(self, name: str) -> Rule:
+        forward = self.forward
+        parameters = [
+            *(Parameter(x.name, x.kind) for x in forward.inputs.values()),
+            *(Parameter(x, "Tensor?") for x in forward.outputs),
+            *(Parameter(_grad(x), "Tensor") for x in forward.outputs),
+        ]
+        schema = schemas.schema(name, parameters, len(self.differentiated))
+        self.operator = register(schema, self.run, self.fake, None, autocast=False)
+        return Rule(self.save, self.differentiate)
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        named = self.named(inputs)
-        results = zip(self.outputs, _listed(output), strict=True)
+        forward = self.forward
+        named, results = forward.named(inputs), zip(forward.outputs, _listed(output), strict=True)
         kept = [x if name in self.needed else None for name, x in results]
-        ctx.save_for_backward(*(named[name] for name in self.tensors), *kept)
-        ctx.scalars = {name: x for name, x in named.items() if name not in self.tensors}
+        ctx.save_for_backward(*(named[name] for name in forward.tensors), *kept)
+        ctx.scalars = {name: x for name, x in named.items() if name not in forward.tensors}
 
     def differentiate(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        for name, is_needed in zip(self.inputs, ctx.needs_input_grad, strict=False):
+        forward = self.forward
+        for name, is_needed in zip(forward.inputs, ctx.needs_input_grad, strict=False):
             if is_needed and name not in self.differentiated:
                 raise cl.UnsupportedError(
-                    f"the backward kernel of `{self.name}` has no `{_GRADIENT}{name}`"
+                    f"the backward kernel of `{forward.name}` has no `{_grad(name)}`"
                 )
-        saved = dict(zip(self.tensors + self.outputs, ctx.saved_tensors, strict=True)) | ctx.scalars
-        pairs = zip(map(saved.get, self.outputs), grads, strict=True)
-        found = self.gradients(*map(saved.get, self.inputs), *itertools.chain(*pairs))
-        return tuple(
-            map(dict(zip(self.differentiated, _listed(found), strict=True)).get, self.inputs)
-        )
+        tensors = [*forward.tensors, *forward.outputs, *map(_grad, forward.outputs)]
+        known = dict(zip(tensors, (*ctx.saved_tensors, *grads), strict=True)) | ctx.scalars
+        found = _listed(self.operator(*(known[name] for name in self.given)))
+        by_input = dict(zip(self.differentiated, found, strict=True))
+        return tuple(map(by_input.get, forward.inputs))
 
-    def fake_backward(self, *arguments: Any) -> Any:
-        named = self.named(arguments)
-        return _returned([named[x].new_zeros(named[x].shape) for x in self.differentiated])
+    def fake(self, *arguments: Any) -> Any:
+        inputs = self.forward.named(arguments)
+        return _returned([inputs[x].new_zeros(inputs[x].shape) for x in self.differentiated])
 
-    def run_backward(self, *arguments: Any) -> Any:
-        names = [*self.inputs, *(prefix + x for x in self.outputs for prefix in ("", _GRADIENT))]
-        named, made = (
-            dict(zip(names, arguments, strict=True)),
-            _listed(self.fake_backward(*arguments)),
-        )
-        named |= {_GRADIENT + name: x for name, x in zip(self.differentiated, made, strict=True)}
-        launch = self.launcher(self.backward, named, named[_GRADIENT + self.outputs[0]])
-        launch(**{name: named[name] for name in self.needed})
+    def run(self, *arguments: Any) -> Any:
+        forward, made = self.forward, _listed(self.fake(*arguments))
+        inputs, given = forward.named(arguments), dict(zip(self.given, arguments, strict=True))
+        gradients = dict(zip(map(_grad, self.differentiated), made, strict=True))
+        first = given[_grad(forward.outputs[0])]
+        for name, gradient in gradients.items():
+            if not forward.launch and gradient.numel() > first.numel():
+                raise cl.ArgumentError(
+                    f"`{name}` has {gradient.numel()} elements, but by default `backward` gets a "
+                    f"unit for each of the {first.numel()} of `{forward.outputs[0]}`; pass `launch`"
+                )
+        read = {name: x for name, x in (given | inputs).items() if name in self.needed}
+        forward.launcher(self.kernel, inputs, first)(**_read_only(read), **gradients)
         return _returned(made)
 
 
-def _declarations(argument: str, kernel: Any) -> dict[str, str]:
-    """Each parameter, as a schema says it. Others, which must have defaults, keep those."""
-    if not isinstance(kernel, cl.Kernel):
-        raise cl.ArgumentError(f"argument `{argument}` is {kernel!r}; expected a @cl.kernel")
-    declared = {}
-    for name, parameter in kernel._function.signature.parameters.items():
-        has_default = parameter.default is not parameter.empty
-        hint = kernel._function.annotations.get(
-            name, type(parameter.default) if has_default else cl.Tensor
-        )
-        kind = _schema_type(hint)
-        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        if kind and is_named and not (has_default and type(parameter.default) not in _SCHEMA_TYPES):
-            declared[name] = f"{kind} {name}" + f"={parameter.default!r}" * has_default
-        elif not has_default:
-            raise cl.ArgumentError(
-                f"argument `{argument}`: an operator cannot pass `{name}`; "
-                "expected a named tensor, number, bool or str, or a default"
-            )
-    return declared
+def _grad(name: str) -> str:
+    return f"grad_{name}"
 
 
-def _schema_type(hint: Any) -> str | None:
-    if is_const(hint):
-        hint = get_args(hint)[0]
-        return "int" if hint is int else _SCHEMA_TYPES.get(hint)
-    if isinstance(hint, cl.DType) and not hint.is_complex:
-        return "float" if hint.is_float else "bool" if hint is cl.bool_ else "SymInt"
-    return "Tensor" if hint is cl.Tensor else _SCHEMA_TYPES.get(hint)
-
-
-def _schema(name: str, inputs: list[str], output_count: int) -> str:
-    return f"{name}({', '.join(inputs)}) -> ({', '.join(['Tensor'] * output_count)})"
-
-
-def _unused_name(wanted: str) -> str:
-    """Two kernels of one name must not become one operator."""
-    stem = re.sub(r"\W|^_", "", wanted, flags=re.ASCII) or "kernel"
-    names = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
-    return next(name for name in names if not hasattr(torch.ops.cubelet, name))
+def _read_only(arguments: dict[str, Any]) -> dict[str, Any]:
+    """PyTorch takes an operator at its word that it writes no input."""
+    views = {name: cl.view(x) for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+    for view in views.values():
+        view._owner.is_writable = False
+    return arguments | views
 
 
 def _listed(value: Any) -> list[Any]:

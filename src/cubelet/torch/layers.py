@@ -9,9 +9,10 @@ from torch import nn
 import cubelet as cl
 from cubelet.torch.convolutions import conv
 from cubelet.torch.products import linear
-from cubelet.torch.registry import aligned
+from cubelet.torch.registry import aligned, is_dense
 
 _Model = TypeVar("_Model")
+torch.fx.wrap("conv")  # which reads shapes, so `symbolic_trace` cannot go through it
 
 
 class Linear(nn.Linear):
@@ -23,10 +24,8 @@ class _Convolving:
     def _conv_forward(self: Any, x: Any, weight: Any, bias: Any) -> Any:
         padding = self.padding
         if self.padding_mode != "zeros":
-            x, padding = (
-                nn.functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode),
-                0,
-            )
+            x = nn.functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
+            padding = 0
         return conv(x, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
@@ -58,6 +57,6 @@ def accelerate(model: _Model) -> _Model:
         if type(module) in ours:
             module.__class__ = ours[type(module)]
             for parameter in module.parameters(recurse=False):
-                if type(parameter) is nn.Parameter:  # or each call would copy it
-                    parameter.data = aligned(parameter.data)
+                if type(parameter) is nn.Parameter and is_dense(parameter):
+                    parameter.data = aligned(parameter.data)  # or each call would copy it
     return model

@@ -6,16 +6,25 @@ import torch
 
 import cubelet as cl
 from cubelet import ops
-from cubelet.torch.registry import LIBRARY, precision, register, require_one_float_type
+from cubelet.torch.registry import (
+    Rule,
+    precision,
+    register,
+    register_composite,
+    require_dense,
+    require_one_float_type,
+)
 
 
 def matmul(a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`torch.matmul(a, b) + bias`, rounded once."""
+    require_dense("matmul", a, b, bias)
     return _matmul(a, b, bias)
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`torch.nn.functional.linear`."""
+    require_dense("linear", x, weight, bias)
     return _linear(x, weight, bias)
 
 
@@ -38,7 +47,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _backward(ctx: Any, given: Any) -> tuple[Any, ...]:
     (a, b), (a_shape, b_shape, bias_shape) = ctx.saved_tensors, ctx.shapes
-    needs = *ctx.needs_input_grad, False
+    needs = *ctx.needs_input_grad, False  # the dispatcher leaves out a bias of None
     # A vector is a matrix whose other axis the result leaves out.
     left = (1, *a_shape) if len(a_shape) == 1 else a_shape
     right = (*b_shape, 1) if len(b_shape) == 1 else b_shape
@@ -67,11 +76,8 @@ def _as_one_product(x: Any, weight: Any, bias: Any = None) -> Any:
 
 
 _matmul = register(
-    "matmul(Tensor a, Tensor b, Tensor? bias=None) -> Tensor", _run, _fake, _save, _backward
+    "matmul(Tensor a, Tensor b, Tensor? bias=None) -> Tensor", _run, _fake, Rule(_save, _backward)
 )
-LIBRARY.define(
-    "linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor",
-    tags=[torch.Tag.pt2_compliant_tag],
+_linear = register_composite(
+    "linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", _as_one_product
 )
-LIBRARY.impl("linear", _as_one_product, "CompositeImplicitAutograd")
-_linear = torch.ops.cubelet.linear.default

@@ -2,35 +2,78 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 import cubelet as cl
 
-LIBRARY = torch.library.Library("cubelet", "DEF")
+_LIBRARY = torch.library.Library("cubelet", "DEF")
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
+
+
+class Rule(NamedTuple):
+    """How autograd differentiates an operator."""
+
+    save: Callable[..., None] | None
+    backward: Callable[..., Any]
 
 
 def register(
     schema: str,
     run: Callable[..., Any],
     fake: Callable[..., Any],
-    save: Callable[..., None] | None,
-    backward: Callable[..., Any] | None,
+    rule: Rule | None,
     *,
     autocast: bool = True,
 ) -> Any:
     """`fake` only allocates, with the strides that `run` gives."""
-    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
-    operator = getattr(torch.ops.cubelet, name).default
-    LIBRARY.impl(name, lambda *args: run(*map(aligned, args)), "CompositeExplicitAutograd")
-    torch.library.register_fake(operator, fake, lib=LIBRARY)
-    backward = backward or partial(_refuse_backward, name)
-    torch.library.register_autograd(operator, backward, setup_context=save, lib=LIBRARY)
+    name, operator = _define(schema, torch.Tag.needs_exact_strides)
+
+    def checked_run(*args: Any) -> Any:
+        _require_supported(name, args)
+        return run(*map(aligned, args))
+
+    def checked_fake(*args: Any) -> Any:
+        _require_supported(name, args)
+        return fake(*args)
+
+    _LIBRARY.impl(name, checked_run, "CompositeExplicitAutograd")
+    torch.library.register_fake(operator, checked_fake, lib=_LIBRARY)
+    save, backward = rule or Rule(None, partial(_refuse_backward, name))
+    torch.library.register_autograd(operator, backward, setup_context=save, lib=_LIBRARY)
     for place, key in _AUTOCAST_KEYS.items() if autocast else ():
-        LIBRARY.impl(name, partial(_call_narrowed, operator, place), key)
+        _LIBRARY.impl(name, partial(_call_narrowed, operator, place), key)
     return operator
+
+
+def register_composite(schema: str, run: Callable[..., Any]) -> Any:
+    """One that only calls other operators, and so has their gradients and autocast."""
+    name, operator = _define(schema)
+    _LIBRARY.impl(name, run, "CompositeImplicitAutograd")
+    return operator
+
+
+def _define(schema: str, *tags: Any) -> tuple[str, Any]:
+    name = _LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, *tags])
+    return name, getattr(torch.ops.cubelet, name).default
+
+
+def _require_supported(name: str, args: Sequence[Any]) -> None:
+    # Tangents never reach an operator, and PyTorch would take the result's for zero.
+    if torch.autograd.forward_ad._current_level >= 0:
+        raise cl.UnsupportedError(f"the operator `{name}` has no forward-mode derivative")
+    require_dense(name, *args)
+
+
+def require_dense(name: str, *args: Any) -> None:
+    for x in args:
+        if isinstance(x, torch.Tensor) and not is_dense(x):
+            raise cl.ArgumentError(f"`{name}` takes no sparse or nested tensor; make it dense")
+
+
+def is_dense(x: torch.Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_nested
 
 
 def aligned(x: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -126,6 +127,8 @@ _open = functools.cache(CudaDevice)
 
 
 class _Event(Event):
+    handle = None
+
     def __init__(self, device: CudaDevice, stream: int) -> None:
         self._call, self._cu = device.call, device.cu
         self.handle = device.call(device.cu.cuEventCreate, 0)
@@ -144,7 +147,8 @@ class _Event(Event):
         return float(self._call(self._cu.cuEventElapsedTime, earlier.handle, self.handle)) / 1000
 
     def __del__(self) -> None:
-        self._cu.cuEventDestroy(self.handle)
+        if self.handle is not None and not sys.is_finalizing():
+            self._cu.cuEventDestroy(self.handle)
 
 
 class _CudaProgram(Program):

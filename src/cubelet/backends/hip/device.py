@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -155,7 +156,7 @@ class _Event(Event):
         return float(self._call(self._hip.hipEventElapsedTime, earlier.handle, self.handle)) / 1000
 
     def __del__(self) -> None:
-        if self.handle is not None:
+        if self.handle is not None and not sys.is_finalizing():
             self._hip.hipEventDestroy(self.handle)
 
 
