@@ -186,3 +186,8 @@ def test_a_walk_crosses_rows_and_images():
     with pytest.raises(cl.ArgumentError, match="strides are from 1 to 8"):
         too_far = hw.TensorMap(x, out.shape, walk=hw.PixelWalk((0, 0), (0, 0), (1, 9)))
         walked[1, 32](too_far, out, (0, 0, 0, 0), (0, 0))
+
+
+def test_a_feature_is_not_asked_for_by_its_description():
+    with pytest.raises(cl.ArgumentError, match=r"cl\.hardware\.Feature, got 'group MMA'"):
+        cl.device("sim:sm_90a").target.supports("group MMA")

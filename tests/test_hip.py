@@ -64,6 +64,12 @@ def test_an_unknown_architecture_never_reaches_the_compiler(architecture):
         step.compile(X, 1, target=f"hip:{architecture}", cube_dim=64)
 
 
+@for_each("backend", ["metal", "vulkan", "webgpu"])
+def test_a_back_end_with_one_target_takes_no_architecture(backend):
+    with pytest.raises(cl.UnsupportedError, match="has no architectures, such as 'gfx942'"):
+        step.compile(X, 1, target=f"{backend}:gfx942", cube_dim=64)
+
+
 def test_a_product_cast_to_f16_keeps_the_sign_of_zero(hiprtc):
     """`v_fma_mixlo_f16` would add +0 to it."""
 

@@ -3,6 +3,7 @@
 import copy
 import io
 
+import numpy as np
 import pytest
 
 import cubelet as cl
@@ -250,7 +251,10 @@ def test_a_kernel_with_its_own_outputs_and_sizes(place):
     operator = ct.operator(
         row_sums,
         outputs=["sums", "counts"],
-        allocate=lambda x, _: (x.new_zeros(len(x), dtype=torch.float32), x.new_empty(len(x))),
+        allocate=lambda x, _: (
+            x.new_zeros(x.shape[0], dtype=torch.float32),
+            x.new_empty(x.shape[0]),
+        ),
         launch=lambda kernel, x, width: kernel[len(x), width],
         autocast=True,
     )
@@ -276,9 +280,12 @@ def test_an_operators_name_follows_what_a_compiled_graph_assumes():
     def stem(**options):
         return ct.operator(scaled, **options).name().split("_")[2]
 
-    assert stem() == stem() != stem(allocate=lambda x, _: x.new_empty(2))
-    assert stem(allocate=lambda x, _: x.new_empty(2)) != stem(allocate=lambda x, _: x.new_empty(3))
+    assert stem() == stem() != stem(allocate=lambda x, *_: x.new_empty(2))
+    assert stem(allocate=lambda x, *_: x.new_empty(2)) != stem(
+        allocate=lambda x, *_: x.new_empty(3)
+    )
     assert stem() != stem(backward=scaled_backward)
+    assert stem() != stem(autocast=True)
 
 
 def test_defaults_that_a_schema_cannot_spell():
@@ -295,6 +302,62 @@ def test_defaults_that_a_schema_cannot_spell():
     assert torch.autograd.grad(operator(x, y=y), x)[0].item() == 5
     with pytest.raises(cl.ArgumentError, match="`y` of `clip` is missing"):
         operator(x)
+
+
+def test_a_parameter_that_cannot_be_passed_holds_its_place():
+    @cl.kernel
+    def apply(x: torch.Tensor, out, signs: cl.Const = (1, -1), gain=np.float32(2), n: cl.Const = 1):  # noqa: B008
+        out[0] = x[0] * signs[n] * gain
+
+    @cl.kernel
+    def apply_backward(grad_out, grad_x, n: cl.Const[int], gain=0.0, signs: cl.Const = (0, 0)):
+        grad_x[0] = grad_out[0] * signs[n] * gain
+
+    operator, x = ct.operator(apply, apply_backward), torch.ones(1, requires_grad=True)
+    for options, expected in ({}, -2), ({"gain": 3.0, "n": 0}, 3):
+        y = operator(x, **options)
+        assert y.item() == torch.autograd.grad(y, x)[0].item() == expected
+    with pytest.raises(cl.ArgumentError, match="`signs` of `apply` can only keep its default"):
+        operator(x, 3.0)
+
+
+def test_numbers_reach_the_kernel_as_they_were_given():
+    @cl.kernel
+    def shift(x, out, by: int, is_exact: cl.Const[bool] = False):
+        out[0] = x[0] + by + (10 if is_exact is True else 0)
+
+    operator = ct.operator(shift)
+    assert operator(torch.zeros(1), 2, True).item() == 12
+    with pytest.raises(cl.ArgumentError, match="`by`"):
+        operator(torch.zeros(1), 2.5)
+
+
+@for_each("backend", [None, "aot_eager"])
+def test_an_optional_tensor(backend):
+    @cl.kernel
+    def shift(x, out, bias: cl.Tensor | None = None):
+        i = cl.ABSOLUTE_POS
+        out[i] = x[i] if bias is None else x[i] + 2 * bias[i]
+
+    @cl.kernel
+    def shift_backward(grad_out, grad_x, grad_bias):
+        i = cl.ABSOLUTE_POS
+        grad_x[i] = grad_out[i]
+        if grad_bias is not None:
+            grad_bias[i] = 2 * grad_out[i]
+
+    operator = ct.operator(shift, shift_backward)
+    if backend:
+        operator = torch.compile(operator, fullgraph=True, backend=backend)
+    assert_agrees(operator, lambda x: x, normal(3))
+    assert_agrees(operator, lambda x, bias: x + 2 * bias, normal(3), normal(3))
+
+
+def test_an_input_that_backward_does_not_read_may_be_overwritten():
+    x = normal(3)
+    y = ct.operator(scaled, scaled_backward)(copied := x.clone())
+    copied.zero_()
+    assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
 
 
 def test_a_number_is_not_taken_from_a_tensor():
@@ -317,14 +380,23 @@ def test_an_operator_leaves_its_inputs_alone():
     with pytest.raises(cl.ArgumentError, match=r"`grad_out`.*read-only"):
         ct.operator(scaled, clearing)(x).backward(torch.ones(1))
     with pytest.raises(cl.ArgumentError, match="must return a new tensor"):
-        ct.operator(scaled, allocate=lambda x, _: x[:])(x)
+        ct.operator(scaled, allocate=lambda x, *_: x[:])(x)
     assert x.item() == 1
 
 
 def test_a_gradient_larger_than_the_output_needs_a_launch():
-    operator = ct.operator(scaled, scaled_backward, allocate=lambda x, _: x.new_empty(2))
+    operator = ct.operator(scaled, scaled_backward, allocate=lambda x, *_: x.new_empty(2))
     with pytest.raises(cl.ArgumentError, match=r"`grad_x` has 6 elements.*pass `launch`"):
         operator(normal(6)).sum().backward()
+
+
+def test_sizes_that_would_leave_an_output_unset_are_refused():
+    options = {"outputs": ["sums", "counts"], "allocate": lambda x, _: (x[0] * 0, x * 0)}
+    with pytest.raises(cl.ArgumentError, match=r"`counts` has 6 elements.*pass `launch`"):
+        ct.operator(row_sums, **options)(torch.ones(3, 2), 2)
+    for launch in lambda kernel, *_: (3, 2), lambda kernel, *_: kernel:
+        with pytest.raises(cl.ArgumentError, match="`launch` returned"):
+            ct.operator(scaled, launch=launch)(torch.ones(3))
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")

@@ -54,7 +54,10 @@ def tables():
         families.setdefault(target.backend, []).append(target)
     header = "Target", "Tried", "Plane", "Shared KiB", "f64", "Matrix unit"
     features = (
-        [feature.value, *(holders(feature, family) for family in families.values())]
+        [
+            f"`{feature.name}`: {feature.value}",
+            *(holders(feature, family) for family in families.values()),
+        ]
         for feature in targets.Feature
     )
     return {

@@ -62,6 +62,16 @@ def test_an_error_in_a_long_statement_names_the_line_of_the_culprit():
         broken[1, 1](i32(1))
 
 
+def test_arithmetic_on_a_whole_tensor_says_to_index_it():
+    @cl.kernel
+    def broken(x: cl.Tensor, is_first: cl.Const[bool]):
+        x[0] = x * 2 if is_first else x[0] + x  # here
+
+    for is_first in True, False:
+        with refused("index it"):
+            broken[1, 1](f32(1), is_first)
+
+
 def test_an_exception_at_compile_time_becomes_a_compile_error():
     @cl.kernel
     def broken(x: cl.Tensor, n: cl.Const[int]):

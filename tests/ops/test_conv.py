@@ -30,14 +30,14 @@ def chosen(monkeypatch):
     return choices
 
 
-def test_odd_layers(product_device):
+@for_each("layer", ODD)
+def test_odd_layers(product_device, layer):
     dtype = np.float32 if product_device.uses_host_memory else np.float16
     dtype = bfloat16 if product_device.target.backend == "cuda" else dtype
     # Of all algorithms, it is the quickest to simulate.
     options = {"algorithm": "group_mma"} if product_device.target.is_simulated else {}
-    for layer in ODD:
-        case = Case(layer.shapes["x"], layer.shapes["w"], layer.stride, layer.pad)
-        case.check(dtype, out_dtype=np.float32, **options)
+    case = Case(layer.shapes["x"], layer.shapes["w"], layer.stride, layer.pad)
+    case.check(dtype, out_dtype=np.float32, **options)
 
 
 @for_each("seed", range(12))

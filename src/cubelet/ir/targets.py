@@ -82,7 +82,17 @@ class Target:
         return f"{self.backend}:{self.architecture}" if self.architecture else self.backend
 
     def supports(self, *features: Feature) -> bool:
+        if strangers := [x for x in features if not isinstance(x, Feature)]:
+            raise ArgumentError(f"expected a member of cl.hardware.Feature, got {strangers[0]!r}")
         return self.features.issuperset(features)
+
+    def with_no_architecture(self, architecture: str) -> "Target":
+        """`describe_target`, for a back end whose only target this is."""
+        if architecture:
+            raise UnsupportedError(
+                f"the target '{self.backend}' has no architectures, such as {architecture!r}"
+            )
+        return self
 
     def fragment_shapes(self, operand: Any, accumulator: Any) -> list[tuple[int, int, int]]:
         """The (M, N, K) of its matrix instructions for two types, the best first.

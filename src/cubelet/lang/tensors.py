@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from cubelet import ir
 from cubelet.errors import CompileError
@@ -210,6 +210,14 @@ class Tensor(DeviceSequence):
         if other is None or isinstance(other, str):
             return False
         raise CompileError("tensors do not compare; index them first")
+
+    def _refuse_arithmetic(self, *_: object) -> NoReturn:
+        raise CompileError(
+            "a whole tensor has no arithmetic; index it, as in `x[i]` or `x.flat[i]`"
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse_arithmetic
+    __truediv__ = __rtruediv__ = __matmul__ = __pow__ = __neg__ = _refuse_arithmetic
 
     def __hash__(self) -> int:
         return id(self)

@@ -33,7 +33,7 @@ def operator(
     forward = _Forward(kernel, names, allocate, launch)
     gradient = _Backward(forward, backward) if backward is not None else None
     # `torch.compile` keeps graphs on disk by operators' names, so the name says what they assume.
-    assumed = forward.inputs, names, allocate, gradient and gradient.needed
+    assumed = forward.inputs, names, allocate, not launch, autocast, gradient and gradient.needed
     name = schemas.unused_name(f"{forward.name}_{digest(assumed)[:8]}")
     schema = schemas.schema(name, forward.inputs.values(), len(names))
     rule = gradient.register(f"{name}_backward") if gradient else None
@@ -50,7 +50,8 @@ class _Forward:
     ) -> None:
         declared = schemas.parameters("kernel", kernel)
         tensors = [name for name, parameter in declared.items() if parameter.kind == "Tensor"]
-        if not outputs or not set(outputs) < set(tensors) or len(set(outputs)) < len(outputs):
+        required = [x for x in tensors if x not in outputs and declared[x].default is REQUIRED]
+        if not outputs or not required or len(set(outputs) & set(tensors)) < len(outputs):
             raise cl.ArgumentError(
                 f"argument `outputs` is {outputs}; expected some, but not all, "
                 f"of the kernel's tensors {tensors}"
@@ -59,28 +60,47 @@ class _Forward:
         self.name: str = kernel.__name__  # type: ignore[attr-defined]
         self.inputs = {name: x for name, x in declared.items() if name not in outputs}
         self.tensors = [name for name in tensors if name not in outputs]
+        self.first_tensor = required[0]
 
     def named(self, arguments: Sequence[Any]) -> dict[str, Any]:
         """The inputs, which lead `arguments`. The dispatcher leaves out the last if it is None."""
         given = dict(zip(self.inputs, arguments, strict=False))
         named = {}
         for name, kind, default in self.inputs.values():
-            value = default if given.get(name) is None else given[name]
-            if value is REQUIRED:
+            value = given.get(name)
+            if value is None and default is REQUIRED:
                 raise cl.ArgumentError(f"argument `{name}` of `{self.name}` is missing")
-            named[name] = torch.sym_float(value) if kind == "Scalar" else value
+            if value is not None and not kind:
+                raise cl.ArgumentError(
+                    f"argument `{name}` of `{self.name}` can only keep its default, {default!r}"
+                )
+            named[name] = default if value is None else value
         return named
 
-    def launcher(self, kernel: cl.Kernel, inputs: dict[str, Any], first_output: Any) -> Any:
+    def launcher(
+        self, kernel: cl.Kernel, inputs: dict[str, Any], first_output: Any, written: dict[str, Any]
+    ) -> Any:
         if self.launch:
-            return self.launch(kernel, *inputs.values())
+            sized = self.launch(kernel, *inputs.values())
+            if not callable(sized) or sized is kernel:
+                raise cl.ArgumentError(
+                    f"`launch` returned {sized!r}; expected `kernel[...]` or `kernel.over(...)`"
+                )
+            return sized
+        for name, x in written.items():
+            if x is not None and x.numel() > first_output.numel():
+                raise cl.ArgumentError(
+                    f"`{name}` has {x.numel()} elements, but by default a kernel gets a unit "
+                    f"for each of the {first_output.numel()} of `{self.outputs[0]}`; pass `launch`"
+                )
         return kernel.over(first_output.numel())
 
     def new_outputs(self, inputs: dict[str, Any]) -> list[Any]:
-        tensors = [inputs[name] for name in self.tensors]
         if not self.allocate:
-            return [tensors[0].new_empty(tensors[0].shape) for _ in self.outputs]
+            first = inputs[self.first_tensor]
+            return [first.new_empty(first.shape) for _ in self.outputs]
         made = _listed(self.allocate(*inputs.values()))
+        tensors = filter(torch.is_tensor, inputs.values())
         pairs = itertools.chain(itertools.product(made, tensors), itertools.combinations(made, 2))
         if (
             len(made) != len(self.outputs)
@@ -99,7 +119,7 @@ class _Forward:
         inputs = self.named(arguments)
         made = self.new_outputs(inputs)
         outputs = dict(zip(self.outputs, made, strict=True))
-        self.launcher(self.kernel, inputs, made[0])(**_read_only(inputs), **outputs)
+        self.launcher(self.kernel, inputs, made[0], outputs)(**_read_only(inputs), **outputs)
         return _returned(made)
 
 
@@ -131,8 +151,9 @@ class _Backward:
 
     def register(self, name: str) -> Rule:
         forward = self.forward
+        # The outputs' gradients come last, since the dispatcher would leave out a last None.
         parameters = [
-            *(Parameter(x.name, x.kind) for x in forward.inputs.values()),
+            *(Parameter(x.name, f"{x.kind or 'Scalar'}?") for x in forward.inputs.values()),
             *(Parameter(x, "Tensor?") for x in forward.outputs),
             *(Parameter(_grad(x), "Tensor") for x in forward.outputs),
         ]
@@ -142,10 +163,19 @@ class _Backward:
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         forward = self.forward
-        named, results = forward.named(inputs), zip(forward.outputs, _listed(output), strict=True)
-        kept = [x if name in self.needed else None for name, x in results]
-        ctx.save_for_backward(*(named[name] for name in forward.tensors), *kept)
-        ctx.scalars = {name: x for name, x in named.items() if name not in forward.tensors}
+        given = dict.fromkeys(forward.inputs) | dict(zip(forward.inputs, inputs, strict=False))
+        results = zip(forward.outputs, _listed(output), strict=True)
+        ctx.save_for_backward(
+            *(self._kept(name, given.pop(name)) for name in forward.tensors),
+            *(x if name in self.needed else None for name, x in results),
+        )
+        ctx.scalars = given
+
+    def _kept(self, name: str, x: Any) -> Any:
+        """Only the shape of an input that nothing reads, so that it can be freed or overwritten."""
+        if x is None or name in self.needed or self.forward.launch:
+            return x
+        return x.new_empty(()).expand(x.shape)
 
     def differentiate(self, ctx: Any, *grads: Any) -> tuple[Any, ...]:
         forward = self.forward
@@ -158,25 +188,26 @@ class _Backward:
         known = dict(zip(tensors, (*ctx.saved_tensors, *grads), strict=True)) | ctx.scalars
         found = _listed(self.operator(*(known[name] for name in self.given)))
         by_input = dict(zip(self.differentiated, found, strict=True))
-        return tuple(map(by_input.get, forward.inputs))
+        return tuple(None if known[x] is None else by_input.get(x) for x in forward.inputs)
 
     def fake(self, *arguments: Any) -> Any:
         inputs = self.forward.named(arguments)
-        return _returned([inputs[x].new_zeros(inputs[x].shape) for x in self.differentiated])
+        absent = inputs[self.forward.first_tensor].new_empty(0)  # an operator cannot return None
+        like = (absent if inputs[name] is None else inputs[name] for name in self.differentiated)
+        return _returned([x.new_zeros(x.shape) for x in like])
 
     def run(self, *arguments: Any) -> Any:
         forward, made = self.forward, _listed(self.fake(*arguments))
         inputs, given = forward.named(arguments), dict(zip(self.given, arguments, strict=True))
-        gradients = dict(zip(map(_grad, self.differentiated), made, strict=True))
-        first = given[_grad(forward.outputs[0])]
-        for name, gradient in gradients.items():
-            if not forward.launch and gradient.numel() > first.numel():
-                raise cl.ArgumentError(
-                    f"`{name}` has {gradient.numel()} elements, but by default `backward` gets a "
-                    f"unit for each of the {first.numel()} of `{forward.outputs[0]}`; pass `launch`"
-                )
+        gradients = {
+            _grad(name): None if inputs[name] is None else gradient
+            for name, gradient in zip(self.differentiated, made, strict=True)
+        }
         read = {name: x for name, x in (given | inputs).items() if name in self.needed}
-        forward.launcher(self.kernel, inputs, first)(**_read_only(read), **gradients)
+        launcher = forward.launcher(
+            self.kernel, inputs, given[_grad(forward.outputs[0])], gradients
+        )
+        launcher(**_read_only(read), **gradients)
         return _returned(made)
 
 

@@ -4,60 +4,70 @@ import inspect
 import itertools
 import re
 from collections.abc import Iterable
-from typing import Any, NamedTuple, get_args
+from numbers import Number
+from types import NoneType, UnionType
+from typing import Any, NamedTuple, Union, get_args, get_origin
 
+import numpy as np
 import torch
 
 import cubelet as cl
 from cubelet.lang.functions import is_const
 
 REQUIRED = inspect.Parameter.empty
-# For a `float`, PyTorch would take a tensor too, and drop its gradient.
-_KINDS = {bool: "bool", int: "SymInt", float: "Scalar", str: "str"}
+# A `Scalar` keeps its Python type. A `float` would take a tensor too, and drop its gradient.
+_KINDS = {(cl.Tensor, torch.Tensor): "Tensor", (Number, np.bool_): "Scalar", (str,): "str"}
 
 
 class Parameter(NamedTuple):
     name: str
-    kind: str
+    kind: str | None  # None if an operator cannot pass it, so that it keeps its default
     default: Any = REQUIRED
 
 
 def parameters(argument: str, kernel: Any) -> dict[str, Parameter]:
-    """Those that an operator can pass. The others must have defaults, and keep them."""
     if not isinstance(kernel, cl.Kernel):
         raise cl.ArgumentError(f"argument `{argument}` is {kernel!r}; expected a @cl.kernel")
     found = {}
     for name, declared in kernel._function.signature.parameters.items():
-        is_required = declared.default is REQUIRED
-        implied = cl.Tensor if is_required else type(declared.default)
-        kind = _kind(kernel._function.annotations.get(name, implied))
-        is_named = declared.kind in (declared.POSITIONAL_OR_KEYWORD, declared.KEYWORD_ONLY)
-        if kind and is_named and (is_required or type(declared.default) in _KINDS):
-            found[name] = Parameter(name, kind, declared.default)
-        elif is_required:
+        hint = kernel._function.annotations.get(name)
+        kind = _kind(hint, declared.default)
+        is_named = declared.kind not in (declared.VAR_POSITIONAL, declared.VAR_KEYWORD)
+        if not is_named or (not kind and declared.default is REQUIRED):
             raise cl.ArgumentError(
-                f"argument `{argument}`: an operator cannot pass `{name}`; "
+                f"argument `{argument}`: an operator cannot pass `{declared}`; "
                 "expected a named tensor, number, bool or str, or a default"
             )
+        found[name] = Parameter(name, kind, declared.default)
     return found
 
 
-def _kind(hint: Any) -> str | None:
-    if is_const(hint):
-        hint = get_args(hint)[0]
-        return "int" if hint is int else _KINDS.get(hint)
-    if isinstance(hint, cl.DType) and not hint.is_complex:
-        return _KINDS[float if hint.is_float else bool if hint is cl.bool_ else int]
-    return "Tensor" if hint is cl.Tensor else _KINDS.get(hint)
+def _kind(hint: Any, default: Any) -> str | None:
+    if hint is None:
+        hint = cl.Tensor if default is REQUIRED or default is None else type(default)
+    elif is_const(hint):
+        hint = type(default) if hint is cl.Const else get_args(hint)[0]
+    if default is None and get_origin(hint) in (Union, UnionType):
+        kinds = {_kind(x, REQUIRED) for x in get_args(hint) if x is not NoneType}
+        return kinds.pop() if len(kinds) == 1 else None
+    if isinstance(hint, cl.DType):
+        return "Scalar"
+    fitting = (
+        x for types, x in _KINDS.items() if isinstance(hint, type) and issubclass(hint, types)
+    )
+    return next(fitting, None)
 
 
 def schema(name: str, inputs: Iterable[Parameter], output_count: int) -> str:
-    """None stands for a default, since a schema cannot spell them all."""
+    """None stands for a default, since a schema cannot spell them all.
+
+    One that cannot be passed holds its place, or the next would take what was meant for it.
+    """
     declarations, is_optional = [], False
     for input in inputs:
         is_optional |= input.default is not REQUIRED
         form = "{kind}? {name}=None" if is_optional else "{kind} {name}"
-        declarations.append(form.format(kind=input.kind, name=input.name))
+        declarations.append(form.format(kind=input.kind or "Scalar", name=input.name))
     return f"{name}({', '.join(declarations)}) -> ({', '.join(['Tensor'] * output_count)})"
 
 

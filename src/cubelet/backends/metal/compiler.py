@@ -2,16 +2,9 @@
 
 from cubelet import ir
 from cubelet.backends.metal.dialect import Dialect
-from cubelet.errors import UnsupportedError
 from cubelet.runtime.device import Compiled
 from cubelet.runtime.executable import Executable
 from cubelet.runtime.shading import lower_shader
-
-
-def describe_target(architecture: str) -> ir.Target:
-    if architecture:
-        raise UnsupportedError(f"the target 'metal' has no architectures, such as {architecture!r}")
-    return ir.targets.METAL
 
 
 def compile_kernel(kernel: ir.Kernel) -> Compiled:

@@ -3,16 +3,9 @@
 from cubelet import ir
 from cubelet.backends.vulkan.assembler import assemble
 from cubelet.backends.vulkan.generator import Generator
-from cubelet.errors import ArgumentError
 from cubelet.runtime.device import Compiled
 from cubelet.runtime.executable import Executable
 from cubelet.runtime.shading import lower_shader
-
-
-def describe_target(architecture: str) -> ir.Target:
-    if architecture:
-        raise ArgumentError(f"the target 'vulkan' has no architectures, such as {architecture!r}")
-    return ir.targets.VULKAN
 
 
 def compile_kernel(kernel: ir.Kernel) -> Compiled:

@@ -3,7 +3,6 @@
 from cubelet import ir
 from cubelet.backends.webgpu import linking
 from cubelet.backends.webgpu.printer import Printer
-from cubelet.errors import ArgumentError
 from cubelet.passes.shaders.parameters import argument_offsets
 from cubelet.passes.shaders.words import block_bytes
 from cubelet.runtime.device import Compiled
@@ -15,12 +14,6 @@ _INPUTS = [
     "@builtin(workgroup_id) cube_pos: vec3<u32>",
     "@builtin(num_workgroups) cube_count: vec3<u32>",
 ]
-
-
-def describe_target(architecture: str) -> ir.Target:
-    if architecture:
-        raise ArgumentError(f"the target 'webgpu' has no architectures, such as {architecture!r}")
-    return ir.targets.WEBGPU
 
 
 def compile_kernel(kernel: ir.Kernel) -> Compiled:
