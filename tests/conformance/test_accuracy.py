@@ -77,3 +77,9 @@ def test_exact_cases_are_exact(dtype):
 
     elementwise.over(41)(identities, [x], out)
     assert (out == [x, np.sign(x), np.ones(41), abs(x)]).all()
+
+
+def test_cube_root_is_within_its_bound_where_glibcs_is_not():
+    x, out = np.array([-3.2352914200251197]), np.empty((1, 1))
+    elementwise.over(1)(cl.cbrt, [x], out)
+    np.testing.assert_array_max_ulp(out[0, 0], -1.4790100849308774, MOST_ULPS["cbrt"])

@@ -178,6 +178,14 @@ erf = np.frompyfunc(math.erf, 1, 1)
 erfc = np.frompyfunc(math.erfc, 1, 1)
 
 
+def cbrt(x: Array) -> Array:
+    """Adds a Newton step, since without AVX-512 NumPy's is glibc's, which errs by over 3 ULP."""
+    root = np.cbrt(x)
+    with np.errstate(invalid="ignore"):
+        step = (root - x / (root * root)) / 3
+    return np.where(np.isfinite(step), root - step, root)
+
+
 def dot_bytes(is_a_signed: bool, is_b_signed: bool, a: Array, b: Array, total: Array) -> Array:
     left, right = (
         np.ascontiguousarray(words)[..., None].view(np.int8 if is_signed else np.uint8)
