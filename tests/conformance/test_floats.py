@@ -97,7 +97,9 @@ def test_rounding_and_classification(dtype):
     def functions(x):
         return cl.floor(x), cl.ceil(x), cl.trunc(x), cl.rint(x), cl.isnan(x), cl.isinf(x)
 
-    x = edge_values(dtype)
+    beside_powers = np.add.outer(2.0 ** np.arange(55), [-1.5, -0.75, -0.5, 0.25, 0.5, 1]).ravel()
+    with np.errstate(over="ignore"):
+        x = np.concatenate([edge_values(dtype), np.r_[beside_powers, -beside_powers].astype(dtype)])
     oracles = np.floor, np.ceil, np.trunc, np.rint, np.isnan, np.isinf
     assert_computes(functions, [x], [oracle(x.astype(np.float64)) for oracle in oracles], dtype)
 

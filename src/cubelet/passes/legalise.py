@@ -17,6 +17,7 @@ from cubelet.polyfills import (
     integers,
     logarithms,
     narrow_floats,
+    rounding,
     shaders,
     trigonometry,
 )
@@ -53,6 +54,12 @@ _SHADER_FLOAT_POLYFILLS = {
     opcodes.FMIN: shaders.fmin,
     opcodes.FMAX: shaders.fmax,
     opcodes.COPYSIGN: shaders.copysign,
+}
+_SHADER_F64_POLYFILLS = {
+    opcodes.FLOOR: rounding.floor,
+    opcodes.CEIL: rounding.ceil,
+    opcodes.TRUNC: rounding.trunc,
+    opcodes.RINT: rounding.rint,
 }
 _SHADER_NAN_TESTS = {opcodes.NE: shaders.is_nan, opcodes.EQ: shaders.is_number}
 _MOVES_BITS = (opcodes.SELECT, opcodes.BITCAST, opcodes.COMPLEX, opcodes.REAL, opcodes.IMAG)
@@ -105,6 +112,8 @@ class _Legaliser:
         if not first.type.is_float:
             is_wide = opcode in _NARROW_POLYFILLS and first.type.bits == 64
             return vars(shaders)[opcode.name] if is_wide else None
+        if first.type is F64 and opcode in _SHADER_F64_POLYFILLS:
+            return _SHADER_F64_POLYFILLS[opcode]
         is_nan_test = others == [first] and opcode in _SHADER_NAN_TESTS
         return (_SHADER_NAN_TESTS if is_nan_test else _SHADER_FLOAT_POLYFILLS).get(opcode)
 
