@@ -35,6 +35,11 @@ def bits_of(x: Any) -> Any:
     return bitcast(x, word(x.dtype))
 
 
+def size_bits(x: Any) -> Any:
+    """All but the sign."""
+    return bits_of(x) & (1 << x.dtype.bits - 1) - 1
+
+
 def is_negative(x: Any) -> Any:
     """Also true of -0."""
     return bits_of(x) >> x.dtype.bits - 1 != 0

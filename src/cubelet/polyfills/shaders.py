@@ -7,18 +7,14 @@ from cubelet.lang import bits
 from cubelet.lang.dtypes import f32, f64, u32, u64
 from cubelet.lang.maths import bitcast, isnan, select
 from cubelet.polyfills.narrow_floats import rounded_off
-from cubelet.polyfills.precision import bits_of
+from cubelet.polyfills.precision import bits_of, size_bits
 
 _EXTRA_DIGITS = 29  # that an f64 has beyond an f32's
 _EXTRA_BIAS = 1023 - 127 << 52
 
 
-def _size(x: Any) -> Any:
-    return bits_of(x) & (1 << x.dtype.bits - 1) - 1
-
-
 def is_nan(x: Any, same: Any) -> Any:
-    return _size(x) > bits_of(x.dtype(math.inf))
+    return size_bits(x) > bits_of(x.dtype(math.inf))
 
 
 def is_number(x: Any, same: Any) -> Any:
@@ -26,12 +22,12 @@ def is_number(x: Any, same: Any) -> Any:
 
 
 def truth(x: Any) -> Any:
-    return _size(x) != 0
+    return size_bits(x) != 0
 
 
 def widen_to_f64(x: Any) -> Any:
     """From an f32's bits, since a driver's cast may flush subnormals."""
-    size = _size(x)
+    size = size_bits(x)
     shifted = u64(size) << _EXTRA_DIGITS
     normal = select(size < bits_of(f32(math.inf)), shifted + _EXTRA_BIAS, shifted | 0x7FF << 52)
     subnormal = bits_of(f64(size) * f32.smallest_subnormal)
@@ -41,7 +37,7 @@ def widen_to_f64(x: Any) -> Any:
 
 def round_to_f32(x: Any) -> Any:
     """To nearest even, and also by way of bits."""
-    size, overflow = _size(x), bits_of(f64(2.0**128))
+    size, overflow = size_bits(x), bits_of(f64(2.0**128))
     normal = rounded_off(select(size < overflow, size, overflow) - _EXTRA_BIAS, _EXTRA_DIGITS)
     # Beside this number, an f64 has just the places that a subnormal f32 has.
     anchor = f64(f32.smallest_subnormal * 2.0**52)
@@ -52,7 +48,7 @@ def round_to_f32(x: Any) -> Any:
 
 
 def copysign(size: Any, sign: Any) -> Any:
-    return bitcast(_size(size) | bits_of(sign) & 1 << sign.dtype.bits - 1, size.dtype)
+    return bitcast(size_bits(size) | bits_of(sign) & 1 << sign.dtype.bits - 1, size.dtype)
 
 
 def minimum(a: Any, b: Any) -> Any:
