@@ -97,6 +97,15 @@ def test_hopper_loads_by_the_copy_engine(hopper, case):
     case().check(bfloat16, algorithm="group_mma tile=128x64x64")
 
 
+def test_the_narrowest_mmas_overlap(hopper):
+    """The suite fails on the assembler's warning that they do not."""
+    case = Case((2, 3, 12, 12), (64, 3, 3, 3), 2, 1)
+    x, w, dy = (last(array).astype(bfloat16, order="C") for array in case.arrays.values())
+    options = {"layout": "channels_last", "algorithm": "group_mma tile=256x8x64", "split_k": 1}
+    dx = ops.conv_dgrad(dy, w, x.shape, stride=2, padding=1, **options)
+    assert (dx == last(case.expected["dgrad"]).astype(bfloat16)).all()
+
+
 @for_each(
     "options",
     [

@@ -8,7 +8,7 @@ from cubelet.backends.cpp import prints, type_name
 from cubelet.backends.cuda.dialect import Dialect, constraint
 from cubelet.ir import opcodes
 from cubelet.ir.matrix_units import ptx_name
-from cubelet.ir.types import U32
+from cubelet.ir.types import F32, U32
 
 # `%n` is operand n, and `{name}` an attribute.
 _INSTRUCTIONS = {
@@ -36,6 +36,8 @@ _INSTRUCTIONS = {
     opcodes.MMA_COMMIT: "wgmma.commit_group.sync.aligned;",
     opcodes.MMA_WAIT: "wgmma.wait_group.sync.aligned {pending};",
 }
+_FEWEST_SUMS = 4
+_ADD_MINUS_ZERO = "add.rn.f32 %0, %0, 0f80000000;"
 
 
 def _placeholders(first: int, count: int) -> str:
@@ -168,14 +170,17 @@ class HardwareDialect(Dialect):
     def _register(self, accumulator: ir.Buffer, position: str) -> str:
         return f'"+{constraint(accumulator.element)}"({self.name(accumulator)}[{position}])'
 
-    def _pin(self, op: ir.Op) -> None:
+    def _pin(self, op: ir.Op, text: str = "") -> None:
         """C++ does not know that an MMA goes on writing, so ties the access to its place."""
         if op.buffer in self._accumulators:
-            self.line(f'asm volatile("" : {self._register(op.buffer, self.name(op.operands[0]))});')
+            register = self._register(op.buffer, self.name(op.operands[0]))
+            self.line(f'asm volatile("{text}" : {register});')
 
     @prints(opcodes.LOAD)
     def load(self, op: ir.Op) -> None:
-        self._pin(op)
+        # ptxas 13.0 serialises the narrowest MMAs if their sums go straight into conversions.
+        is_narrowest = op.buffer.count == _FEWEST_SUMS and op.buffer.element is F32
+        self._pin(op, _ADD_MINUS_ZERO * is_narrowest)
         super().load(op)
 
     @prints(opcodes.STORE)
