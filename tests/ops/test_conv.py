@@ -42,7 +42,7 @@ def test_odd_layers(product_device, layer):
 
 @for_each("seed", range(12))
 def test_random_geometry_and_strides(product_device, seed):
-    if seed >= {"cuda": 12, "cpu": 6}.get(product_device.name, 2):
+    if seed >= {"cuda:0": 12, "cpu": 6}.get(product_device.name, 2):
         pytest.skip("other devices take this seed")
     rng = np.random.default_rng([seed, *product_device.name.encode()])
     case, dtype = random_case(rng), [np.float32, np.float16][seed % 2]
