@@ -85,6 +85,11 @@ def test_rows_are_named_by_what_differs():
     assert sweeps.of([ROW | {"split_k": 2}, ROW]).rows[1][0] == "8x8x8"
 
 
+def test_settings_appear_only_where_they_tell_rows_apart():
+    sweep = sweeps.of([ROW | {"algorithm": x} for x in ("a tile=1", "b tile=1", "b tile=2")])
+    assert [name for name, _ in sweep.rows] == ["a", "b tile=1", "b tile=2"]
+
+
 def test_text_stays_text(tmp_path):
     rows = [ROW | {"size": r"$\frac$ <&>", "ratio": 1e-9}, REFUSED | {"size": "a\0b"}]
     shown = texts(plot(tmp_path, [row | {"peer": "$x_1$"} for row in rows], "x.svg"))

@@ -79,13 +79,18 @@ def _point(record: dict[str, Any]) -> Point | None:
 
 
 def _names(labels: list[dict[str, Any]]) -> list[str]:
-    """An algorithm's name is long, so it appears only where nothing else tells rows apart."""
-    short = [_joined({k: v for k, v in x.items() if k != "algorithm"}) for x in labels]
-    counts = Counter(short)
+    """An algorithm's text is long, so a row has only as many words of it as tell it apart."""
+    drafts = [[_joined(_abridged(x, words)) for x in labels] for words in (0, 1, None)]
+    counts = Counter(name for draft in zip(*drafts, strict=True) for name in set(draft))
     return [
-        name if name and counts[name] == 1 else _joined(x)
-        for name, x in zip(short, labels, strict=True)
+        next((name for name in draft if name and counts[name] == 1), draft[-1])
+        for draft in zip(*drafts, strict=True)
     ]
+
+
+def _abridged(labels: dict[str, Any], words: int | None) -> dict[str, Any]:
+    algorithm = " ".join(str(labels.get("algorithm", "")).split()[:words])
+    return {k: v for k, v in (labels | {"algorithm": algorithm}).items() if v}
 
 
 def _joined(labels: dict[str, Any]) -> str:
