@@ -29,10 +29,12 @@ class PanelFamily(Family):
         return "its tiles do not span the first product's columns" if problem.then else None
 
     def variants(self, problem: Problem) -> list[Variant]:
-        """Each row of a tile is two registers. A quarter of all are left for the operands."""
+        """A quarter of the registers are left for the operands, or more where those need it."""
         target, parts = problem.target, 2 if problem.accumulator.is_complex else 1
-        size = max(problem.accumulator.part.itemsize, 4)
-        rows, columns = target.vector_registers * 3 // (8 * parts), 2 * target.vector_bytes // size
+        registers, size = target.vector_registers, max(problem.accumulator.part.itemsize, 4)
+        width = 2 if registers >= 16 * parts else 1  # in registers, for each part of a row
+        spare = max(registers // 4, parts * (width + 2))
+        rows, columns = (registers - spare) // (parts * width), width * target.vector_bytes // size
         return [Variant((rows, columns, _SLICE_GRAIN))]
 
     def flaw(self, problem: Problem, variant: Variant) -> None:
