@@ -1,5 +1,6 @@
 """The IR, its passes, and the CUDA code that they lead to. None of this needs a GPU."""
 
+import gc
 import subprocess
 from importlib import metadata
 
@@ -270,3 +271,24 @@ def test_each_type_of_product_gets_its_instruction(sass, monkeypatch, dtype, opt
         with cl.device(f"sim:{target}"):
             ops.matmul(*_operands(dtype), split_k=1, **options)
         assert instruction in sass(compiler.build(kernels["matmul"]).binary), target
+
+
+@for_each("was_enabled", [True, False])
+def test_the_collector_pauses_for_a_compilation_even_one_that_fails(was_enabled):
+    seen = set()
+
+    def refuse():
+        seen.add(gc.isenabled())
+        raise ValueError("refused")
+
+    @cl.kernel
+    def failing(out: cl.Tensor):
+        out[0] = refuse()
+
+    try:
+        (gc.enable if was_enabled else gc.disable)()
+        with pytest.raises(cl.CompileError, match="refused"):
+            failing.over(1)(np.zeros(1))
+        assert (seen, gc.isenabled()) == ({False}, was_enabled)
+    finally:
+        gc.enable()

@@ -7,10 +7,11 @@ import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
 from cubelet.frontend import objects
+from cubelet.lang.values import Operand
 
 MISSING = object()
 
@@ -130,7 +131,7 @@ class Dependencies:
 
     def watch(self, value: Any) -> None:
         """Notes what Python may read when it runs `value`, or its methods, out of our sight."""
-        if id(value) in self._watched or isinstance(value, (int, float, str)):
+        if id(value) in self._watched or isinstance(value, (int, float, str, Operand, NoneType)):
             return
         if isinstance(value, ModuleType):
             if not is_settled(value.__name__):

@@ -26,7 +26,7 @@ from cubelet.lang.functions import DeviceFunction, by_name
 from cubelet.lang.topology import ABSOLUTE_POS
 from cubelet.runtime import settings
 from cubelet.runtime.device import CountInMemory, Device, Program
-from cubelet.runtime.lowering import compiling
+from cubelet.runtime.lowering import collector_paused, compiling
 
 _Variant = tuple[Program, Specialisation]
 
@@ -185,10 +185,11 @@ class Kernel(Launchable):
                 if variant[1].guards.hold():
                     return variant
             start = time.perf_counter()
-            kernel, made = specialise(
-                self._function, binding, geometry, device.target, self._options
-            )
-            variant = device.load(kernel), made
+            with collector_paused():
+                kernel, made = specialise(
+                    self._function, binding, geometry, device.target, self._options
+                )
+                variant = device.load(kernel), made
             variant[0].name = kernel.name
             _log.info(
                 "compiled %s for %s in %.3f s", kernel.name, device, time.perf_counter() - start

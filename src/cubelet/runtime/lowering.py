@@ -1,8 +1,11 @@
 """Runs the passes as the settings say, and writes out what each has made if they ask for that."""
 
+import gc
 import hashlib
 import itertools
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from cubelet import ir, passes
 from cubelet.errors import ArgumentError
@@ -10,6 +13,18 @@ from cubelet.runtime import settings
 from cubelet.runtime.locks import fork_safe_lock
 
 compiling = fork_safe_lock()  # compilers are not for two threads
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """New IR would set off full collections, which take 0.2 s once PyTorch is imported."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def lower(kernel: ir.Kernel, *last: passes.Pass) -> None:

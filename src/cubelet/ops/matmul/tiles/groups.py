@@ -51,12 +51,13 @@ class GroupTile(TileInRegisters):
 
     def places_of(self, block: int, columns: range) -> list[Run]:
         """Runs whose values are registers' numbers, in the order that `store_matrices` takes."""
-        top, numbers = (
-            self.top + block * BLOCK_ROWS,
-            range(columns.start // 2, columns.stop // 2, 2),
-        )
-        places = zip(numbers, map(self.blocks[block].coordinates, numbers), strict=True)
-        return [Run(top + row, column, [n, n + 1]) for n, (row, column) in places]
+        top, firsts = self.top + block * BLOCK_ROWS, map(self.blocks[block].coordinates, (0, 2))
+        corners = [(top + row, column) for row, column in firsts]  # every eight columns repeat them
+        return [
+            Run(row, column + left, [left // 2 + 2 * n, left // 2 + 2 * n + 1])
+            for left in columns[::8]
+            for n, (row, column) in enumerate(corners)
+        ]
 
     def runs_of(self, block: int, columns: range) -> list[Run]:
         sums, places = self.blocks[block], self.places_of(block, columns)
