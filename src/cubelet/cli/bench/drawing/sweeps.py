@@ -80,11 +80,10 @@ def _point(record: dict[str, Any]) -> Point | None:
 
 def _names(labels: list[dict[str, Any]]) -> list[str]:
     """An algorithm's text is long, so a row has only as many words of it as tell it apart."""
-    drafts = [[_joined(_abridged(x, words)) for x in labels] for words in (0, 1, None)]
-    counts = Counter(name for draft in zip(*drafts, strict=True) for name in set(draft))
+    drafts = [[_joined(_abridged(x, words)) for words in (0, 1, None)] for x in labels]
+    counts = Counter(name for draft in drafts for name in set(draft))
     return [
-        next((name for name in draft if name and counts[name] == 1), draft[-1])
-        for draft in zip(*drafts, strict=True)
+        next((name for name in draft if name and counts[name] == 1), draft[-1]) for draft in drafts
     ]
 
 
