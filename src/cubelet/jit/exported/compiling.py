@@ -20,7 +20,7 @@ from cubelet.jit.specialisation import Options, specialise
 from cubelet.lang.functions import DeviceFunction
 from cubelet.passes.alignment import is_wide_access
 from cubelet.runtime.device import Compiled
-from cubelet.runtime.lowering import compiling
+from cubelet.runtime.lowering import collector_paused, compiling
 
 _USUAL_CUBE_DIM = 256
 _BROWSER_BINDINGS = 8  # WebGPU's default `maxStorageBuffersPerShaderStage`
@@ -67,7 +67,7 @@ def compile_ahead(
     if target_name is None and not devices.device().target.is_simulated:
         target = devices.device().target  # which may have more than its name says
     geometry.require_fit(target)
-    with compiling:
+    with compiling, collector_paused():
         kernel, made = specialise(function, binding, geometry, target, options)
         alignments = _relax_alignments(kernel, made.passed)
         compiled = backend.compile_kernel(kernel)
