@@ -88,7 +88,7 @@ def test_the_references_are_pytorchs():
 def test_each_generation_gets_its_own_pipeline(chosen, target, name):
     with cl.device(f"sim:{target}"):
         Case((2, 16, 5, 6), (24, 16, 3, 2), 1, 1).check(np.float16)
-    assert [plan.name for plan, _ in chosen] == [name] * 3
+    assert [plan.algorithm.name for plan, _ in chosen] == [name] * 3
 
 
 @pytest.mark.cover(at_most=1)
@@ -159,7 +159,7 @@ def test_group_mma_takes_types_that_lie_along_k(hopper, dtype, options):
 @for_each("target", ["sm_80", "sm_90a"])
 def test_large_layers_choose_matrix_units(monkeypatch, target):
     names = []
-    monkeypatch.setattr(running, "run", lambda plan, *_: names.append(plan.name))
+    monkeypatch.setattr(running, "run", lambda plan, *_: names.append(plan.algorithm.name))
     monkeypatch.setattr(simulator._Simulation, "launch", lambda *_: None)
     with cl.device(f"sim:{target}"):
         for dtype, _, options in ON_MATRIX_UNITS:

@@ -46,7 +46,7 @@ def test_a_plan_is_data_and_choosing_it_does_nothing(monkeypatch, name):
     monkeypatch.setattr(cl, "empty", None)
     with cl.profile() as span:
         plan, again = (choose.__wrapped__(problem, Algorithm(name)) for _ in range(2))
-    assert plan.name == name and len({plan, again}) == 1 and not span.kernels
+    assert plan.algorithm.name == name and len({plan, again}) == 1 and not span.kernels
     assert not any(isinstance(x, (cl.Array, cl.Device)) for x in leaves((problem, plan)))
     assert " at 0x" not in f"{problem} {plan}"
 

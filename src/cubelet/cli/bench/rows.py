@@ -2,7 +2,6 @@
 
 import math
 import random
-import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Annotated, Any
@@ -248,11 +247,7 @@ def rows(
                     bench, name, _sweep(bench, count, seed) if is_sweep else _PARTS[name](bench)
                 )
                 if is_sweep:
-                    mean, ratios = statistics.geometric_mean(ratios), sorted(ratios)
-                    console.print(
-                        f"Geometric mean {mean:.2f}; a tenth are under "
-                        f"{ratios[len(ratios) // 10]:.2f}; the worst is {ratios[0]:.2f}"
-                    )
+                    console.print(timing.spread(ratios))
 
 
 def _time(bench: _Bench, title: str, cases: Iterator[_Row]) -> list[float]:

@@ -24,6 +24,13 @@ def cells(result: Benchmark) -> list[str]:
     return [duration(result.peer_seconds or 0), duration(result.seconds), f"{result.ratio:.3f}"]
 
 
+def spread(ratios: list[float]) -> str:
+    """The three figures of a random sweep."""
+    mean, ratios = statistics.geometric_mean(ratios), sorted(ratios)
+    tenth = ratios[len(ratios) // 10]
+    return f"Geometric mean {mean:.2f}; a tenth are under {tenth:.2f}; the worst is {ratios[0]:.2f}"
+
+
 def compare_checked(ours: Callable[[], Any], peer: Callable[[], Any], **devices: Any) -> Benchmark:
     """For results that the suite has checked itself, because the peer's are of another form."""
 

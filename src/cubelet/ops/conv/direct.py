@@ -14,7 +14,7 @@ from cubelet.ops.axes import pieces
 from cubelet.ops.conv.windows import Window
 from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.lists import is_k_major
-from cubelet.ops.matmul.running import join
+from cubelet.ops.matmul.running import join, plan_log
 from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.matmul.tiles.sums import Run
@@ -115,6 +115,7 @@ def _added(arithmetic: Arithmetic, totals: list[Any], a: Any, b: Any) -> list[An
 
 
 def correlate(task: Task, windows: Sequence[Window]) -> None:
+    plan_log.info("direct")
     task, images, filters = task.with_results(across), across(task.a), across(task.b)
     writer = LineWriter.of(task, _line_width(images, filters))
     strips = _Strips.of(images, windows)
@@ -151,6 +152,7 @@ def _correlate(
 
 def weight_gradient(task: Task, windows: Sequence[Window]) -> None:
     """Each unit sums a strip's taps over a slice of the pixels, and then the slices are joined."""
+    plan_log.info("direct")
     task, gradients, images = task.with_results(across), across(task.a), across(task.b)
     target, out, strips = task.target, task.outs[0], _Strips.of(images, windows)
     blocks = Radix.of([*gradients.shape[1:-2], pieces(gradients.shape[-2], _PLACES)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from cubelet.ops.matmul.schedule import Schedule
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.matmul.writers.lines import LineWriter
 from cubelet.ops.matmul.writers.slices import ParallelWriter, SerialWriter, join_slices
+
+plan_log = logging.getLogger("cubelet.plan")
 
 _FEW_RESULTS = 512  # for a multiprocessor: wide lines would leave too few units to join them
 
@@ -46,6 +49,7 @@ class Tactics(NamedTuple):
 
 def run(plan: Plan, task: Task, is_serial: bool = False) -> None:
     """`task` is any of those that the plan's problem describes."""
+    plan_log.info("%s", plan.algorithm)
     if plan.is_transposed:
         task = task.transposed()
     parts = plan.design.parts(task)

@@ -12,7 +12,7 @@ import cubelet as cl
 from cubelet import ops
 from cubelet.cli.bench import progress
 from cubelet.cli.bench.conv import layers
-from cubelet.cli.bench.conv.measuring import OPERATORS, Bench, Case
+from cubelet.cli.bench.conv.measuring import LAYOUTS, OPERATORS, Bench, Case
 from cubelet.cli.bench.gemm import types
 from cubelet.cli.bench.report import CsvOption, JsonOption, PlotOption, Report, Row
 from cubelet.cli.options import (
@@ -26,7 +26,6 @@ from cubelet.cli.options import (
 )
 
 _TYPES = "f16", "bf16", "f32", "tf32", "tf32x3", "f64"
-_LAYOUTS = "channels_last", "channels_first"
 _MOST_STEM_CHANNELS = 4
 
 
@@ -56,7 +55,7 @@ def conv(
         typer.Option(help=f"Any of {', '.join(_TYPES)}.", show_default="bf16 on a GPU, else f32"),
     ] = None,
     layout: Annotated[
-        list[str] | None, typer.Option(help=" or ".join(_LAYOUTS) + ".", show_default=_LAYOUTS[0])
+        list[str] | None, typer.Option(help=" or ".join(LAYOUTS) + ".", show_default=LAYOUTS[0])
     ] = None,
     algorithm: Annotated[
         list[str] | None, typer.Option(help="A name of matmul's, perhaps with settings.")
@@ -79,7 +78,7 @@ def conv(
         dtypes = listed(dtype, partial(one_of, "--dtype", _TYPES)) or ["bf16" if is_gpu else "f32"]
         variations = itertools.product(
             map(types.parse, dtypes),
-            listed(layout, partial(one_of, "--layout", _LAYOUTS)) or _LAYOUTS[:1],
+            listed(layout, partial(one_of, "--layout", LAYOUTS)) or LAYOUTS[:1],
             listed(algorithm, ops.Algorithm.parse) or [None],
         )
         batch = batch or (128 if is_gpu else 8)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ from cubelet.cli.bench.conv.layers import Layer
 from cubelet.cli.bench.gemm.types import Numbers
 from cubelet.cli.bench.report import Row
 
+LAYOUTS = "channels_last", "channels_first"
 FUSED = "fprop-bias-relu"
 # The operands, then the result.
 OPERATORS = {
@@ -34,6 +37,23 @@ class Case(NamedTuple):
     algorithm: ops.Algorithm | None
 
     @property
+    def labels(self) -> dict[str, Any]:
+        layer, operator, numbers, layout, _ = self
+        return {"layer": str(layer), "operator": operator, "dtype": numbers.name, "layout": layout}
+
+    def call(self, arrays: dict[str, Any]) -> Callable[[], Any]:
+        """Cubelet's side, on arrays in the case's layout."""
+        layer, (*given, result) = self.layer, OPERATORS[self.operator]
+        options: dict[str, Any] = {"stride": layer.stride, "padding": layer.pad}
+        options |= {"dilation": layer.dilation, "groups": layer.groups, "layout": self.layout}
+        options |= {"algorithm": self.algorithm, "precision": self.numbers.precision}
+        if self.operator == FUSED:
+            options |= {"bias": arrays["bias"], "epilogue": _relu}
+        out = arrays[result]
+        shape = [] if result == "dy" else [tuple(out.shape)]
+        return partial(_FUNCTIONS[result], *map(arrays.get, given), *shape, out=out, **options)
+
+    @property
     def least_bytes(self) -> int:
         counts = {role: math.prod(shape) for role, shape in self.layer.shapes.items()}
         if self.operator != "dgrad":  # which writes all of x
@@ -47,6 +67,20 @@ def _relu(x: Any) -> Any:
     return cl.maximum(x, 0)
 
 
+@contextmanager
+def _logged_plans() -> Iterator[list[str]]:
+    log, handler, plans = logging.getLogger("cubelet.plan"), logging.Handler(), []
+    handler.emit = lambda record: plans.append(record.getMessage())  # type: ignore[method-assign]
+    level = log.level
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    try:
+        yield plans
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+
+
 class Bench:
     def __init__(self, device: cl.Device) -> None:
         self._device, on_host = device, device.uses_host_memory
@@ -57,24 +91,19 @@ class Bench:
         self._generator = self._torch.Generator(self._place).manual_seed(_SEED)
 
     def measure(self, case: Case) -> Row:
-        layer, operator, numbers, layout, algorithm = case
-        labels: dict[str, Any] = {
-            "layer": str(layer),
-            "operator": operator,
-            "dtype": numbers.name,
-            "layout": layout,
-        }
-        labels["algorithm"] = algorithm and str(algorithm)
         try:
-            outcome = self._timed(case)
+            with _logged_plans() as plans:
+                outcome = self._timed(case)
         except (cl.ArgumentError, cl.UnsupportedError) as error:
             outcome = error.message
         except self._torch.OutOfMemoryError as error:
             raise cl.OutOfMemoryError(str(error)) from None
-        return Row(labels, layer.multiply_adds, case.least_bytes, outcome)
+        algorithm = "; ".join(dict.fromkeys(plans)) or (case.algorithm and str(case.algorithm))
+        labels = case.labels | {"algorithm": algorithm}
+        return Row(labels, case.layer.multiply_adds, case.least_bytes, outcome)
 
     def _timed(self, case: Case) -> Any:
-        torch, (layer, operator, numbers, layout, algorithm) = self._torch, case
+        torch, (layer, operator, numbers, layout, _) = self._torch, case
         *given, result = OPERATORS[operator]
         torch.backends.cudnn.allow_tf32 = numbers.precision == "tf32"
         arrays = {role: self._normal(shape, case) for role, shape in layer.shapes.items()}
@@ -82,18 +111,8 @@ class Bench:
         arrays[given[1]] /= math.sqrt(terms)  # so that sums are near 1
         arrays[result].fill_(math.nan)
         arrays["bias"] = self._normal((layer.k,), case)
-        a, b, out = (self._for_cubelet(arrays[role], layout) for role in (*given, result))
-        options: dict[str, Any] = {
-            "stride": layer.stride,
-            "padding": layer.pad,
-            "dilation": layer.dilation,
-        }
-        options |= {"groups": layer.groups, "layout": layout, "algorithm": algorithm}
-        options["precision"] = numbers.precision
-        if operator == FUSED:
-            options |= {"bias": self._for_cubelet(arrays["bias"], layout), "epilogue": _relu}
-        shape = [] if result == "dy" else [tuple(out.shape)]
-        ours = partial(_FUNCTIONS[result], a, b, *shape, out=out, **options)
+        own = {role: self._for_cubelet(x, layout) for role, x in arrays.items()}
+        ours, out = case.call(own), own[result]
         ours()
 
         # Images do not depend on each other, so the first and the last stand for all.

@@ -83,13 +83,14 @@ def choose(
         candidates = found
     if not candidates:
         return None
-    _, name, variant, slices = min(candidates, key=_clocks)
+    _, name, variant, slices = best = min(candidates, key=_clocks)
     family = FAMILIES[name]
     problem = forms[family.takes_boxes]
     is_transposed, most_cubes = family.transposes(problem), family.most_cubes(problem)
     design = family.design(problem.transposed() if is_transposed else problem, variant)
+    algorithm, takes_boxes = best.algorithm(problem.sizes[2]), family.takes_boxes
     return Plan(
-        name, variant, slices, most_cubes, is_transposed, family.takes_boxes, interned(design)
+        algorithm, variant, slices, most_cubes, is_transposed, takes_boxes, interned(design)
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cubelet.ops.axes import pieces
+from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.designs import Design
 
 
@@ -27,7 +28,7 @@ class Variant(NamedTuple):
 
 
 class Plan(NamedTuple):
-    name: str  # of the algorithm
+    algorithm: Algorithm  # as a caller would ask for it
     variant: Variant
     most_slices: int
     most_cubes: int
