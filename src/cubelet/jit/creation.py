@@ -181,7 +181,7 @@ def _fill_all(elements: Array, value: int) -> None:
         _fill.over(piece.size)(piece, value)
 
 
-@kernel
+@kernel(dependent_launch=True)
 def _fill(elements: Tensor, value: Const[int]) -> None:
     elements[ABSOLUTE_POS] = value
 

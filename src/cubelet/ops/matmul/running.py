@@ -16,6 +16,7 @@ from cubelet.ops.matmul.algorithms.settings import Algorithm, algorithm_of
 from cubelet.ops.matmul.describing import described
 from cubelet.ops.matmul.parts import Parts
 from cubelet.ops.matmul.schedule import Schedule
+from cubelet.ops.matmul.streaming import StreamSchedule
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.matmul.writers.lines import LineWriter
 from cubelet.ops.matmul.writers.slices import ParallelWriter, SerialWriter, join_slices
@@ -55,6 +56,8 @@ def run(plan: Plan, task: Task, is_serial: bool = False) -> None:
     parts = plan.design.parts(task)
     if plan.most_slices > 1 and (slices := plan.slices(task.sizes[2])) > 1:
         _run_in_slices(plan, task, parts, slices, is_serial)
+    elif plan.streaming:
+        _run_streamed(plan, task, parts)
     else:
         _launch(plan, parts)
 
@@ -71,6 +74,20 @@ def _launch(plan: Plan, parts: Parts) -> None:
     schedule, cluster_dim = parts.schedule, plan.variant.cluster
     clusters = min(schedule.count - schedule.first, max(plan.most_cubes // cluster_dim, 1))
     pipelines.matmul[clusters * cluster_dim, plan.design.cube_dim, cluster_dim](*parts)
+
+
+def _run_streamed(plan: Plan, task: Task, parts: Parts) -> None:
+    from cubelet.ops.matmul.writers.streams import streaming  # which few programs need
+
+    whole, depth = parts.schedule, plan.variant.tile[2]
+    assert plan.streaming and isinstance(whole, Schedule)
+    if cut := plan.streaming.cut(whole.count, pieces(whole.k, depth)):
+        is_persistent = plan.most_cubes // plan.variant.cluster == cut.workers
+        before = replace(whole, count=whole.count - cut.tiles)
+        schedule = StreamSchedule(before, cut, depth, is_persistent)
+        parts = Parts(schedule, parts.pipeline, streaming(parts, plan, task, cut))
+        plan = plan._replace(most_cubes=2**31)  # the schedule counts its cubes
+    _launch(plan, parts)
 
 
 def _run_in_slices(plan: Plan, task: Task, parts: Parts, slices: int, is_serial: bool) -> None:

@@ -50,14 +50,14 @@ class Order:
         return cls(band_rows, name == "snake")
 
     def row_and_column(self, number: Any, rows: Any, columns: Any) -> tuple[Any, Any]:
-        band, within = _divided(number, self.band_rows * columns)
-        column, row = _divided(within, cl.minimum(self.band_rows, rows - band * self.band_rows))
+        band, within = divided(number, self.band_rows * columns)
+        column, row = divided(within, cl.minimum(self.band_rows, rows - band * self.band_rows))
         if self.turns_back:
             column = cl.select(band % 2 == 0, column, columns - 1 - column)
         return band * self.band_rows + row, column
 
 
-def _divided(number: Any, divisor: Any) -> Any:
+def divided(number: Any, divisor: Any) -> Any:
     """The bounds change nothing, but spare the code for signs and for a divisor of 0."""
     return divmod(cl.maximum(number, 0), cl.maximum(divisor, 1))
 
@@ -108,12 +108,12 @@ class Schedule(_Numbered):
     def place(self, number: Any) -> Place:
         batch, slice_, first_k, end_k = (), 0, 0, self.k
         if self.slicing is not None:
-            slice_, number = _divided(number, self.slicing[0])
+            slice_, number = divided(number, self.slicing[0])
             first_k = slice_ * self.slicing[1]
             end_k = cl.minimum(first_k + self.slicing[1], self.k)
         tile = number * cl.CLUSTER_DIM + cl.CUBE_POS_CLUSTER
         if self.batch_shape:
-            matrix, number = _divided(number, self.rows * self.columns)
+            matrix, number = divided(number, self.rows * self.columns)
             batch = unravelled(matrix, self.batch_shape)
         row, column = self.order.row_and_column(number, self.rows, self.columns)
         row = (row * cl.CLUSTER_DIM + cl.CUBE_POS_CLUSTER) * self.tile_shape[0]

@@ -19,6 +19,7 @@ from cubelet.ops.matmul.algorithms.rings import RingFamily
 from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.algorithms.vectors import VectorFamily
 from cubelet.ops.matmul.problem import Problem
+from cubelet.ops.matmul.streaming import Streaming
 
 FAMILIES: dict[str, Family] = {
     "group_mma": GroupFamily(takes_turns=False),
@@ -35,7 +36,10 @@ FAMILIES: dict[str, Family] = {
     "register_tiles_single": RegisterFamily(1),
 }
 _LEAST_SLICE_STAGES = 4
+_MOST_STREAM_SLICES = 6  # one cube adds them all, so more are better left to a second kernel
+_LEAST_IDLE_SHARE = 0.05  # of the device, for stream-K to be weighed
 _MOST_PLANS = 4096
+_UNSPLIT = "K can be split only in a single product or a batch"
 
 
 class _Candidate(NamedTuple):
@@ -43,9 +47,12 @@ class _Candidate(NamedTuple):
     name: str
     variant: Variant
     most_slices: int
+    streaming: Streaming | None = None
 
     def algorithm(self, k: int) -> Algorithm:
         settings = {key: getattr(self.variant, key) or None for key in FAMILIES[self.name].settings}
+        if self.streaming:
+            return Algorithm(self.name, stream_k=self.streaming.most_slices, **settings)
         return Algorithm(self.name, split_k=self.variant.slices(self.most_slices, k), **settings)
 
 
@@ -83,14 +90,14 @@ def choose(
         candidates = found
     if not candidates:
         return None
-    _, name, variant, slices = best = min(candidates, key=_clocks)
+    _, name, variant, slices, streaming = best = min(candidates, key=_clocks)
     family = FAMILIES[name]
     problem = forms[family.takes_boxes]
     is_transposed, most_cubes = family.transposes(problem), family.most_cubes(problem)
     design = family.design(problem.transposed() if is_transposed else problem, variant)
-    algorithm, takes_boxes = best.algorithm(problem.sizes[2]), family.takes_boxes
+    algorithm, boxes = best.algorithm(problem.sizes[2]), family.takes_boxes
     return Plan(
-        algorithm, variant, slices, most_cubes, is_transposed, takes_boxes, interned(design)
+        algorithm, variant, slices, most_cubes, is_transposed, boxes, interned(design), streaming
     )
 
 
@@ -113,18 +120,42 @@ def _clocks(candidate: _Candidate) -> float:
 def _wanted(problem: Problem, wanted: Algorithm, split_k: int | None) -> list[_Candidate] | str:
     family, fixed = FAMILIES[wanted.name], wanted.settings()
     fixed.pop("split_k", None)
+    stream_k = fixed.pop("stream_k", None)
     if unknown := fixed.keys() - family.settings:
         return f"it has no setting `{min(unknown)}`, only {', '.join(family.settings)} and split_k"
-    return _candidates(problem, wanted.name, fixed, split_k or wanted.split_k)
+    split_k = split_k or wanted.split_k
+    if (stream_k or 1) > 1 and (obstacle := _streaming_obstacle(problem, family, split_k)):
+        return obstacle
+    return _candidates(problem, wanted.name, fixed, split_k, stream_k)
+
+
+def _streaming_obstacle(problem: Problem, family: Family, split_k: int | None) -> str | None:
+    if not family.can_stream:
+        return "it has no stream-K"
+    if (split_k or 1) > 1:
+        return "it takes either split_k or stream_k"
+    if not _may_split(problem):
+        return _UNSPLIT
+    if not problem.target.forward_progress:
+        return f"stream-K's cubes wait for each other, which {problem.target.name} does not allow"
+    return None
+
+
+def _may_split(problem: Problem) -> bool:
+    return not (problem.is_listed or problem.then)
 
 
 def _candidates(
-    problem: Problem, name: str, fixed: dict[str, Any], slices: int | None
+    problem: Problem,
+    name: str,
+    fixed: dict[str, Any],
+    slices: int | None,
+    stream_k: int | None = None,
 ) -> list[_Candidate] | str:
     """An algorithm's variants, with the `fixed` settings; or why there are none."""
     family = FAMILIES[name]
-    if (slices or 1) > 1 and (problem.is_listed or problem.then):
-        return "K can be split only in a single product or a batch"
+    if (slices or 1) > 1 and not _may_split(problem):
+        return _UNSPLIT
     if family.transposes(problem):
         problem = problem.transposed()
     if obstacle := family.obstacle(problem):
@@ -134,13 +165,35 @@ def _candidates(
     )
     appraisals = _appraised(name, problem.without_lengths(), tuple(variants))
     model, k, candidates = Model(problem, family.misfit(problem)), problem.sizes[2], []
+    may_stream = not (slices or stream_k or _streaming_obstacle(problem, family, None))
     for variant, speeds in appraisals.items():
         if isinstance(speeds, str):
             continue
+        if stream_k and stream_k > 1:
+            estimate, streaming = model.streamed(variant, stream_k, speeds)
+            candidates.append(_Candidate(estimate, name, variant, 1, streaming))
+            continue
+        if may_stream:
+            candidates += _streamed(problem, model, name, variant, speeds)
         for count in [slices] if slices else _slice_counts(problem, variant, speeds.resident_cubes):
             estimate = model.clocks(variant, variant.slices(count, k) if count > 1 else 1, speeds)
             candidates.append(_Candidate(estimate, name, variant, count))
     return candidates or str(appraisals[min(appraisals)])
+
+
+def _streamed(
+    problem: Problem, model: Model, name: str, variant: Variant, speeds: Speeds
+) -> list[_Candidate]:
+    """The best way to share out the last wave, if that beats leaving it."""
+    processors = problem.machine.multiprocessors
+    waves, rest = divmod(model.tiles(variant), processors)
+    if not rest or processors - rest < _LEAST_IDLE_SHARE * (waves + 1) * processors:
+        return []
+    counts = range(2, min(pieces(processors, rest), _MOST_STREAM_SLICES) + 1)
+    estimate, streaming = min(model.streamed(variant, count, speeds) for count in counts)
+    if estimate >= model.clocks(variant, 1, speeds):
+        return []
+    return [_Candidate(estimate, name, variant, 1, streaming)]
 
 
 @lru_cache(maxsize=_MOST_PLANS)
@@ -154,7 +207,7 @@ def _appraised(
 
 def _slice_counts(problem: Problem, variant: Variant, resident_cubes: int) -> list[int]:
     """One, and those that would fill a device which the tiles alone do not."""
-    if variant.cluster > 1 or problem.is_listed or problem.then or problem.target.vector_bytes:
+    if variant.cluster > 1 or not _may_split(problem) or problem.target.vector_bytes:
         return [1]
     (m, n, k), (rows, columns, depth) = problem.sizes, variant.tile
     tiles = max(problem.batch_size * pieces(m, rows) * pieces(n, columns), 1)

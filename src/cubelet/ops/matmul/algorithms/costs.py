@@ -11,6 +11,7 @@ from typing import NamedTuple
 from cubelet.ops.axes import pieces
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.problem import Problem
+from cubelet.ops.matmul.streaming import Streaming
 
 # Bytes that each multiprocessor moves in a clock.
 _FROM_MEMORY = 16.8
@@ -21,6 +22,8 @@ _JOINED = 12.7
 _LAUNCH, _CLUSTER, _TILE, _SLICE = 6750, 2260, 470, 100
 _HIDDEN_SHARE = 0.6  # of the writing, where consumers take turns
 _SKEWED_LOADS = {0: 0, 16: 4.4, 32: 4.4 * 0.3}  # the extra cost of rows that start off a sector
+# Stream-K's are estimates, so it must promise a clear gain.
+_HANDED_ON, _CLEARING, _SIGNAL, _STREAM_MARGIN = 32, 3000, 1000, 1.07
 _OVERLAP = 1.5  # the norm that joins a stage's arithmetic, loads and latency
 
 
@@ -59,30 +62,67 @@ class Model:
         self._slowdown = misfit.slowdown
 
     def clocks(self, variant: Variant, slices: int, speeds: Speeds) -> float:
-        (m, n, k), (rows, columns, depth), cluster = self._sizes, variant.tile, variant.cluster
-        processors, (a_skew, b_skew) = self._processors, self._skews
-        tiles = self._batch_size * pieces(m, rows * cluster) * cluster * pieces(n, columns)
-        steps = max(pieces(k, depth * slices), 1)
-        rows, columns = min(rows, m), min(columns, n)
-        loaded = (rows * (1 + a_skew) + columns * (1 + b_skew / cluster)) * depth * self._size
-        in_use = min(tiles * slices / processors, 1)
-        loading = loaded * ((1 - in_use) / _FROM_IDLE_CACHE + in_use / _FROM_BUSY_CACHE)
-        out_size = self._sum_size if slices > 1 else self._out_size
-        rate = _WRITTEN_IN_BOXES if speeds.writes_boxes and slices == 1 else _WRITTEN_IN_LINES
-        writing, hidden = rows * columns * out_size / rate, _HIDDEN_SHARE * speeds.hides_writing
-        working = (self._slowdown * speeds.stage_clocks) ** _OVERLAP + loading**_OVERLAP
-        waiting = speeds.stage_latency**_OVERLAP
-
-        def together(cubes: int) -> float:
-            step: float = (cubes**_OVERLAP * working + waiting) ** (1 / _OVERLAP)
-            return steps * step + (cubes * writing + _TILE) * (1 - hidden)
-
-        rounds, rest = divmod(pieces(tiles * slices, processors), speeds.resident_cubes)
-        busy = (rounds and rounds * together(speeds.resident_cubes)) + (rest and together(rest))
-        busy += (writing + _TILE) * hidden
-        total = math.hypot(busy, self._memory_clocks) + speeds.start_clocks
-        total += _CLUSTER * (cluster > 1)
+        (m, n, k), processors = self._sizes, self._processors
+        cubes, steps = self.tiles(variant) * slices, max(pieces(k, variant.tile[2] * slices), 1)
+        work = self._work(variant, speeds, min(cubes / processors, 1), slices > 1)
+        total = self._total(variant, speeds, work, work.waves(pieces(cubes, processors), steps))
         if slices > 1:
-            partial_bytes = self._batch_size * m * n * out_size
+            partial_bytes = self._batch_size * m * n * self._sum_size
             total += _LAUNCH + slices * (_SLICE + partial_bytes / (processors * _JOINED))
-        return total + self._copy_clocks
+        return total
+
+    def streamed(self, variant: Variant, slices: int, speeds: Speeds) -> tuple[float, Streaming]:
+        """The time with stream-K, in at most so many slices."""
+        (rows, columns, depth), cluster = variant.tile, variant.cluster
+        tiles, steps = self.tiles(variant) // cluster, pieces(self._sizes[2], depth)
+        work = self._work(variant, speeds, 1, False)
+        handing = rows * columns * self._sum_size / _HANDED_ON + _SIGNAL
+        workers = max(self._processors // cluster, 1)
+        streaming = Streaming(slices, workers, round(handing / work.step(1)))
+        if not (cut := streaming.cut(tiles, steps)):
+            return self.clocks(variant, 1, speeds) * _STREAM_MARGIN, streaming
+        busy = work.waves(tiles // workers, steps) + work.waves(1, cut.last_steps(steps))
+        total = self._total(variant, speeds, work, busy + (cut.slices - 1) * handing)
+        return (total + _CLEARING) * _STREAM_MARGIN, streaming
+
+    def tiles(self, variant: Variant) -> int:
+        (m, n, _), (rows, columns, _), cluster = self._sizes, variant.tile, variant.cluster
+        return int(self._batch_size * pieces(m, rows * cluster) * cluster * pieces(n, columns))
+
+    def _work(self, variant: Variant, speeds: Speeds, in_use: float, is_split: bool) -> _Work:
+        (m, n, _), (rows, columns, depth) = self._sizes, variant.tile
+        rows, columns, (a_skew, b_skew) = min(rows, m), min(columns, n), self._skews
+        loaded = rows * (1 + a_skew) + columns * (1 + b_skew / variant.cluster)
+        loading = (1 - in_use) / _FROM_IDLE_CACHE + in_use / _FROM_BUSY_CACHE
+        loading *= loaded * depth * self._size
+        out_size = self._sum_size if is_split else self._out_size
+        rate = _WRITTEN_IN_BOXES if speeds.writes_boxes and not is_split else _WRITTEN_IN_LINES
+        working = (self._slowdown * speeds.stage_clocks) ** _OVERLAP + loading**_OVERLAP
+        writing, hidden = rows * columns * out_size / rate, _HIDDEN_SHARE * speeds.hides_writing
+        waiting = speeds.stage_latency**_OVERLAP
+        return _Work(working, waiting, writing, hidden, speeds.resident_cubes)
+
+    def _total(self, variant: Variant, speeds: Speeds, work: _Work, busy: float) -> float:
+        busy += (work.writing + _TILE) * work.hidden
+        total = math.hypot(busy, self._memory_clocks) + speeds.start_clocks
+        return total + _CLUSTER * (variant.cluster > 1) + self._copy_clocks
+
+
+class _Work(NamedTuple):
+    """Of one multiprocessor, on one variant's tiles."""
+
+    working: float  # a step's clocks, to the power of `_OVERLAP`
+    waiting: float  # likewise
+    writing: float
+    hidden: float  # the share of the writing
+    resident_cubes: int
+
+    def step(self, cubes: int) -> float:
+        return float((cubes**_OVERLAP * self.working + self.waiting) ** (1 / _OVERLAP))
+
+    def waves(self, count: int, steps: int) -> float:
+        def together(cubes: int) -> float:
+            return steps * self.step(cubes) + (cubes * self.writing + _TILE) * (1 - self.hidden)
+
+        rounds, rest = divmod(count, self.resident_cubes)
+        return (rounds and rounds * together(self.resident_cubes)) + (rest and together(rest))

@@ -16,6 +16,7 @@ class Family(ABC):
 
     settings: tuple[str, ...]  # that it takes
     takes_boxes = False  # which the copy engine moves
+    can_stream = False  # its cubes take any stretch of K, and hand their sums on
 
     @abstractmethod
     def obstacle(self, problem: Problem) -> str | None:

@@ -35,7 +35,7 @@ _FULLEST_TURN_TILE = 128, 192
 
 class GroupFamily(Family):
     settings = "tile", "stages", "cluster", "order"
-    takes_boxes = True
+    takes_boxes = can_stream = True
 
     def __init__(self, takes_turns: bool) -> None:
         self.takes_turns = takes_turns

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from cubelet.ops.axes import pieces
 from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.designs import Design
+from cubelet.ops.matmul.streaming import Streaming
 
 
 class Variant(NamedTuple):
@@ -35,6 +36,7 @@ class Plan(NamedTuple):
     is_transposed: bool  # it computes the transpose of the result
     takes_boxes: bool  # so it takes the task that is padded for the copy engine, if there is one
     design: Design
+    streaming: Streaming | None = None
 
     def slices(self, k: int) -> int:
         return self.variant.slices(self.most_slices, k)

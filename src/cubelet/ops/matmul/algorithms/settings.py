@@ -18,7 +18,7 @@ NAMES = (
 )  # fmt: skip
 _LENGTHS = {"tile": 3, "planes": 2, "units": 3}
 _CHOICES = {"loader": SHARINGS, "reuse": ("a", "b"), "order": ORDERS}
-_COUNTS = "stages", "cluster", "split_k"
+_COUNTS = "stages", "cluster", "split_k", "stream_k"
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Algorithm:
     reuse: str | None = None  # the operand whose fragments stay in registers
     order: str | None = None  # of tiles
     split_k: int | None = None
+    stream_k: int | None = None  # the most slices of each tile in a last, partial wave
 
     def __post_init__(self) -> None:
         operands.require_choice("algorithm", self.name, NAMES)

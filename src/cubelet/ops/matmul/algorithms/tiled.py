@@ -27,6 +27,7 @@ _OTHER_REGISTER_BYTES = 224  # of a unit
 
 class TiledFamily(Family):
     passes_registers = True  # on the way to shared memory
+    can_stream = True
 
     @abstractmethod
     def tiling(self, problem: Problem, variant: Variant) -> Tiling: ...
