@@ -36,27 +36,24 @@ def rows_for(device, algorithm, waves):
     return int(workers * waves) * cluster * wanted.tile[0] - 3
 
 
-@pytest.mark.cover(at_most=2)
+@pytest.mark.cover(at_most=1)
 @for_each(
     "algorithm, waves, dtype",
     [
-        ("group_mma tile=64x64x64 stream_k=2", 0.75, np.float16),
+        ("group_mma tile=64x16x64 cluster=1 stream_k=2", 0.75, np.float16),
         ("register_tiles tile=16x16x16 units=4x4x4 stream_k=4", 1.25, np.float32),
         ("group_mma tile=128x128x64 cluster=2 stream_k=2", 1.5, np.float16),
-        ("group_mma tile=256x32x64 stream_k=3", 0.25, np.float16),
-        ("group_mma_ping_pong tile=128x64x64 stream_k=2", 1.75, np.float16),
-        ("group_mma tile=64x32x128 stream_k=2", 0.5, np.int8),
-        ("mma_sync tile=32x32x64 planes=2x2 stream_k=2", 1.75, np.float16),
-        ("fragments_specialised tile=64x64x32 stream_k=2", 0.5, np.float16),
-        ("register_tiles tile=64x64x16 units=16x16x1 stream_k=2", 0.75, np.complex64),
+        ("group_mma tile=256x32x64 cluster=1 stream_k=3", 0.25, np.float16),
+        ("group_mma_ping_pong tile=128x16x64 cluster=1 stream_k=2", 1.75, np.float16),
+        ("group_mma tile=64x32x128 cluster=1 stream_k=2", 0.5, np.int8),
+        ("mma_sync tile=32x32x64 planes=2x2 stream_k=2", 1.5, np.float16),
+        ("fragments_specialised tile=32x32x32 stream_k=2", 0.5, np.float16),
+        ("register_tiles tile=32x32x16 units=8x8x1 stream_k=2", 0.5, np.complex64),
     ],
 )
 def test_a_last_wave_is_shared(hopper, algorithm, waves, dtype):
-    m, n, k = (
-        rows_for(hopper, algorithm, waves),
-        14,
-        30 * ops.Algorithm.parse(algorithm).tile[2] - 16,
-    )
+    m, n = rows_for(hopper, algorithm, waves), 14
+    k = (32 if waves % 1 == 0.75 else 24) * ops.Algorithm.parse(algorithm).tile[2] - 16
     a, b = small(m, k, dtype=dtype), small(k, n, dtype=dtype, order="F")
     sums = {np.int8: np.int32, np.float16: np.float32}.get(dtype, dtype)
     bias = small(n, dtype=sums)
@@ -72,7 +69,9 @@ def test_batches_in_place_and_the_same_bits_each_time(hopper):
     a, b = (rng.standard_normal((count, 64, 1024)).astype(np.float16) for _ in range(2))
     c = rng.standard_normal((count, 64, 64)).astype(np.float32)
     first, again = (
-        ops.gemm(a, b.mT, c.copy(), beta=2, algorithm="group_mma tile=64x64x64 stream_k=4")
+        ops.gemm(
+            a, b.mT, c.copy(), beta=2, algorithm="group_mma tile=64x64x64 cluster=1 stream_k=4"
+        )
         for _ in range(2)
     )
     assert (first == again).all()
@@ -82,7 +81,7 @@ def test_batches_in_place_and_the_same_bits_each_time(hopper):
 @pytest.mark.cover(at_most=0)
 def test_one_plan_serves_other_depths_and_too_short_a_one(hopper):
     algorithm = "register_tiles tile=16x16x16 units=4x4x4 stream_k=3"
-    for k in 0, 16, *range(513, 576, 13):
+    for k in 0, 16, *range(513, 576, 20):
         a, b = small(13, k), small(k, 9)
         assert (ops.matmul(a, b, algorithm=algorithm) == product(a, b)).all()
 

@@ -106,7 +106,7 @@ class Solver(NamedTuple):
         task, in_boxes = restated(1), None
         if task.target.supports(cl.hardware.Feature.TENSOR_MAPS):
             in_boxes = restated(box_side(task.a.dtype))
-        self.tactics.solve(task, may_repack=False, in_boxes=in_boxes)
+        self.tactics.solve(task, False, in_boxes, self.staging.spare_bytes)
 
     def _is_direct(self, filters: cl.Array) -> bool:
         is_free = self.tactics.wanted is None and self.tactics.split_k is None

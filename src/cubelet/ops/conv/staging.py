@@ -12,6 +12,7 @@ from cubelet.ops.axes import covering, rounded_up
 from cubelet.ops.conv.windows import Window
 from cubelet.ops.matmul.loaders.boxes import box_side
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
+from cubelet.ops.matmul.pitches import good_pitch
 from cubelet.ops.matmul.repacking import copied, copy_padded
 from cubelet.ops.matmul.task import Task
 
@@ -44,14 +45,17 @@ class Runs(NamedTuple):
 class Staging:
     """Scratch may be as large as the operands and the result, which limits padding.
 
-    `room` is the bytes that are left if both operands are copied.
+    `room` is the bytes that are left if both operands are copied, and `spare_bytes` those that
+    no copy has yet taken.
     """
 
     def __init__(self, task: Task, room: int) -> None:
+        self.spare_bytes = room + sum(x.size * x.dtype.itemsize for x in (task.a, task.b))
         self._overwrites, self._room, self._target = task.overwrites, room, task.target
         size: int = max(x.dtype.itemsize for x in (task.a, task.b))
         self._size, self._width = size, 1 if self._target.vector_bytes else LINE_BYTES // size
-        self._takes_boxes = size == 2 and self._target.supports(cl.hardware.Feature.TENSOR_MAPS)
+        self._has_maps = self._target.supports(cl.hardware.Feature.TENSOR_MAPS)
+        self._takes_boxes = size == 2 and self._has_maps
 
     def padded_channels(self, *arrays: cl.Array) -> int:
         """Reserves room for arrays with the same channels, and says how many to give them."""
@@ -94,6 +98,7 @@ class Staging:
             runs = Runs(channels, length, reach, self._width)
             added = (math.prod(x.shape[:-2]) * runs.row_length(at) - x.size for x, at in arrays)
             if self._reserve(sum(added)):
+                self.spare_bytes = 0
                 return runs
         return None
 
@@ -117,7 +122,13 @@ class Staging:
     def _copy(
         self, source: cl.Array, shape: tuple[int, ...], order: Sequence[int] | None = None
     ) -> cl.Array:
-        staged: cl.Array = cl.empty(shape, source.dtype, like=source, order=order)
+        *rows, channels = shape
+        pitch = good_pitch(channels, source.dtype) if self._has_maps and rows[0] == 1 else channels
+        if not self._reserve(math.prod(rows) * (pitch - channels)):
+            pitch = channels
+        self.spare_bytes -= math.prod(rows) * pitch * source.dtype.itemsize
+        staged: cl.Array = cl.empty((*rows, pitch), source.dtype, like=source, order=order)
+        staged = staged[..., :channels]
         order = order or range(source.ndim)
         copy_padded(source.transpose(*order), staged.transpose(*order))
         return staged

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.matmul import lists, repacking
+from cubelet.ops.matmul import lists, pitches, repacking
 from cubelet.ops.matmul.codings import Coding
 from cubelet.ops.matmul.lists import MatrixList, is_k_major
 from cubelet.ops.matmul.loaders import boxes
@@ -14,7 +14,6 @@ from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.problem import Coded, Machine, Operand, Problem, Results, Storage
 from cubelet.ops.matmul.task import Task
 
-_SECTOR_BYTES = 128
 _FEW_VECTORS = 8
 # Classes between two powers of two, for M and N, and for K. K makes no waves of tiles, and a few
 # vectors take as long as reading the matrix does.
@@ -35,21 +34,50 @@ def length_class(length: int, per_doubling: int = _FINENESS[0]) -> int:
     return length | grain - 1 if length % grain else length
 
 
-def described(task: Task, may_repack: bool = True) -> Problem:
+def described(task: Task, may_repack: bool = True, spare_bytes: int = 0) -> Problem:
+    """Unless it `may_repack`, there are only `spare_bytes` for copies with a better pitch."""
     device, (m, n, k) = task.device, task.sizes
     fineness = _VECTOR_FINENESS if m <= _FEW_VECTORS or n <= _FEW_VECTORS else _FINENESS
     sizes = length_class(m, fineness[0]), length_class(n, fineness[0]), length_class(k, fineness[1])
+    a = _operand(task.a, task.codings[0], k, fineness)
+    b = _operand(task.b, task.codings[1], k, fineness)
+    if (a.storage.sector_grain or b.storage.sector_grain) and _has_boxes(device.target):
+        room = None if may_repack else spare_bytes
+        b, room = _with_better_grain(b, task.b, room)
+        a, room = _with_better_grain(a, task.a, room)
     return Problem(
         Machine(device.target, device.multiprocessors),
         task.batch_shape,
         sizes,
-        _operand(task.a, task.codings[0], k, fineness),
-        _operand(task.b, task.codings[1], k, fineness),
+        a,
+        b,
         Results(tuple([out.dtype for out in task.outs]), task.terms.are_read),
         task.arithmetic,
         may_repack,
         task.then and described(task.then),
     )
+
+
+def _has_boxes(target: cl.Target) -> bool:
+    return target.supports(cl.hardware.Feature.TENSOR_MAPS)
+
+
+def _with_better_grain(
+    operand: Operand, matrices: Any, room: int | None
+) -> tuple[Operand, int | None]:
+    """If a copy would have one, and fits the room. Also gives the room that is left."""
+    storage = operand.storage
+    is_copied = storage.box_obstacle or not (storage.is_k_major or operand.dtype.itemsize == 2)
+    if not storage.sector_grain or is_copied or operand.coding:
+        return operand, room
+    grain = pitches.respaced_skew(matrices)
+    if grain is None or 0 < grain <= storage.sector_grain:
+        return operand, room
+    if room is not None:
+        if (needed := pitches.respaced_bytes(matrices)) > room:
+            return operand, room
+        room -= needed
+    return operand._replace(storage=storage._replace(better_grain=grain)), room
 
 
 def _operand(matrices: Any, coding: Coding | None, k: int, fineness: tuple[int, int]) -> Operand:
@@ -68,7 +96,7 @@ def _operand(matrices: Any, coding: Coding | None, k: int, fineness: tuple[int, 
         k_major,
         k_major != repacking.turns(shape[inner], shape[outer]),
         strides[inner] == 1,
-        _sector_grain(strides[outer] * size),
+        pitches.skew(strides[outer] * size),
         count > 1,
         shape[-1] > k,
         obstacle,
@@ -90,7 +118,7 @@ def _indirect(matrices: Any, coded: Coded | None, read_bytes: int, is_padded: bo
         k_major,
         k_major,
         first.strides[-1 if k_major else -2] == 1,
-        _sector_grain(first.strides[-2 if is_k_major(first) else -1] * dtype.itemsize),
+        pitches.skew(first.strides[-2 if is_k_major(first) else -1] * dtype.itemsize),
         math.prod(matrices.shape[:-2]) > 1,
         is_padded,
         obstacle if is_listed else boxes.indexed_obstacle(matrices),
@@ -103,10 +131,3 @@ def _indirect(matrices: Any, coded: Coded | None, read_bytes: int, is_padded: bo
 
 def _coded(coding: Coding) -> Coded:
     return Coded(coding.block[1] if coding.varies_along_k else 0, coding.packs_k)
-
-
-def _sector_grain(pitch_bytes: int) -> int:
-    """By comparisons alone, so that one replay holds for all pitches with this answer."""
-    if pitch_bytes % LINE_BYTES or not pitch_bytes % _SECTOR_BYTES:
-        return 0
-    return 16 if pitch_bytes % 32 else 32

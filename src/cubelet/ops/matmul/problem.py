@@ -33,6 +33,7 @@ class Storage(NamedTuple):
     is_batched: bool  # else the whole batch shares one matrix
     is_padded: bool  # past the end of K
     box_obstacle: str | None  # why no tensor map (TMA) describes it
+    better_grain: int | None = None  # the `sector_grain` of a copy that may be made for its sake
 
 
 class Coded(NamedTuple):

@@ -7,15 +7,15 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.axes import pieces
+from cubelet.ops.axes import pieces, rounded_up
 from cubelet.ops.copies.plans import copy
 from cubelet.ops.matmul.lists import is_k_major
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
+from cubelet.ops.matmul.pitches import spaced_rows
 from cubelet.ops.operands import transposed
 from cubelet.ops.radix import Radix
 
 _SHORT_ROW = 64  # padding would add more than an eighth
-_SECTOR_BYTES = 128
 _TF32_BITS = 0xFFFFE000
 
 
@@ -112,12 +112,8 @@ def copied(array: cl.Array, is_whole: bool = False) -> cl.Array:
 
 def _padded(like: cl.Array, length: int, dtype: cl.DType) -> cl.Array:
     """Rows of whole lines, with at least that length."""
-    width = LINE_BYTES // dtype.itemsize
-    # Rows that start on whole sectors cross fewer of them.
-    is_long = length * dtype.itemsize >= 16 * _SECTOR_BYTES
-    grain = _SECTOR_BYTES // dtype.itemsize if is_long else width
-    rows: cl.Array = cl.empty((*like.shape[:-1], pieces(length, grain) * grain), dtype, like=like)
-    return rows[..., : pieces(length, width) * width]
+    length = rounded_up(length, LINE_BYTES // dtype.itemsize)
+    return spaced_rows((*like.shape[:-1], length), dtype, like)
 
 
 def _rewrite(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.axes import pieces
-from cubelet.ops.matmul import lists, pipelines
+from cubelet.ops.matmul import lists, pipelines, pitches
 from cubelet.ops.matmul.algorithms.choice import choose
 from cubelet.ops.matmul.algorithms.plan import Plan
 from cubelet.ops.matmul.algorithms.settings import Algorithm, algorithm_of
@@ -23,6 +23,10 @@ from cubelet.ops.matmul.writers.slices import ParallelWriter, SerialWriter, join
 
 plan_log = logging.getLogger("cubelet.plan")
 
+_RESPACINGS = {
+    (False, False): "", (True, False): ", A copied", (False, True): ", B copied",
+    (True, True): ", both copied",
+}  # fmt: skip
 _FEW_RESULTS = 512  # for a multiprocessor: wide lines would leave too few units to join them
 
 
@@ -40,9 +44,15 @@ class Tactics(NamedTuple):
             split_k = operands.count("split_k", 1 if split_k is True else split_k)
         return cls(algorithm_of(algorithm), split_k, split_k_mode == "serial")
 
-    def solve(self, task: Task, may_repack: bool = True, in_boxes: Task | None = None) -> None:
+    def solve(
+        self,
+        task: Task,
+        may_repack: bool = True,
+        in_boxes: Task | None = None,
+        spare_bytes: int = 0,
+    ) -> None:
         """`in_boxes` is the same task, with the padding that the copy engine needs."""
-        padded = in_boxes and described(in_boxes, may_repack)
+        padded = in_boxes and described(in_boxes, may_repack, spare_bytes)
         plan = choose(described(task, may_repack), self.wanted, self.split_k, padded)
         assert plan is not None
         run(plan, in_boxes if in_boxes and plan.takes_boxes else task, self.is_serial)
@@ -50,9 +60,12 @@ class Tactics(NamedTuple):
 
 def run(plan: Plan, task: Task, is_serial: bool = False) -> None:
     """`task` is any of those that the plan's problem describes."""
-    plan_log.info("%s", plan.algorithm)
+    plan_log.info("%s%s", plan.algorithm, _RESPACINGS[plan.respaces])
     if plan.is_transposed:
         task = task.transposed()
+    if any(plan.respaces):
+        a, b = (pitches.respaced(x) if y else x for x, y in zip(task, plan.respaces, strict=False))
+        task = task._replace(a=a, b=b)
     parts = plan.design.parts(task)
     if plan.most_slices > 1 and (slices := plan.slices(task.sizes[2])) > 1:
         _run_in_slices(plan, task, parts, slices, is_serial)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -48,6 +49,7 @@ class _Candidate(NamedTuple):
     variant: Variant
     most_slices: int
     streaming: Streaming | None = None
+    respaces: tuple[bool, bool] = (False, False)
 
     def algorithm(self, k: int) -> Algorithm:
         settings = {key: getattr(self.variant, key) or None for key in FAMILIES[self.name].settings}
@@ -90,14 +92,22 @@ def choose(
         candidates = found
     if not candidates:
         return None
-    _, name, variant, slices, streaming = best = min(candidates, key=_clocks)
+    _, name, variant, slices, *_ = best = min(candidates, key=_clocks)
     family = FAMILIES[name]
     problem = forms[family.takes_boxes]
     is_transposed, most_cubes = family.transposes(problem), family.most_cubes(problem)
     design = family.design(problem.transposed() if is_transposed else problem, variant)
     algorithm, boxes = best.algorithm(problem.sizes[2]), family.takes_boxes
     return Plan(
-        algorithm, variant, slices, most_cubes, is_transposed, boxes, interned(design), streaming
+        algorithm,
+        variant,
+        slices,
+        most_cubes,
+        is_transposed,
+        boxes,
+        interned(design),
+        best.streaming,
+        best.respaces,
     )
 
 
@@ -164,36 +174,56 @@ def _candidates(
         variant._replace(**fixed) if fixed else variant for variant in family.variants(problem)
     )
     appraisals = _appraised(name, problem.without_lengths(), tuple(variants))
-    model, k, candidates = Model(problem, family.misfit(problem)), problem.sizes[2], []
+    able = {variant: x for variant, x in appraisals.items() if not isinstance(x, str)}
+    if not able:
+        return str(appraisals[min(appraisals)])
     may_stream = not (slices or stream_k or _streaming_obstacle(problem, family, None))
-    for variant, speeds in appraisals.items():
-        if isinstance(speeds, str):
+    misfit, candidates = family.misfit(problem), list[_Candidate]()
+    for respaces in _respacings(problem, family):
+        model = Model(problem, misfit, respaces)
+        if candidates and model.copy_clocks > min(map(_clocks, candidates)) / 2:
             continue
-        if stream_k and stream_k > 1:
-            estimate, streaming = model.streamed(variant, stream_k, speeds)
-            candidates.append(_Candidate(estimate, name, variant, 1, streaming))
-            continue
-        if may_stream:
-            candidates += _streamed(problem, model, name, variant, speeds)
-        for count in [slices] if slices else _slice_counts(problem, variant, speeds.resident_cubes):
-            estimate = model.clocks(variant, variant.slices(count, k) if count > 1 else 1, speeds)
-            candidates.append(_Candidate(estimate, name, variant, count))
-    return candidates or str(appraisals[min(appraisals)])
+        for variant, speeds in able.items():
+            if stream_k and stream_k > 1:
+                ways = [(1, *model.streamed(variant, stream_k, speeds))]
+            else:
+                ways = _splits(problem, model, variant, speeds, slices, may_stream)
+            candidates += [_Candidate(x, name, variant, n, how, respaces) for n, x, how in ways]
+    return candidates
 
 
-def _streamed(
-    problem: Problem, model: Model, name: str, variant: Variant, speeds: Speeds
-) -> list[_Candidate]:
-    """The best way to share out the last wave, if that beats leaving it."""
-    processors = problem.machine.multiprocessors
+def _respacings(problem: Problem, family: Family) -> list[tuple[bool, bool]]:
+    """Which operands might be copied to a better pitch. The first is neither."""
+    a, b = (
+        [False, True] if family.takes_boxes and x.storage.better_grain is not None else [False]
+        for x in (problem.a, problem.b)
+    )
+    return list(itertools.product(a, b))
+
+
+def _splits(
+    problem: Problem,
+    model: Model,
+    variant: Variant,
+    speeds: Speeds,
+    slices: int | None,
+    may_stream: bool,
+) -> list[tuple[int, float, Any]]:
+    """The slices, the clocks and the streaming of each way to share out K that is worth a try."""
+    k, processors = problem.sizes[2], problem.machine.multiprocessors
+    ways: list[tuple[int, float, Any]] = [
+        (count, model.clocks(variant, variant.slices(count, k) if count > 1 else 1, speeds), None)
+        for count in (
+            [slices] if slices else _slice_counts(problem, variant, speeds.resident_cubes)
+        )
+    ]
     waves, rest = divmod(model.tiles(variant), processors)
-    if not rest or processors - rest < _LEAST_IDLE_SHARE * (waves + 1) * processors:
-        return []
-    counts = range(2, min(pieces(processors, rest), _MOST_STREAM_SLICES) + 1)
-    estimate, streaming = min(model.streamed(variant, count, speeds) for count in counts)
-    if estimate >= model.clocks(variant, 1, speeds):
-        return []
-    return [_Candidate(estimate, name, variant, 1, streaming)]
+    if may_stream and rest and processors - rest > _LEAST_IDLE_SHARE * (waves + 1) * processors:
+        counts = range(2, min(pieces(processors, rest), _MOST_STREAM_SLICES) + 1)
+        streamed = min(model.streamed(variant, count, speeds) for count in counts)
+        if streamed[0] < ways[0][1]:
+            ways.append((1, *streamed))
+    return ways
 
 
 @lru_cache(maxsize=_MOST_PLANS)

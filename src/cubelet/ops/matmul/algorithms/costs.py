@@ -48,17 +48,21 @@ class Misfit(NamedTuple):
 class Model:
     """Of one problem, for all the variants of a family."""
 
-    def __init__(self, problem: Problem, misfit: Misfit) -> None:
+    def __init__(self, problem: Problem, misfit: Misfit, respaces: tuple[bool, bool]) -> None:
         a, b, (m, n, _) = problem.a, problem.b, problem.sizes
         self._sizes, self._batch_size = problem.sizes, problem.batch_size
         self._processors = problem.machine.multiprocessors
-        self._skews = _SKEWED_LOADS[a.storage.sector_grain], _SKEWED_LOADS[b.storage.sector_grain]
+        self._skews = [
+            _SKEWED_LOADS[(x.storage.better_grain or 0) if is_respaced else x.storage.sector_grain]
+            for x, is_respaced in zip((a, b), respaces, strict=True)
+        ]
         self._size, self._sum_size = a.dtype.itemsize, problem.accumulator.itemsize
         self._out_size = sum(dtype.itemsize for dtype in problem.results.dtypes)
         moved = a.read_bytes + b.read_bytes + self._batch_size * m * n * self._out_size
         self._memory_clocks = moved / (self._processors * _FROM_MEMORY)
-        copying = _LAUNCH + misfit.repacked_bytes / (self._processors * _FROM_MEMORY)
-        self._copy_clocks = 2 * copying if misfit.repacked_bytes else 0
+        copied = misfit.repacked_bytes + a.stored_bytes * respaces[0] + b.stored_bytes * respaces[1]
+        copying = _LAUNCH + copied / (self._processors * _FROM_MEMORY)
+        self.copy_clocks = 2 * copying + _LAUNCH * all(respaces) if copied else 0
         self._slowdown = misfit.slowdown
 
     def clocks(self, variant: Variant, slices: int, speeds: Speeds) -> float:
@@ -105,7 +109,7 @@ class Model:
     def _total(self, variant: Variant, speeds: Speeds, work: _Work, busy: float) -> float:
         busy += (work.writing + _TILE) * work.hidden
         total = math.hypot(busy, self._memory_clocks) + speeds.start_clocks
-        return total + _CLUSTER * (variant.cluster > 1) + self._copy_clocks
+        return total + _CLUSTER * (variant.cluster > 1) + self.copy_clocks
 
 
 class _Work(NamedTuple):

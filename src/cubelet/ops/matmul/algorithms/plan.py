@@ -37,6 +37,7 @@ class Plan(NamedTuple):
     takes_boxes: bool  # so it takes the task that is padded for the copy engine, if there is one
     design: Design
     streaming: Streaming | None = None
+    respaces: tuple[bool, bool] = (False, False)  # A and B are first copied to a better pitch
 
     def slices(self, k: int) -> int:
         return self.variant.slices(self.most_slices, k)

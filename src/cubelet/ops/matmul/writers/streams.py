@@ -11,9 +11,9 @@ from cubelet.ops.axes import pieces
 from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.algorithms.plan import Plan
 from cubelet.ops.matmul.parts import GroupWriter, GroupWriting, Parts
+from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.streaming import Cut
 from cubelet.ops.matmul.task import Task
-from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.tiles.sums import Run, Tile
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.matmul.writers.lines import LineWriter
