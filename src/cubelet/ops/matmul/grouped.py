@@ -1,4 +1,4 @@
-"""`ops.grouped_matmul`: a list of products, of any sizes, in one launch."""
+"""`ops.grouped_matmul`: products of differing sizes, in one launch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from cubelet.ops import operands
 from cubelet.ops.copies.plans import copy
 from cubelet.ops.matmul.algorithms.settings import Algorithm, algorithm_of
 from cubelet.ops.matmul.lists import MatrixList, is_k_major
+from cubelet.ops.matmul.ragged import running as ragged
 from cubelet.ops.matmul.running import Tactics
 from cubelet.ops.matmul.statement import Product, disjoint, known_as, worded
 from cubelet.ops.matmul.task import Task
@@ -17,40 +18,55 @@ from cubelet.ops.matmul.task import Task
 
 @cl.graph_break
 def grouped_matmul(
-    a: Sequence[Any],
-    b: Sequence[Any],
+    a: Any,
+    b: Any,
     *,
-    bias: Sequence[Any] | None = None,
-    c: Sequence[Any] | None = None,
+    offsets: Any = None,
+    gather: Any = None,
+    bias: Any = None,
+    c: Any = None,
     alpha: float = 1,
     beta: float = 0,
     epilogue: Callable[..., Any] | None = None,
-    out: Sequence[Any] | None = None,
+    epilogue_args: Sequence[Any] = (),
+    out: Any = None,
     out_dtype: Any = None,
     precision: str = "exact",
     acc_dtype: Any = None,
     algorithm: Algorithm | str | None = None,
-) -> list[Any]:
-    """`[matmul(a[i], b[i], bias=bias[i], c=c[i], out=out[i], ...) for i in range(len(a))]`.
+) -> Any:
+    """A product for each group. `offsets` has the end of each, on the device.
 
-    The members of each list have one type.
+    - For `a` of (tokens, K) and `b` of (groups, K, N), a group's rows are multiplied by its matrix
+      of `b`, and get its row of `bias`. With `gather`, token `i` is the row `a[gather[i]]`.
+    - For `a` of (M, tokens) and `b` of (tokens, N), the result has each group's sum over tokens.
+    - Without `offsets`, `a`, `b`, `bias`, `c` and `out` are lists, each of one type. The result is
+      `[matmul(a[i], b[i], bias=bias[i], c=c[i], out=out[i], ...) for i in range(len(a))]`.
     """
-    given: dict[str, Any] = {"a": a, "b": b, "bias": bias, "c": c, "out": out}
-    lists = {name: x for name, x in given.items() if x is not None or name in ("a", "b")}
-    for name, members in lists.items():
-        _require_list(name, members, a)
-    wanted, results, tasks = algorithm_of(algorithm), [], []
+    wanted = algorithm_of(algorithm)
     options: dict[str, Any] = {
         "alpha": alpha,
         "beta": beta,
         "epilogue": epilogue,
+        "epilogue_args": epilogue_args,
         "acc_dtype": acc_dtype,
+        "precision": precision,
     }
+    if offsets is not None:
+        options |= {"bias": bias, "c": c, "out": out, "out_dtype": out_dtype}
+        return ragged.product(a, b, offsets, gather, wanted=wanted, **options)
+    if gather is not None or len(epilogue_args):
+        raise cl.ArgumentError("argument `gather` or `epilogue_args` is given without `offsets`")
+    given: dict[str, Any] = {"a": a, "b": b, "bias": bias, "c": c, "out": out}
+    lists = {name: x for name, x in given.items() if x is not None or name in ("a", "b")}
+    for name, members in lists.items():
+        _require_list(name, members, a)
+    results, tasks = [], []
     for n in range(len(a)):
         arrays = {name: members[n] for name, members in lists.items()}
         with known_as(**{name: f"{name}[{n}]" for name in lists}):
             into = arrays.pop("out", None)
-            stated = Product(**arrays, **options, precision=precision)
+            stated = Product(**arrays, **options)
             made, task = stated.task(into, out_dtype, None)
         results += made
         tasks.append(worded(task, wanted))
@@ -61,7 +77,8 @@ def grouped_matmul(
 
 def _require_list(name: str, members: Any, a: Sequence[Any]) -> None:
     if not isinstance(members, (list, tuple)):
-        raise cl.ArgumentError(f"argument `{name}` is a {type(members).__name__}; expected a list")
+        kind = type(members).__name__
+        raise cl.ArgumentError(f"argument `{name}` is a {kind}; expected a list, or `offsets`")
     if len(members) != len(a):
         raise cl.ArgumentError(
             f"argument `{name}` has {len(members)} members, and `a` has {len(a)}"

@@ -58,7 +58,7 @@ class Tactics(NamedTuple):
         run(plan, in_boxes if in_boxes and plan.takes_boxes else task, self.is_serial)
 
 
-def run(plan: Plan, task: Task, is_serial: bool = False) -> None:
+def run(plan: Plan, task: Task, is_serial: bool = False, rescheduled: Any = None) -> None:
     """`task` is any of those that the plan's problem describes."""
     plan_log.info("%s%s", plan.algorithm, _RESPACINGS[plan.respaces])
     if plan.is_transposed:
@@ -67,6 +67,8 @@ def run(plan: Plan, task: Task, is_serial: bool = False) -> None:
         a, b = (pitches.respaced(x) if y else x for x, y in zip(task, plan.respaces, strict=False))
         task = task._replace(a=a, b=b)
     parts = plan.design.parts(task)
+    if rescheduled:  # for groups, whose true lengths the plan does not know
+        parts = parts._replace(schedule=rescheduled(parts.schedule))
     if plan.most_slices > 1 and (slices := plan.slices(task.sizes[2])) > 1:
         _run_in_slices(plan, task, parts, slices, is_serial)
     elif plan.streaming:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, replace
 from typing import Any
 
 import cubelet as cl
@@ -48,6 +48,10 @@ class Boxes:
     @property
     def obstacle(self) -> str | None:
         return self.map.obstacle(self.map.tensor)
+
+    def at(self, batch: tuple[Any, ...]) -> Boxes:
+        """For one tile, with all that its boxes share looked up."""
+        return self
 
     def corner(self, batch: tuple[Any, ...], outer: Any, inner: Any) -> tuple[Any, ...]:
         return *[batch[axis] for axis in self.batch_axes], outer, inner
@@ -120,6 +124,9 @@ class BoxLoader:
     @property
     def depth(self) -> int:
         return self.boxes.map.box[-1]
+
+    def at(self, batch: tuple[Any, ...]) -> BoxLoader:
+        return replace(self, boxes=self.boxes.at(batch))
 
     @cl.func
     def load(

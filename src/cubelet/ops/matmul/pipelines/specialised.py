@@ -72,11 +72,12 @@ class SpecialisedPipeline:
     def _produce(self, ring: hw.Ring, schedule: Scheduler) -> None:
         for number in schedule.numbers():
             place = schedule.place(number)
+            a, b = self.a.at(place.batch), self.b.at(place.batch)
             for k in range(place.first_k, place.end_k, self.a.depth):
                 full = ring.acquire(self.a.layout.bytes + self.b.layout.bytes)
                 a_stage, b_stage = ring.tiles
-                self.a.load(a_stage, place.batch, place.row, k, full)
-                self.b.load(b_stage, place.batch, place.column, k, full)
+                a.load(a_stage, place.batch, place.row, k, full)
+                b.load(b_stage, place.batch, place.column, k, full)
                 ring.advance()
 
     @cl.func

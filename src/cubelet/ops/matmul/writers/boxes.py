@@ -71,7 +71,10 @@ class _BoxWriting:
                     self.passage.fill(seat, values_of(results)),
                     place.column + columns.start,
                 )
-                self.passage.store(box, *_destination(out, place.batch, top, left))
+                if hasattr(out, "store_box"):
+                    out.store_box(self.passage, box, place.batch, top, left)
+                else:
+                    self.passage.store(box, *_destination(out, place.batch, top, left))
 
     def _boxes(self, tile: GroupTile) -> list[tuple[int, range]]:
         side, blocks = self.passage.boxes.layout.depth, range(len(tile.blocks))
@@ -87,6 +90,8 @@ class _BoxWriting:
 
 
 def _boxed(out: Any) -> Any:
+    if hasattr(out, "stored_in_boxes"):
+        return out.stored_in_boxes(PLANE_ROWS)
     is_barred = not isinstance(out, cl.Array) or array_obstacle(out)
     # The copy engine would write on to the end of a row's last line.
     is_barred = is_barred or out.shape[-1] * out.dtype.itemsize % LINE_BYTES
