@@ -61,7 +61,7 @@ def test_a_plain_model_is_taken_whole(place):
 def test_by_default_the_cpu_is_left_to_pytorch_and_not_in_silence(caplog):
     _, plain, x = pair()
     model = ct.accelerate(copy.deepcopy(plain))
-    sys.modules["cubelet.torch.switching"]._log_once.cache_clear()
+    sys.modules["cubelet.torch.switching"].log_once.cache_clear()
     for _ in "before a call", "after one":
         left = ct.coverage(model)
         assert [*left] == ["0", "2"] and all("faster on the CPU" in why for why in left.values())
@@ -321,15 +321,13 @@ def test_coverage_names_each_layer_that_cannot_be_switched():
 
     model = Reader({name: nn.Linear(3, 3) for name in ("called", "read", "patched")})
     model.update({"own": Own(1, 1), "up": nn.ConvTranspose1d(1, 1, 1)})
-    model.attention, model.patched.forward = nn.MultiheadAttention(2, 1), torch.neg
+    model.patched.forward = torch.neg
     ct.accelerate(model.double(), everywhere=True)(torch.ones(2, 3).double())
     words = {
         "read": "no eager call",
         "patched": "replaced",
         "own": "of its own",
         "up": "no ConvTranspose1d",
-        "attention": "no MultiheadAttention",
-        "attention.out_proj": "never calls it",
     }
     left = ct.coverage(model)
     assert left.keys() == words.keys() and all(words[name] in left[name] for name in words)

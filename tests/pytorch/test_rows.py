@@ -194,12 +194,12 @@ def test_a_block_under_autocast_compiles_to_one_graph(place):
 
 
 def test_what_has_no_derivative_is_refused(place):
-    x = leaf(place, 2, 4)
-    (grad,) = torch.autograd.grad(ct.rms_norm(x, [4]).square().sum(), x, create_graph=True)
+    x, labels = leaf(place, 2, 4), torch.zeros(2, dtype=torch.int64, device=place)
+    (grad,) = torch.autograd.grad(ct.cross_entropy(x, labels), x, create_graph=True)
     with pytest.raises(cl.UnsupportedError, match="no backward kernel"):
         grad.sum().backward()
     with pytest.raises(cl.ArgumentError, match="class weights get no gradient"):
-        ct.cross_entropy(x, torch.zeros(2, dtype=torch.int64, device=place), x[0])
+        ct.cross_entropy(x, labels, x[0])
 
 
 def test_bad_calls():

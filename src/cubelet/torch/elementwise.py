@@ -1,4 +1,4 @@
-"""The operators `cubelet::swiglu` and `cubelet::rope`. Each pass is one kernel of `ops.map`."""
+"""`cubelet::swiglu`, `cubelet::geglu` and `cubelet::rope`. Each pass is one kernel of `ops.map`."""
 
 import math
 from typing import Any
@@ -8,16 +8,19 @@ import torch
 import cubelet as cl
 from cubelet.ops.elementwise.plans import apply
 from cubelet.ops.reductions.rules import widened
-from cubelet.torch import operands
+from cubelet.torch import formulas, operands
 from cubelet.torch.eager import Rule
 from cubelet.torch.registry import register
+
+_GELU_LINEAR = math.sqrt(8 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 def swiglu(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
     """`silu(gate) * up`, rounded once."""
     operands.require_floats(gate=gate, up=up)
     operands.require_shape("up", up, gate.shape)
-    return _swiglu(gate, up)
+    return GATES["swiglu"](gate, up)
 
 
 def rope(
@@ -40,40 +43,45 @@ def rope(
                 f"argument `{name}` has shape {tuple(x.shape)}, and `cos` {tuple(cos.shape)}; "
                 "expected (batch, heads, length, depth) of even depth, and (..., length, depth)"
             )
-    return _rope(q, cos, sin, False), _rope(k, cos, sin, False)
+    return rotate(q, cos, sin, False), rotate(k, cos, sin, False)
 
 
 def _widened(*elements: Any) -> list[Any]:
     return [widened(x.dtype)(x) for x in elements]
 
 
-def _sigmoid(x: Any) -> Any:
+def _sigmoid(x: Any, stored: cl.DType) -> Any:
     """For 16 bits, it leaves out a division that would make the kernel slower than memory."""
-    if x.dtype.bits > 16:
+    if stored.bits > 16:
         return cl.sigmoid(x)
     return cl.square(cl.rsqrt(1 + cl.exp2(cl.f32(x) * -math.log2(math.e))))
 
 
 def _gated(gate: Any, up: Any) -> Any:
-    opening, (gate, up) = _sigmoid(gate), _widened(gate, up)
+    opening, (gate, up) = _sigmoid(gate, gate.dtype), _widened(gate, up)
     return gate * opening * up
 
 
 def _slopes_of_gated(grad: Any, gate: Any, up: Any) -> tuple[Any, Any]:
-    opening, (grad, gate, up) = _sigmoid(gate), _widened(grad, gate, up)
+    opening, (grad, gate, up) = _sigmoid(gate, gate.dtype), _widened(grad, gate, up)
     return grad * up * opening * (1 + gate * (1 - opening)), grad * gate * opening
 
 
-def _fake_swiglu(gate: Any, up: Any) -> Any:
-    return gate.new_empty(gate.shape, dtype=torch.promote_types(gate.dtype, up.dtype))
+def _opening_of_gelu(gate: Any) -> Any:
+    """`(1 + tanh(x)) / 2` is `sigmoid(2 * x)`."""
+    (x,) = _widened(gate)
+    return _sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * x * x), gate.dtype)
 
 
-def _run_swiglu(gate: Any, up: Any) -> Any:
-    return _mapped(_gated, (torch.promote_types(gate.dtype, up.dtype),), gate, up)[0]
+def _gelu_gated(gate: Any, up: Any) -> Any:
+    opening, (gate, up) = _opening_of_gelu(gate), _widened(gate, up)
+    return gate * opening * up
 
 
-def _run_swiglu_backward(grad: Any, gate: Any, up: Any) -> Any:
-    return _mapped(_slopes_of_gated, (gate.dtype, up.dtype), grad, gate, up)
+def _slopes_of_gelu_gated(grad: Any, gate: Any, up: Any) -> tuple[Any, Any]:
+    opening, (grad, gate, up) = _opening_of_gelu(gate), _widened(grad, gate, up)
+    inner = gate * (1 - opening) * (_GELU_LINEAR + 3 * _GELU_CUBIC * gate * gate)
+    return grad * up * opening * (1 + inner), grad * gate * opening
 
 
 @cl.replayed(any_length=True)
@@ -83,8 +91,25 @@ def _mapped(f: Any, dtypes: tuple[Any, ...], *tensors: Any) -> tuple[Any, ...]:
     return results
 
 
-def _backward_of_swiglu(ctx: Any, grad: Any) -> Any:
-    return _swiglu_backward(grad, *ctx.saved_tensors)
+def _register_gate(name: str, gated: Any, slopes: Any, formula: Any) -> Any:
+    def fake(gate: Any, up: Any) -> Any:
+        return gate.new_empty(gate.shape, dtype=torch.promote_types(gate.dtype, up.dtype))
+
+    def run(gate: Any, up: Any) -> Any:
+        return _mapped(gated, (torch.promote_types(gate.dtype, up.dtype),), gate, up)[0]
+
+    def differentiate(ctx: Any, grad: Any) -> Any:
+        if formulas.is_needed(grad):
+            return formulas.gradients(formula, ctx.saved_tensors, ctx.needs_input_grad, grad)
+        return backward(grad, *ctx.saved_tensors)
+
+    backward = register(
+        f"{name}_backward(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)",
+        lambda grad, gate, up: _mapped(slopes, (gate.dtype, up.dtype), grad, gate, up),
+        lambda grad, *inputs: tuple(x.new_empty(x.shape) for x in inputs), None, autocast=False,
+    )  # fmt: skip
+    rule = Rule(lambda ctx, inputs, output: ctx.save_for_backward(*inputs), differentiate)
+    return register(f"{name}(Tensor gate, Tensor up) -> Tensor", run, fake, rule, autocast=False)
 
 
 def _rotated(*elements: Any) -> tuple[Any, Any]:
@@ -98,12 +123,12 @@ def _rotated_back(x: Any, y: Any, cos_x: Any, cos_y: Any, sin_x: Any, sin_y: Any
 
 
 def _run_rope(x: Any, cos: Any, sin: Any, is_transposed: bool) -> Any:
-    _rotate(x, cos, sin, out := torch.empty_like(x), is_transposed)
+    _rotate_into(x, cos, sin, out := torch.empty_like(x), is_transposed)
     return out
 
 
 @cl.replayed(any_length=True)
-def _rotate(x: Any, cos: Any, sin: Any, out: Any, is_transposed: bool) -> None:
+def _rotate_into(x: Any, cos: Any, sin: Any, out: Any, is_transposed: bool) -> None:
     half = x.shape[-1] // 2
     whole = (y.broadcast_to(x.shape) for y in operands.views(x, cos, sin, out))
     halves = [part for y in whole for part in (y[..., :half], y[..., half:])]
@@ -117,32 +142,20 @@ def _save_rope(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _rope_backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
     (x, cos, sin), needs = ctx.saved_tensors, ctx.needs_input_grad
-    of_x = _rope(grad, cos, sin, not ctx.is_transposed) if needs[0] else None
+    of_x = rotate(grad, cos, sin, not ctx.is_transposed) if needs[0] else None
     if x is None:
         return of_x, None, None, None
     # Angles are seldom learnt, so PyTorch finds their gradients.
     x, grad = (y.to(operands.wide_type(y)) for y in ((grad, x) if ctx.is_transposed else (x, grad)))
-    first, second = x.chunk(2, -1)
-    terms = grad * x, grad * torch.cat([-second, first], -1)
+    terms = grad * x, grad * formulas.half_rotated(x)
     return of_x, *(y.sum_to_size(cos.shape) for y in terms), None
 
 
-_swiglu = register(
-    "swiglu(Tensor gate, Tensor up) -> Tensor",
-    _run_swiglu,
-    _fake_swiglu,
-    Rule(
-        lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
-        _backward_of_swiglu,
-    ),
-    autocast=False,
-)
-_swiglu_backward = register(
-    "swiglu_backward(Tensor grad, Tensor gate, Tensor up) -> (Tensor, Tensor)",
-    _run_swiglu_backward, lambda grad, *inputs: tuple(x.new_empty(x.shape) for x in inputs), None,
-    autocast=False,
-)  # fmt: skip
-_rope = register(
+GATES = {
+    "swiglu": _register_gate("swiglu", _gated, _slopes_of_gated, formulas.swiglu),
+    "geglu": _register_gate("geglu", _gelu_gated, _slopes_of_gelu_gated, formulas.geglu),
+}
+rotate = register(
     "rope(Tensor x, Tensor cos, Tensor sin, bool is_transposed) -> Tensor",
     _run_rope, lambda x, *_: torch.empty_like(x), Rule(_save_rope, _rope_backward), autocast=False,
 )  # fmt: skip

@@ -60,7 +60,8 @@ def linear_cross_entropy(
     operands.require_shape("bias", bias, weight.shape[:1])
     _require_options("labels", labels, x, weight.shape[:1], reduction, label_smoothing)
     rows = x.reshape(labels.numel(), x.shape[-1])
-    found = _linear(rows, weight, bias, labels.flatten(), ignore_index, float(label_smoothing))
+    options = ignore_index, float(label_smoothing)
+    found = linear_losses(rows, weight, bias, labels.flatten(), *options)
     loss = _reduced(found, reduction, x)
     return loss.view(labels.shape) if reduction == "none" else loss
 
@@ -146,11 +147,11 @@ def _run_backward(
 
 def _run_linear(x: Any, weight: Any, bias: Any, labels: Any, ignored: int, smoothing: float) -> Any:
     require_one_float_type(["x", "weight", "bias"], x, weight, bias)
-    return _linear_losses(x, weight, bias, labels, ignored, smoothing, precision(x, "matmul"))
+    return _losses_of_rows(x, weight, bias, labels, ignored, smoothing, precision(x, "matmul"))
 
 
 @cl.replayed
-def _linear_losses(
+def _losses_of_rows(
     x: Any, weight: Any, bias: Any, labels: Any, ignored: int, smoothing: float, precision: str
 ) -> Any:
     targets = _targets(labels, None, weight.shape[0], ignored, smoothing)
@@ -226,7 +227,7 @@ _cross_entropy_backward = register(
     f"Tensor statistics, {_OPTIONS}) -> Tensor",
     _run_backward, lambda grad, logits, *_: logits.new_empty(logits.shape), None, autocast=False,
 )  # fmt: skip
-_linear = register(
+linear_losses = register(
     "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor labels, "
     f"{_OPTIONS}) -> {_TRIPLE}",
     _run_linear, _fake_linear, Rule(_save, _backward_of_linear),

@@ -12,18 +12,18 @@ from torch import nn
 import cubelet as cl
 from cubelet.torch import rules
 from cubelet.torch.eager import is_dense
+from cubelet.torch.fusions import marking
+from cubelet.torch.fusions.base import Fusion, is_wrapper, stock_of
+from cubelet.torch.fusions.loss import LossFusion
 from cubelet.torch.registry import aligned
 from cubelet.torch.switches import ConvSwitch, LinearSwitch, TransposedLinearSwitch
-from cubelet.torch.switching import ATTRIBUTE, Switch, is_stock, is_switching
+from cubelet.torch.switching import ATTRIBUTE, Switch, is_stock, is_switching, log_once
 
 _Model = TypeVar("_Model")
 
 _HOOKED_FORWARD = "_old_forward"  # which the offload hooks of Hugging Face's `accelerate` call
 # PyTorch's other layers that spend their time on products.
-_NOT_SWITCHED = (
-    nn.modules.conv._ConvTransposeNd, nn.MultiheadAttention, nn.Bilinear, nn.RNNBase,
-    nn.RNNCellBase,
-)  # fmt: skip
+_NOT_SWITCHED = nn.modules.conv._ConvTransposeNd, nn.Bilinear, nn.RNNBase, nn.RNNCellBase
 # Layers, and names of parameters, whose weights have several axes and enter no product.
 _WITHOUT_PRODUCTS = (
     nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm,
@@ -31,30 +31,47 @@ _WITHOUT_PRODUCTS = (
 )  # fmt: skip
 _ADDED = re.compile("embed|bias|token|(^|_)pos(ition|_|$)")
 _REPLACED = "something has replaced its `forward`"
+_NEVER_CALLED = "no eager call has reached it, so its model may be reading its weight directly"
 _log = logging.getLogger("cubelet.torch")
 
 
-def accelerate(model: _Model, *, everywhere: bool = False) -> _Model:
-    """Switches the model's linear and convolution layers to Cubelet, in place, and returns it.
+def accelerate(model: _Model, *, everywhere: bool = False, fused_loss: bool = False) -> _Model:
+    """Switches the model's layers to Cubelet, in place, and returns it.
+
+    Those are its linear layers, convolutions, attention, norms, rotary embeddings, gated MLPs and
+    experts. With `fused_loss`, a causal language model that is given labels returns no logits.
 
     Classes, parameters, hooks and the state dict stay. PyTorch still takes the calls that are not
     Cubelet's to take, and unless `everywhere` those that it runs faster. `coverage` lists them.
     """
     layers = [layer for _, layer, obstacle in _layers(model) if not obstacle]
+    language_models = [*filter(LossFusion.recognises, nn.Module.modules(model))]
+    if fused_loss and not language_models:
+        raise cl.ArgumentError(
+            f"`fused_loss` needs a causal language model of `transformers`, and this "
+            f"{type(model).__name__} has none; see `linear_cross_entropy`"
+        )
     for layer in layers:
         if type(layer).__module__.startswith(f"{__package__}."):  # as Cubelet 0.1 pickled it
             layer.__class__ = type(layer).__bases__[-1]
-        switch_layer(layer, everywhere)
+        if isinstance(layer, tuple(_switch_classes())):
+            switch_layer(layer, everywhere)
+        else:
+            _fuse(layer, marking.fusion_class(layer), everywhere)
         for parameter in layer.parameters(recurse=False) if everywhere else ():
             if type(parameter) is nn.Parameter and is_dense(parameter):
                 parameter.data = aligned(parameter.data)  # or each call would copy it
+    for layer in language_models:
+        vars(layer).pop(ATTRIBUTE, None)
+        if fused_loss:
+            _fuse(layer, LossFusion, everywhere=True)
     if not layers:
         _log.warning("`accelerate` switched no layer of this %s", type(model).__name__)
     return model
 
 
 def coverage(model: Any) -> dict[str, str]:
-    """By its name, each layer of products that is left to PyTorch, and the reason.
+    """By its name, each layer that is left to PyTorch, and the reason.
 
     A layer that has been called answers for its latest call, and any other for its weights.
     """
@@ -65,8 +82,13 @@ def coverage(model: Any) -> dict[str, str]:
     fused = [x for x in model.modules() if type(x) is nn.TransformerEncoderLayer and not x.training]
     bypassed, left = {id(layer) for parent in fused for layer in parent.children()}, {}
     for name, layer, obstacle in layers:
-        if reason := obstacle or _why_left(layer, switches[name], has_run or id(layer) in bypassed):
+        is_expected = id(layer) in bypassed or (has_run and isinstance(switches[name], Switch))
+        if reason := obstacle or _why_left(layer, switches[name], is_expected):
             left[name] = reason
+    for name, layer in model.named_modules():
+        mark = vars(layer).get(ATTRIBUTE)
+        if isinstance(mark, LossFusion) and (reason := _why_left(layer, mark, False)):
+            left[name] = f"for its loss, {reason}"
     return left
 
 
@@ -77,17 +99,39 @@ def switch_layer(layer: Any, everywhere: bool) -> None:
         vars(layer)[name] = MethodType(stock_class.forward, layer)
 
 
-def _why_left(layer: Any, switch: Switch | None, expects_call: bool) -> str | None:
+def _fuse(layer: Any, kind: Any, everywhere: bool) -> None:
+    name, owner = _forward_attribute(layer), marking.owner_of_forward(layer)
+    fusion = vars(layer)[ATTRIBUTE] = marking.mark(layer, kind, everywhere, _of_own_forward(layer))
+    if fusion.stock_class and name in vars(layer):
+        vars(layer)[name] = MethodType(owner.forward, layer)
+    if fusion.difference:
+        log_once(fusion.difference)
+
+
+def _of_own_forward(layer: Any) -> str | None:
+    forward = getattr(layer, _forward_attribute(layer))
+    function = stock_of(getattr(forward, "__func__", None))
+    is_usual = getattr(forward, "__self__", None) is layer
+    return None if is_usual and function is stock_of(type(layer).forward) else _REPLACED
+
+
+def _why_left(layer: Any, switch: Switch | Fusion | None, expects_call: bool) -> str | None:
     if switch is None:
         return "it has not been given to `accelerate`"
-    if not is_switching(getattr(layer, _forward_attribute(layer)).__func__):
+    forward = getattr(getattr(layer, _forward_attribute(layer)), "__func__", None)
+    if isinstance(switch, Fusion):
+        if switch.stock_class and not is_wrapper(forward):
+            return _REPLACED
+        is_missed = expects_call and not (switch.was_called or switch.difference)
+        return _NEVER_CALLED if is_missed else switch.why_left(layer)
+    if not is_switching(forward):
         return "something has put PyTorch's own `forward` back; call `accelerate` again"
     if reason := switch.of_patches(layer):
         return reason
     if switch.was_called:
         return switch.reason
     if expects_call:
-        return "no eager call has reached it, so its model may be reading its weight directly"
+        return _NEVER_CALLED
     parameters = dict(layer.named_parameters(recurse=False))
     weight, kind = parameters.get("weight"), switch.kind
     if weight is None or weight.is_meta or nn.parameter.is_lazy(weight):  # only a call can tell
@@ -100,7 +144,7 @@ def _why_left(layer: Any, switch: Switch | None, expects_call: bool) -> str | No
 
 
 def _layers(model: Any) -> Iterator[tuple[str, Any, str | None]]:
-    """Each layer of products, with its name and with what keeps it from being switched."""
+    """Each layer that matters, with its name and with what keeps it from being switched."""
     if not isinstance(model, nn.Module):
         raise cl.ArgumentError(
             f"argument `model` is a {type(model).__name__}; expected an nn.Module"
@@ -108,11 +152,13 @@ def _layers(model: Any) -> Iterator[tuple[str, Any, str | None]]:
     kinds, unused = tuple(_switch_classes()), set()
     for name, layer in model.named_modules():
         if type(layer).forward is nn.MultiheadAttention.forward:
-            unused.add(id(layer.out_proj))
+            unused.add(id(layer.out_proj))  # whose parent reads its weight, and answers for it
         if id(layer) in unused:
-            yield name, layer, "MultiheadAttention reads its weight, and never calls it"
-        elif isinstance(layer, kinds):
+            continue
+        if isinstance(layer, kinds):
             yield name, layer, _obstacle(layer)
+        elif marking.fusion_class(layer):
+            yield name, layer, None
         elif isinstance(layer, _NOT_SWITCHED):
             yield name, layer, f"Cubelet has no {type(layer).__name__}"
         elif weight := _own_matrix(layer):

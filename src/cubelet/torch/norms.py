@@ -1,6 +1,7 @@
 """The operators `cubelet::norm` and `cubelet::norm_backward`, for RMS norm and layer norm."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch
 import cubelet as cl
 from cubelet.ops.norms import plans
 from cubelet.ops.reductions.rules import widened
-from cubelet.torch import operands
+from cubelet.torch import formulas, operands
 from cubelet.torch.eager import Rule
 from cubelet.torch.registry import register
 
@@ -46,9 +47,9 @@ def _over_last_axes(x: Any, shape: Any, weight: Any, bias: Any, eps: float, cent
     operands.require_shape("weight", weight, shape)
     operands.require_shape("bias", bias, shape)
     if len(shape) == 1:
-        return _norm(x, weight, bias, eps, centres)[0]
+        return norm(x, weight, bias, eps, centres)[0]
     rows, weight, bias = (y if y is None else y.flatten(-len(shape)) for y in (x, weight, bias))
-    return _norm(rows, weight, bias, eps, centres)[0].view(x.shape)
+    return norm(rows, weight, bias, eps, centres)[0].view(x.shape)
 
 
 @cl.replayed(any_length=True)
@@ -68,6 +69,7 @@ def _fake(x: Any, weight: Any, bias: Any, eps: float, centres: bool) -> tuple[An
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
     ctx.save_for_backward(*inputs[:3], output[1])
+    ctx.eps = inputs[3]
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
@@ -77,6 +79,9 @@ def _backward(ctx: Any, grad: Any, _: Any) -> tuple[Any, ...]:
         return (None,) * 5
     x, weight, bias, statistics = ctx.saved_tensors
     needs = [y is not None and ctx.needs_input_grad[n] for n, y in enumerate((x, weight, bias))]
+    if formulas.is_needed(grad):
+        formula = partial(formulas.norm, eps=ctx.eps, centres=statistics.shape[-1] == 2)
+        return *formulas.gradients(formula, (x, weight, bias), needs, grad), None, None
     found = _norm_backward(grad, x, weight, bias if needs[2] else None, statistics, needs[1])
     return (
         *(y if is_needed else None for y, is_needed in zip(found, needs, strict=True)),
@@ -111,7 +116,7 @@ def _fake_backward(
     return tuple(x.new_empty(0) if y is None else y.new_empty(y.shape) for y in models)
 
 
-_norm = register(
+norm = register(
     "norm(Tensor x, Tensor? weight, Tensor? bias, float eps, bool centres) -> (Tensor, Tensor)",
     _run, _fake, Rule(_save, _backward), autocast=False,
 )  # fmt: skip

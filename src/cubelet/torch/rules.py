@@ -19,6 +19,9 @@ _TYPES = *_NARROW, torch.float32, torch.float64, torch.complex64, torch.complex1
 _TRACED = (*PLAIN, FakeTensor, FunctionalTensor)  # what stands for a plain tensor in an export
 _OVERRIDE = "`accelerate(model, everywhere=True)` takes such calls too"
 AS_F32 = f"PyTorch is faster in f32, unless tf32 or autocast is on; {_OVERRIDE}"
+IRREGULAR = "its input is nested, sparse or empty"
+_ATTENDS_IN_F32 = f"Cubelet's attention is made for f16 and bf16; {_OVERRIDE}"
+SMALL = f"PyTorch starts its own kernel sooner, which decides for so small an input; {_OVERRIDE}"
 _IN_GROUPS = f"PyTorch is faster for most convolutions in groups; {_OVERRIDE}"
 _CHANNELS_FIRST = f"PyTorch is often faster unless the input is channels-last; {_OVERRIDE}"
 
@@ -26,10 +29,14 @@ _CHANNELS_FIRST = f"PyTorch is often faster unless the input is channels-last; {
 def of_speed(place: Any, dtype: Any, kind: str, everywhere: bool) -> str | None:
     """Cubelet is level with PyTorch where it multiplies by group MMA (`wgmma`), and not elsewhere.
 
-    `kind` names PyTorch's switch for tf32.
+    `kind` is "rows", "attention", or the name of PyTorch's switch for tf32.
     """
     reason = _of_place_and_type(place, dtype, everywhere)
-    return None if reason is AS_F32 and allows_tf32(kind) else reason
+    if reason is not AS_F32:
+        return reason
+    if kind == "attention":
+        return _ATTENDS_IN_F32
+    return None if kind == "rows" or allows_tf32(kind) else reason
 
 
 of_speed._dynamo_marked_constant = True  # type: ignore[attr-defined]  # called, and never traced
@@ -72,12 +79,18 @@ def of_classes(x: Any, weight: Any, bias: Any) -> str | None:
     return None
 
 
-def of_watchers() -> str | None:
-    """Only `torch.compile` and `torch.export` are shown Cubelet's operators."""
+def of_transforms() -> str | None:
     if torch._C._are_functorch_transforms_active():
         return "it ran under a transform of torch.func"
     if torch.autograd.forward_ad._current_level >= 0:
         return "it ran in forward mode"
+    return None
+
+
+def of_watchers() -> str | None:
+    """Only `torch.compile` and `torch.export` are shown Cubelet's operators."""
+    if reason := of_transforms():
+        return reason
     if torch.compiler.is_dynamo_compiling():
         return None
     if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():

@@ -24,7 +24,7 @@ from cubelet.torch.eager import PLAIN, is_watched, saving_hooks
 from cubelet.torch.registry import allows_tf32
 
 ATTRIBUTE = "_cubelet"
-_PATCHED = "something has replaced a function that its `forward` calls"
+PATCHED = "something has replaced a function that its `forward` calls"
 _UNLIKE = "it ran under checkpointing or other hooks, for which PyTorch would save other tensors"
 _switching_forwards: set[Callable[..., Any]] = set()
 _log = logging.getLogger("cubelet.torch")
@@ -87,7 +87,7 @@ class Switch:
         return None
 
     def of_patches(self, layer: Any) -> str | None:
-        return _PATCHED if self.is_patched(layer) else None
+        return PATCHED if self.is_patched(layer) else None
 
     def call(self, layer: Any, x: Any) -> Any:
         """A plain call like the last one goes the same way, so that deciding costs little."""
@@ -139,7 +139,7 @@ class Switch:
         circumstances = self._circumstances(weight, _is_any_autocast_enabled())
         if not (reason := self._of_weight(weight) or self._failure):
             return self._offer(layer, x, weight, bias, circumstances)
-        _log_once(reason)
+        log_once(reason)
         result = self._leave(reason, layer, x, weight, bias)
         self._settled_for = circumstances
         return result
@@ -147,9 +147,9 @@ class Switch:
     def _offer(self, layer: Any, x: Any, weight: Any, bias: Any, circumstances: Any) -> Any:
         """One whose weight suits Cubelet."""
         if x.is_nested or x.layout is not torch.strided or not x.numel():
-            return self._leave("its input is nested, sparse or empty", layer, x, weight, bias)
+            return self._leave(rules.IRREGULAR, layer, x, weight, bias)
         if reason := self.of_patches(layer) or self.of_input(layer, x, weight):
-            _log_once(reason)
+            log_once(reason)
             return self._leave(reason, layer, x, weight, bias)
         is_hooked = is_grad_enabled() and saving_hooks() and _any_requires_grad(x, weight, bias)
         try:
@@ -158,12 +158,12 @@ class Switch:
             reason = f"Cubelet refused its operands: {error}"
         except (cl.UnsupportedError, cl.CompileError) as error:
             reason = self._failure = f"Cubelet could not run it: {error}"
-            _log_once(reason)
+            log_once(reason)
         else:
             if result is not None:
                 self.was_called, self.reason, self._settled_for = True, None, circumstances
                 return result
-            _log_once(reason := _UNLIKE)
+            log_once(reason := _UNLIKE)
         return self._leave(reason, layer, x, weight, bias)
 
     def _of_weight(self, weight: Any) -> str | None:
@@ -179,5 +179,5 @@ class Switch:
 
 
 @functools.cache
-def _log_once(reason: str) -> None:
+def log_once(reason: str) -> None:
     _log.warning("An accelerated layer was left to PyTorch: %s", reason)
