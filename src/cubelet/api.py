@@ -22,6 +22,7 @@ from cubelet.jit.devices import device, devices, synchronize, target
 from cubelet.interop.dynamo import graph_break
 from cubelet.jit.kernel import Kernel, kernel
 from cubelet.jit.replayed import replayed
+from cubelet.jit.graphs import Graph
 from cubelet.jit.streams import Stream, profile
 from cubelet.lang import hardware
 from cubelet.lang.atomics import (

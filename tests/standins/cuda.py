@@ -94,6 +94,22 @@ class Driver:
     def cuStreamIsCapturing(self, stream):
         return self.ok, stream in self.graphs
 
+    def cuStreamBeginCapture(self, stream, mode):
+        assert stream and isinstance(mode, self.real.CUstreamCaptureMode)
+        self.graphs[stream] = []
+        return (self.ok,)
+
+    def cuStreamEndCapture(self, stream):
+        return self.ok, self.graphs.pop(stream)
+
+    def cuGraphInstantiate(self, graph, flags):
+        return self.ok, tuple(graph)
+
+    def cuGraphLaunch(self, instance, stream):
+        assert type(instance) is tuple and stream not in self.graphs
+        self.pending += instance
+        return (self.ok,)
+
     def cuMemAlloc(self, byte_count, *_):
         block = np.zeros(byte_count + 256, np.uint8)
         address = block.ctypes.data + -block.ctypes.data % 256

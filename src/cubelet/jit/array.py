@@ -204,7 +204,7 @@ class Array:
     @graph_break
     def numpy(self) -> HostArray:
         """A copy on the host, once the work on this array has finished."""
-        recording.forbid_replay()
+        recording.leave_out("a copy to the host")
         device = self._owner.device
         if device is None:
             return self._view.on_host().copy()
@@ -271,7 +271,7 @@ def _reshaped(array: HostArray, *shape: Any) -> HostArray:
 
 
 def upload(values: HostArray, device: Device) -> Array:
-    recording.forbid_replay()
+    recording.leave_out("a copy from the host")
     values = np.asarray(values, order="C")
     borrowed = borrow(values)
     assert borrowed is not None
@@ -283,7 +283,7 @@ def upload(values: HostArray, device: Device) -> Array:
 
 
 def _start_copy(destination: Any, source: Any) -> Event:
-    recording.forbid_replay()
+    recording.leave_out("`copy_from` or `copy_to`")
     to, origin = borrow(destination), borrow(source)
     if to is None or origin is None or (to.shape, to.dtype) != (origin.shape, origin.dtype):
         raise ArgumentError(

@@ -117,7 +117,8 @@ def write_launch(
         root = f"{x.owner}.root" if x.owner else f"id({x.name})"
         operands.append(f"({place}, {converters.get(n)}, {root}, {x.address}, {x in written})")
     launched = f"{known(device)}, {known(variant)}, {cube_count}, values, {as_tuple(operands)}"
-    lines.append(f"if recorder: recorder.launched({launched})")
+    owners = as_tuple([x.owner or "None" for x in arrays.values()])
+    lines.append(f"if recorder: recorder.launched({launched}, {owners})")
 
 
 def launch(device: Device, variant: Variant, binding: Binding, geometry: Geometry) -> None:
@@ -132,7 +133,7 @@ def launch(device: Device, variant: Variant, binding: Binding, geometry: Geometr
         return
     on_host = [x for x in binding.arrays if not (x.array._owner.device or device.uses_host_memory)]
     if on_host:
-        recording.forbid_replay()
+        recording.leave_out("a host array")
         staging = Staging(device, [bound.array._view for bound in on_host], streams.current(device))
 
     writer = Writer()

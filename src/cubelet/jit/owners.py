@@ -58,18 +58,18 @@ class SpannedMemory(Owner):
     """That of several arrays, and whatever lies between them."""
 
     def __init__(self, owners: list[Owner]) -> None:
-        self._owners = owners
+        self.parts = owners
         self.device = owners[0].device
         self.is_writable = all(owner.is_writable for owner in owners)
         self.requires_grad = any(owner.requires_grad for owner in owners)
         self.stream = next((owner.stream for owner in owners if owner.stream), None)
 
     def before_use(self, stream: int) -> None:
-        for owner in self._owners:
+        for owner in self.parts:
             owner.before_use(stream)
 
     def after_write(self) -> None:
-        for owner in self._owners:
+        for owner in self.parts:
             owner.after_write()
 
 

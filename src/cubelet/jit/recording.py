@@ -83,6 +83,7 @@ class Recorder:
         cube_count: Dim3,
         values: list[Any],
         arrays: Sequence[tuple[int | None, Converter | None, int, int, bool]],
+        owners: Sequence[Any],
     ) -> None:
         if self.device not in (None, device) or not arrays:  # that one goes to the current device
             self.is_repeatable = False
@@ -96,6 +97,9 @@ class Recorder:
             if is_written:
                 self.written.add(place)
         self.launches.append(launch)
+
+    def leave_out(self, what: str) -> None:
+        forbid_replay()
 
     def is_whole(self) -> bool:
         return self.is_repeatable and bool(self.launches)
@@ -116,8 +120,14 @@ def as_size(given: Any) -> int:
     return given if is_open else operator.index(given)
 
 
+def leave_out(what: str) -> None:
+    """The call in progress does something other than launch, which no recording can hold."""
+    if recorder := active.get():
+        recorder.leave_out(what)
+
+
 def forbid_replay() -> None:
-    """The call in progress does something that a recording cannot hold."""
+    """The call in progress does something that cannot be done again on other memory."""
     if recorder := active.get():
         recorder.is_repeatable = False
         if recorder.is_dry:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -149,6 +149,10 @@ class Device(ABC):
     def pinned_bytes(self, byte_count: int) -> Array:
         """Host memory that the device can copy while the host goes on."""
         return np.empty(byte_count, np.uint8)
+
+    def graph(self, launches: Sequence[tuple[Program, Dim3, list[Any]]]) -> Program | None:
+        """A program that does all those launches, if the driver has a quicker way than in turn."""
+        return None
 
     def array_reader(self, sample: Array, must_be_writable: bool) -> Callable[[Any], int] | None:
         """What quickly gives the address of a NumPy array like `sample`, and 0 for anything else.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cubelet import ir
@@ -16,6 +16,7 @@ from cubelet.backends.cuda.bindings import (
     function_address,
     require_driver_as_new_as_nvrtc,
 )
+from cubelet.backends.cuda.graphs import GraphProgram
 from cubelet.backends.cuda.launcher import Entry, launcher
 from cubelet.errors import ArgumentError, Error, UnsupportedError
 from cubelet.runtime import packing
@@ -99,6 +100,9 @@ class CudaDevice(StreamedDevice):
 
     def open(self, executable: Executable) -> Program:
         return _CudaProgram(self, executable)
+
+    def graph(self, launches: Sequence[tuple[Program, Dim3, list[Any]]]) -> Program:
+        return GraphProgram(self, launches)
 
     def allocate_on_device(self, byte_count: int) -> int:
         return int(self.call(self.cu.cuMemAlloc, byte_count))
