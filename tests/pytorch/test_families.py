@@ -17,6 +17,7 @@ from .test_accelerate import ranges  # noqa: E402
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 USUAL = {"linear", "norm", "attention", "rope", "swiglu"}
+EXPERTS, ROUTER = {"route", "grouped_matmul"}, "uses `weight` itself"
 # The operators that each family runs, and words from the reasons for what it leaves.
 EXPECTED = {
     "llama": (USUAL, []),
@@ -29,9 +30,9 @@ EXPECTED = {
     "cohere": (USUAL - {"rope"}, ["rotate_half"]),  # it rotates neighbours
     "gpt_neox": (USUAL - {"rope", "swiglu"}, ["part of each head"]),
     "gpt2": ({"linear", "matmul", "norm", "attention"}, []),
-    "mixtral": (USUAL - {"swiglu"}, ["uses `weight` itself", "gate_up_proj"]),
-    "qwen3_moe": (USUAL - {"swiglu"}, ["uses `weight` itself", "gate_up_proj"]),
-    "gpt_oss": (USUAL - {"rope", "swiglu"}, ["uses `weight` itself", "gate_up_proj", "rotary"]),
+    "mixtral": (USUAL | EXPERTS, [ROUTER]),
+    "qwen3_moe": (USUAL | EXPERTS, [ROUTER]),
+    "gpt_oss": (USUAL - {"rope", "swiglu"} | EXPERTS, [ROUTER, "rotary"]),
     "bert": ({"linear", "norm", "attention"}, []),
     "t5": ({"linear", "norm"}, ["position_bias"]),
     "vit": ({"linear", "conv", "norm", "attention"}, []),

@@ -136,6 +136,25 @@ def test_swiglu(where, dtype):
     )
 
 
+@for_each("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.cover(at_most=0)
+def test_geglu(where, dtype):
+    check(
+        lambda x: torch.ops.cubelet.geglu(*(3 * x).chunk(2, -1)),
+        lambda x: functional.gelu((3 * x)[..., :72], approximate="tanh") * (3 * x)[..., 72:],
+        leaf(where, 2, 33, 144, dtype=dtype).detach().mul(8).round().div(8).requires_grad_(),
+    )
+
+
+@for_each("dtype", [torch.bfloat16, torch.float64])
+@pytest.mark.cover(at_most=0)
+def test_route(where, dtype):
+    rows = leaf(where, 6, 1100, dtype=dtype)
+    order = torch.randperm(6, device=rows.device)
+    places, returns = order.argsort().view(3, 2), (order // 2)[:, None]
+    check(lambda x: torch.ops.cubelet.route(x, places, returns), lambda x: x[places].sum(1), rows)
+
+
 def rotated(x, cos, sin):
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat([-second, first], -1) * sin

@@ -59,6 +59,20 @@ def attention(
     return (weights[..., :keys] @ v).to(q.dtype)
 
 
+def experts(
+    x: Any, chosen: Any, shares: Any, gated: Callable[[Any], Any],
+    up: Any, down: Any, up_bias: Any, down_bias: Any,
+) -> Any:  # fmt: skip
+    """It copies an expert for each choice, so it suits only a probe."""
+
+    def project(rows: Any, weight: Any, bias: Any) -> Any:
+        product = (rows[..., None, :] @ weight[chosen])[..., 0, :]
+        return product if bias is None else product + bias[chosen]
+
+    inner = gated(project(x[:, None], up, up_bias))
+    return (project(inner, down, down_bias) * shares[..., None]).sum(1)
+
+
 def is_needed(grad: Any) -> bool:
     """Whether this backward pass is one that a kernel cannot serve."""
     return torch.is_grad_enabled() or eager.is_transformed(grad)

@@ -33,16 +33,13 @@ class GateFusion(Fusion):
 
     @classmethod
     def probe(cls, layer: Any, stock: Any) -> Form:
-        others = [pair for pair in layer._modules.items() if not _is_projection(pair[1])]
-        if len(others) > 1 or any(x._parameters or x._modules for _, x in others):
-            raise DiffersError("it has more parts than its projections and a plain activation")
-        activation = (others[0][0], type(others[0][1])) if others else None
+        children = layer._modules.items()
+        activation, bare = activation_of({n: x for n, x in children if not _is_projection(x)})
         x = probing.random(2, 3, _WIDTH, scales=(1, 4, 100))
         for first, down in _arrangements(layer):
             parts = {name: probing.projection(_WIDTH, 2 * _INNER // len(first)) for name in first}
             parts[down] = probing.projection(_INNER, _WIDTH)
             leaves = [x, *(part.weight for part in parts.values())]
-            bare = {name: probing.stand_in(child, {}).forward for name, child in others}
             copies = [probing.stand_in(layer, parts | bare, mode) for mode in (True, False)]
             try:
                 results = [stock(copied, x) for copied in copies]
@@ -64,6 +61,15 @@ class GateFusion(Fusion):
         outcome = self.objection(*pair) or self.attempt(GATES[gate], *pair)
         formula: Callable[..., Any] = getattr(formulas, gate)
         return children[down](outcome if self.is_taken(outcome) else formula(*pair))
+
+
+def activation_of(children: Any) -> tuple[tuple[str, type] | None, dict[str, Any]]:
+    """The name and the class of the only one, and its stand-in, which runs no hooks."""
+    if len(children) > 1 or any(x._parameters or x._modules for x in children.values()):
+        raise DiffersError("it has more parts than its projections and a plain activation")
+    for name, child in children.items():
+        return (name, type(child)), {name: probing.stand_in(child, {}).forward}
+    return None, {}
 
 
 def of_activation(children: Any, name: str, probed: Any) -> str | None:

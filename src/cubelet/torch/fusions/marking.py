@@ -6,12 +6,15 @@ from typing import Any
 from cubelet.torch.fusions import probing
 from cubelet.torch.fusions.attention import AttentionFusion, rotation_of
 from cubelet.torch.fusions.base import DiffersError, Fusion, stock_of
+from cubelet.torch.fusions.experts import ExpertsFusion
 from cubelet.torch.fusions.gates import GateFusion
 from cubelet.torch.fusions.loss import LossFusion
 from cubelet.torch.fusions.multihead import MultiheadFusion
 from cubelet.torch.fusions.norms import NormFusion
 
-_FUSIONS: tuple[type[Fusion], ...] = MultiheadFusion, AttentionFusion, NormFusion, GateFusion
+_FUSIONS: tuple[type[Fusion], ...] = (
+    MultiheadFusion, AttentionFusion, NormFusion, GateFusion, ExpertsFusion,
+)  # fmt: skip
 
 
 def fusion_class(layer: Any) -> type[Fusion] | None:
