@@ -120,3 +120,12 @@ def test_bad_input_is_refused_before_any_work(bench, tmp_path, line, complaint):
     with pytest.raises(cl.ArgumentError, match=re.escape(complaint)):
         bench(line)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.cover(at_most=0)
+def test_sparse(bench, monkeypatch):
+    output, rows = bench("sparse 24x8x40")
+    assert "2:4 sparse matmul" in output and rows[0]["algorithm"] and rows[0]["ratio"]
+    monkeypatch.setattr(ops, "matmul", lambda *_, **options: options["out"].fill(1))
+    with pytest.raises(cl.Error, match="elements are wrong"):
+        bench("sparse 24x8x40")

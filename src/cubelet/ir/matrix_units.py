@@ -39,7 +39,10 @@ class Operand:
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """`c + a @ b`. On single bits, `combine` is the "and" or "xor" that stands for a product."""
+    """`c + a @ b`. On single bits, `combine` is the "and" or "xor" that stands for a product.
+
+    If it is sparse, `a` has only two of each four elements along K, and so half the columns.
+    """
 
     name: str
     a: Operand
@@ -50,7 +53,11 @@ class MatrixInstruction:
     @property
     def shape(self) -> tuple[int, int, int]:
         """M, N and K."""
-        return self.c.rows.size, self.c.columns.size, self.a.columns.size
+        return self.c.rows.size, self.c.columns.size, self.b.rows.size
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.a.columns.size < self.b.rows.size
 
     def __repr__(self) -> str:
         return self.name
@@ -95,6 +102,28 @@ def _mma_sync(m: int, k: int, a: Any, b: Any, c: Any, combine: str = "") -> Matr
         _in_quads(c, eight.covering(m), 2, 8),
         combine,
     )
+
+
+@cache
+def sparse_twin(dense: MatrixInstruction) -> MatrixInstruction | None:
+    """The `mma.sp` with the same registers of A. Every target that has the one has the other."""
+    (m, n, k), a, b = dense.shape, dense.a, dense.b.element
+    if (m, n, k * b.width) != (16, 8, 256) or b.width not in (8, 16):
+        return None
+    deeper = _in_quads(b, Axis.of(_QUAD), 32 // b.width, 2 * k).transposed()
+    return MatrixInstruction(dense.name.replace(f"k{k}.", f"k{2 * k}."), a, deeper, dense.c)
+
+
+@cache
+def sparse_metadata(element: types.ScalarType) -> Operand:
+    """Which nibble of which lane's word describes each four elements, in 16 rows by 64 of K.
+
+    An instruction on 16-bit types spans half of that, and its selector says which half.
+    """
+    if element.width > 8:
+        return _in_quads(U4, Axis.of(_QUAD, Digit(2)), 4, 16)
+    rows, fours = Axis.of(_QUAD, Digit(2, 1)), Axis.of(Digit(8), Digit(2, 2))
+    return Operand(U4, rows, fours, tuple((0, n) for n in fours.steps))
 
 
 def _quad_pairs() -> MatrixInstruction:

@@ -207,7 +207,8 @@ FENCE_ASYNC = _ordering("fence_async", feature=Feature.TENSOR_MAPS)  # it may be
 
 # (descriptor of B, accumulate, then a descriptor of A or the unit's elements of A). The accumulator
 # is the range `registers` of the buffer, which the MMA writes at some time up to the wait that
-# covers it. So a wait counts as writing every accumulator.
+# covers it. So a wait counts as writing every accumulator. With a `selector` it is sparse, and a
+# word of metadata follows A's descriptor.
 GROUP_MMA = _ordering("group_mma", "u64 bool _*", Scope.GROUP, Feature.GROUP_MMA)
 MMA_FENCE = _ordering("mma_fence", "", Scope.GROUP, Feature.GROUP_MMA)
 MMA_COMMIT = _ordering("mma_commit", "", Scope.GROUP, Feature.GROUP_MMA)
@@ -225,7 +226,8 @@ LOAD_MATRICES = Opcode(
     Scope.UNIT,
     Feature.MATRIX_LOADS,
 )
-# (registers of A, registers of B, sums), giving new sums, by a matrix `instruction`
+# (registers of A, registers of B, sums), giving new sums, by a matrix `instruction`. A sparse one
+# has a word of metadata before the sums, and a `selector`.
 MMA = Opcode("mma", "_* -> _*", convergence=Scope.PLANE, uniformity=Scope.UNIT)
 
 # (offset and mask in the shared buffer, then in the global one), for `count` neighbours. Where the

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from cubelet.ops.matmul.entry import gemm, matmul, matmul_algorithms
     from cubelet.ops.matmul.factors import Planar
     from cubelet.ops.matmul.grouped import grouped_matmul
+    from cubelet.ops.matmul.sparse.weights import sparsify
     from cubelet.ops.norms.entry import layer_norm, rms_norm
     from cubelet.ops.quantisation.entry import dequantise, quantise
     from cubelet.ops.quantisation.quantised import Quantised
@@ -48,6 +49,7 @@ else:
         "matmul.entry": ("gemm", "matmul", "matmul_algorithms"),
         "matmul.factors": ("Planar",),
         "matmul.grouped": ("grouped_matmul",),
+        "matmul.sparse.weights": ("sparsify",),
         "norms.entry": ("layer_norm", "rms_norm"),
         "quantisation.entry": ("dequantise", "quantise"),
         "quantisation.quantised": ("Quantised",),
@@ -84,5 +86,5 @@ __all__ = [
     "conv_dgrad", "conv_wgrad", "convert_layout", "copy", "cumsum", "dequantise", "gemm",
     "grouped_matmul", "layer_norm", "log_softmax", "logsumexp", "map", "matmul",
     "matmul_algorithms", "max", "mean", "min", "prod", "quantise", "random", "reduce", "rms_norm",
-    "scan", "softmax", "sort", "sum", "topk",
+    "scan", "softmax", "sort", "sparsify", "sum", "topk",
 ]  # fmt: skip

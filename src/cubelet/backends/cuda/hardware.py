@@ -44,8 +44,11 @@ def _placeholders(first: int, count: int) -> str:
     return "{" + ", ".join(f"%{number}" for number in range(first, first + count)) + "}"
 
 
-def _has_a_in_registers(op: ir.Op) -> bool:
-    return op.opcode is opcodes.GROUP_MMA and len(op.operands) > 3
+def _in_registers(op: ir.Op) -> Sequence[ir.Value]:
+    """What a group MMA goes on reading there: the elements of A, or a word of metadata."""
+    if op.opcode is not opcodes.GROUP_MMA or len(op.operands) == 3:
+        return ()
+    return op.operands[3 if "selector" in op.attributes else 2 :]
 
 
 def _covered_by_fences(kernel: ir.Kernel) -> dict[ir.Op, list[ir.Op]]:
@@ -57,7 +60,7 @@ def _covered_by_fences(kernel: ir.Kernel) -> dict[ir.Op, list[ir.Op]]:
         for op in region:
             if op.opcode is opcodes.MMA_FENCE:
                 products, later = covered.setdefault(op, []), set()
-            elif _has_a_in_registers(op) and later.isdisjoint(op.operands[2:]):
+            elif (held := _in_registers(op)) and later.isdisjoint(held):
                 products.append(op)
             later.update(op.results)
     return covered
@@ -158,6 +161,7 @@ class HardwareDialect(Dialect):
     def _mma(self, op: ir.Op) -> None:
         instruction, results, count = op.attributes["instruction"], op.results, len(op.results)
         inputs, sums = self._inputs(op.operands[:-count]), op.operands[-count:]
+        metadata = [inputs.pop()] if instruction.is_sparse else []
         if instruction.c.per_register == 2:
             inputs += [f'"r"({self.word(sums[n : n + 2])})' for n in range(0, count, 2)]
             results = [ir.Value(U32) for _ in range(count // 2)]
@@ -167,7 +171,13 @@ class HardwareDialect(Dialect):
         sizes = [len(layout) // layout.per_register for layout in layouts]
         groups = ", ".join(map(_placeholders, itertools.accumulate([0, *sizes]), sizes))
         outputs = ", ".join(self._outputs(results))
-        text = f"mma.sync.aligned.{instruction.name} {groups};"
+        form = ""
+        if metadata:
+            # Plain `.sp` is slow after Hopper, and the other form needs CUDA 12.5.
+            is_new = ir.targets.cuda_version(self.kernel.target.architecture) >= 100
+            form, inputs = ".sp" + "::ordered_metadata" * is_new, inputs + metadata
+            groups += f", %{sum(sizes)}, {op.attributes['selector']}"
+        text = f"mma{form}.sync.aligned.{instruction.name} {groups};"
         self.line(f'asm volatile("{text}" : {outputs} : {", ".join(inputs)});')
         for number, result in enumerate(op.results if results is not op.results else ()):
             self.define(result, f"{self.name(results[number // 2])} >> {number % 2 * 16}")
@@ -192,8 +202,9 @@ class HardwareDialect(Dialect):
     def _fence(self, products: list[ir.Op]) -> None:
         """A's registers must be written before a fence, and C++ is free to pack them after it."""
         for product in products:
-            share, words = product.operands[2:], [self.fresh_name("word") for _ in range(4)]
-            self._words_of_a[product], count = words, len(share) // 4
+            share = _in_registers(product)
+            words = [self.fresh_name("word") for _ in share[:4]]
+            self._words_of_a[product], count = words, len(share) // len(words)
             for n, word in enumerate(words):
                 bits = self.word(share[n * count : (n + 1) * count])
                 bits = f"__float_as_uint({bits})" if share[0].type is F32 else bits
@@ -205,21 +216,23 @@ class HardwareDialect(Dialect):
     def _group_mma(self, op: ir.Op) -> None:
         registers, (a, b) = range(*op.attributes["registers"]), op.attributes["elements"]
         count, sums = len(registers), op.buffer.element
-        shape = f"m64n{2 * count}k{32 // a.bytes}.{'.'.join(map(ptx_name, (sums, a, b)))}"
+        selector = op.attributes.get("selector")
+        sparse, depth = ("", 32 // a.bytes) if selector is None else (".sp", 64 // a.bytes)
+        shape = f"m64n{2 * count}k{depth}.{'.'.join(map(ptx_name, (sums, a, b)))}"
         transposes = [int(not is_k_major) for is_k_major in op.attributes["k_major"]]
-        if _has_a_in_registers(op):
-            if op not in self._words_of_a:
-                self._fence([op])
-            inputs = [f'"r"({word})' for word in self._words_of_a[op]]
-            left, transposes = _placeholders(count, 4), transposes[1:]
+        if _in_registers(op) and op not in self._words_of_a:
+            self._fence([op])
+        words = [f'"r"({word})' for word in self._words_of_a.get(op, ())]
+        if words and not sparse:
+            inputs, left, transposes = words, _placeholders(count, 4), transposes[1:]
         else:
-            inputs, left = self._inputs(op.operands[2:]), f"%{count}"
+            inputs, left = self._inputs(op.operands[2:3]) + words, f"%{count}"
         options = "".join(f", {n}" for n in [1, 1] * sums.is_float + transposes * (a.bytes == 2))
-        right = count + len(inputs)
+        right, metadata = count + len(inputs), f", %{count + 1}, {selector}" * bool(sparse)
         text = (
             f"{{ .reg .pred adds; setp.ne.b32 adds, %{right + 1}, 0; "
-            f"wgmma.mma_async.sync.aligned.{shape} {_placeholders(0, count)}, "
-            f"{left}, %{right}, adds{options}; }}"
+            f"wgmma.mma_async{sparse}.sync.aligned.{shape} {_placeholders(0, count)}, "
+            f"{left}, %{right}{metadata}, adds{options}; }}"
         )
         inputs += [*self._inputs(op.operands[:1]), f'"r"(i32({self.name(op.operands[1])}))']
         self._asm(text, inputs, [self._register(op.buffer, str(n)) for n in registers])

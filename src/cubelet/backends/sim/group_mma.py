@@ -17,11 +17,13 @@ _TF32_BITS = 0xFFFFE000
 
 
 @lru_cache(maxsize=1024)
-def _addresses(descriptor: int, rows: int, element_bytes: int, is_k_major: bool) -> Array:
+def _addresses(
+    descriptor: int, rows: int, element_bytes: int, is_k_major: bool, depth_bytes: int = 32
+) -> Array:
     """The shared address of each element of an operand, as (M or N, K)."""
     start, leading, stride = ((descriptor >> bit & 0x3FFF) << 4 for bit in (0, 16, 32))
     swizzle_bytes = (0, 128, 64, 32)[descriptor >> 62]
-    row, k = np.ogrid[:rows, : 32 // element_bytes]
+    row, k = np.ogrid[:rows, : depth_bytes // element_bytes]
     # Memory holds lines of `width` bytes along the major axis, in groups of eight.
     line, along = (row, k * element_bytes) if is_k_major else (k, row * element_bytes)
     width = swizzle_bytes or 16
@@ -33,7 +35,12 @@ def _addresses(descriptor: int, rows: int, element_bytes: int, is_k_major: bool)
 
 @handles(opcodes.GROUP_MMA)
 def _group_mma(strand: Strand, op: ir.Op, mask: Array) -> None:
-    operands = strand.operands(op)
+    operands, is_sparse = strand.operands(op), "selector" in op.attributes
+    if is_sparse:
+        *operands, metadata = operands
+        places_kept = _kept(
+            strand, op, strand.per_lane(metadata)[None], op.attributes["elements"][0]
+        )
     is_a_shared, share = len(operands) == 3, operands[2:]
     uniform = operands if is_a_shared else operands[:2]
     if any((values != values[0]).any() for values in uniform):
@@ -43,7 +50,8 @@ def _group_mma(strand: Strand, op: ir.Op, mask: Array) -> None:
     bits = UNSIGNED[8 * element.bytes].numpy
     registers = strand.local(op.buffer)[slice(*op.attributes["registers"])]
     first_row, columns = int(strand.unit[0]) % 128 // 32 * 16, 2 * len(registers)
-    addresses = [_addresses(int(operands[0][0]), columns, element.bytes, is_b_k_major)]
+    depth_bytes = 64 if is_sparse else 32
+    addresses = [_addresses(int(operands[0][0]), columns, element.bytes, is_b_k_major, depth_bytes)]
     held = []
     if is_a_shared:
         whole = _addresses(int(share[0][0]), 64, element.bytes, is_a_k_major)
@@ -69,7 +77,10 @@ def _group_mma(strand: Strand, op: ir.Op, mask: Array) -> None:
             (matrix & kept).view(type.numpy).astype(registers.dtype)
             for matrix, type in zip(held + [memory[at] for at in places], elements, strict=True)
         )
-        product = np.einsum("mk,nk->mn", left, right)[sums]
+        if is_sparse:
+            product = np.einsum("mk,nmk->mn", left, right[:, places_kept[0]])[sums]
+        else:
+            product = np.einsum("mk,nk->mn", left, right)[sums]
         registers[...] = registers + product if accumulates else product
 
     strand.start(_QUEUE, multiply)
@@ -108,14 +119,28 @@ def _mma(strand: Strand, op: ir.Op, mask: Array) -> None:
         whole[cells(layout)] = semantics.cast(values, wide)
         return whole
 
-    a, b, sums = (
-        matrix(instruction.a, True),
-        matrix(instruction.b, True),
-        matrix(instruction.c, False),
-    )
-    sums += a @ (1 - b) + (1 - a) @ b if instruction.combine == "xor" else a @ b
+    a, b = matrix(instruction.a, True), matrix(instruction.b, True)
+    if instruction.is_sparse:
+        kept = _kept(strand, op, next(registers).reshape(-1, width), instruction.a.element)
+        product = np.einsum("pmk,pmkn->pmn", a, b[np.arange(len(b))[:, None, None], kept])
+    else:
+        product = a @ (1 - b) + (1 - a) @ b if instruction.combine == "xor" else a @ b
+    sums = matrix(instruction.c, False) + product
     shares = semantics.cast(sums[cells(instruction.c)], instruction.c.element)
     strand.values.update(zip(op.results, shares, strict=True))
+
+
+def _kept(strand: Strand, op: ir.Op, words: Array, element: ir.ScalarType) -> Array:
+    """Where along K each element of a sparse A lies, as (plane, row, element)."""
+    rows, fours = _coordinates(matrix_units.sparse_metadata(element), 32)
+    nibbles = np.empty((len(words), 16, 16), np.int64)
+    nibbles[:, rows, fours] = words[:, None] >> np.arange(0, 32, 4, dtype=np.uint32)[:, None] & 15
+    nibbles = np.split(nibbles, element.bytes, axis=2)[op.attributes["selector"]]
+    first, second = nibbles & 3, nibbles >> 2
+    if (first >= second).any():
+        raise strand.launch.error("this metadata has a nibble whose places do not rise", op)
+    starts = 4 * np.arange(nibbles.shape[2])
+    return np.stack([starts + first, starts + second], axis=-1).reshape(len(words), 16, -1)
 
 
 @lru_cache(maxsize=64)

@@ -7,11 +7,13 @@ from cubelet.cli.bench.attention.command import attention
 from cubelet.cli.bench.conv.command import conv
 from cubelet.cli.bench.gemm.chain import chain
 from cubelet.cli.bench.gemm.command import gemm
+from cubelet.cli.bench.gemm.sparse import sparse
 from cubelet.cli.bench.sweep.command import sweep
 
 app = typer.Typer(help="Time Cubelet beside its peers.", no_args_is_help=True)
 app.command()(gemm)
 app.command()(chain)
+app.command()(sparse)
 app.command()(conv)
 app.command()(sweep)
 app.command()(attention)

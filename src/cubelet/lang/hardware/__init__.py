@@ -36,7 +36,13 @@ from cubelet.lang.hardware.group_mma import (
     mma_wait,
     set_registers,
 )
-from cubelet.lang.hardware.mma import dot_bytes, find_instruction, load_matrices, mma
+from cubelet.lang.hardware.mma import (
+    dot_bytes,
+    find_instruction,
+    load_matrices,
+    mma,
+    sparse_metadata_layout,
+)
 from cubelet.lang.hardware.rings import Ring
 from cubelet.lang.hardware.shared_tiles import SharedLayout, SharedTile
 from cubelet.lang.hardware.writers import BoxWriter
@@ -73,6 +79,7 @@ __all__ = [
     "mma_fence",
     "mma_wait",
     "set_registers",
+    "sparse_metadata_layout",
     "store_matrices",
     "swizzle",
     "sync_cluster",

@@ -13,6 +13,7 @@ from cubelet.ir import opcodes as op
 from cubelet.lang import tracing
 from cubelet.lang.dtypes import bf16, bool_, e4m3, e5m2, f16, f32, i8, i32, tf32, u8, u32, u64
 from cubelet.lang.functions import Const, compile_time_int
+from cubelet.lang.hardware.mma import checked_selector
 from cubelet.lang.memory import local
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.topology import CUBE_DIM, UNIT_POS
@@ -145,10 +146,15 @@ def group_mma(
     b: MatrixDescriptor,
     *,
     accumulate: Any = True,
+    metadata: Any = None,
+    selector: int = 0,
 ) -> None:
     """Starts `accumulator += a @ b`, or `=` unless `accumulate`, over 32 bytes of K.
 
     `a` is in shared memory, or else it is this unit's elements, as `group_a_layout` orders them.
+
+    With `metadata`, `a` is in shared memory and has two of each four elements, so `b` has 64 bytes
+    of K. Each plane gives the words of its 16 rows, and a `selector`, as for `mma`.
     """
     if not isinstance(b, MatrixDescriptor):
         raise CompileError("group MMA takes `b` only from shared memory, as a MatrixDescriptor")
@@ -166,6 +172,12 @@ def group_mma(
         raise CompileError(f"group MMA takes {a_dtype.name} only with K as the contiguous axis")
     if result is i32 and accumulator.columns > 32 and accumulator.columns % 16:
         raise CompileError("past 32, the columns of an i32 accumulator come in sixteens")
+    sparsity: dict[str, Any] = {}
+    if metadata is not None:
+        if not (isinstance(a, MatrixDescriptor) and a.is_k_major) or a_dtype.itemsize > 2:
+            raise CompileError("a sparse `a` is a K-major MatrixDescriptor, of 8 or 16 bits")
+        left.append(u32(metadata))
+        sparsity["selector"] = checked_selector(selector, a_dtype.element)
     first = int(accumulator.registers.offset)
     _emit(
         op.GROUP_MMA,
@@ -174,6 +186,7 @@ def group_mma(
         registers=(first, first + len(accumulator)),
         elements=tuple((tf32 if x is f32 else x).element for x in (a_dtype, b.dtype)),
         k_major=k_major,
+        **sparsity,
     )
 
 

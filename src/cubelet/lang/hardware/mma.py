@@ -6,7 +6,7 @@ from typing import Any
 from cubelet import ir
 from cubelet.errors import CompileError, UnsupportedError
 from cubelet.ir import opcodes as op
-from cubelet.ir.matrix_units import MatrixInstruction, Operand
+from cubelet.ir.matrix_units import MatrixInstruction, Operand, sparse_metadata, sparse_twin
 from cubelet.ir.types import I32, U32
 from cubelet.lang import arithmetic, tracing
 from cubelet.lang.dtypes import i32, u32
@@ -23,9 +23,11 @@ def find_instruction(
     sums: DType,
     shape: tuple[int, int, int] | None = None,
     combine: str = "",
+    *,
+    sparse: bool = False,
 ) -> MatrixInstruction | None:
     """The target's best instruction for those types, and for that (M, N, K) if it is given."""
-    for instruction in target.matrix_instructions:
+    for instruction in _instructions(target, sparse):
         types = instruction.a.element, instruction.b.element, instruction.c.element
         is_fit = shape in (None, instruction.shape) and combine == instruction.combine
         if is_fit and types == (a.element, b.element, sums.element):
@@ -33,24 +35,55 @@ def find_instruction(
     return None
 
 
-def mma(instruction: MatrixInstruction, a: Any, b: Any, sums: Any) -> list[Any]:
+def _instructions(target: ir.Target, sparse: bool) -> Sequence[MatrixInstruction]:
+    dense = target.matrix_instructions
+    return [twin for x in dense if (twin := sparse_twin(x))] if sparse else dense
+
+
+def sparse_metadata_layout(dtype: DType) -> Operand:
+    """For 16 rows by 64 of K: the row, and the four along K, of each nibble of a lane's word.
+
+    A nibble has the places of the two elements that are kept, the lower place in its lower bits.
+    """
+    return sparse_metadata(dtype.element)
+
+
+def checked_selector(selector: int, element: ir.ScalarType) -> int:
+    return compile_time_int(selector, f"the selector for {element.name}", 0, element.bytes - 1)
+
+
+def mma(
+    instruction: MatrixInstruction,
+    a: Any,
+    b: Any,
+    sums: Any,
+    *,
+    metadata: Any = None,
+    selector: int = 0,
+) -> list[Any]:
     """This lane's share of `sums + a @ b`, from its shares of the three.
 
     `instruction.a.coordinates(lane, n)` says which element number n of a share is. `a` and `b` may
     also be u32 words, each with several elements, as `load_matrices` gives them.
+
+    A sparse instruction also takes a word of `metadata`, as `sparse_metadata_layout` has it. On
+    16-bit types it spans half of that K, and `selector` says which half.
     """
     target = tracing.in_kernel().target
-    if instruction not in target.matrix_instructions:
+    if instruction not in _instructions(target, instruction.is_sparse):
         raise UnsupportedError(f"{target.name} has no matrix instruction {instruction}")
     require_whole_planes("a matrix instruction")
     operands = [*_registers("a", a, instruction.a), *_registers("b", b, instruction.b)]
     if len(sums) != len(instruction.c):
         raise CompileError(f"{instruction} takes {len(instruction.c)} sums, not {len(sums)}")
-    element = instruction.c.element
+    if instruction.is_sparse == (metadata is None):
+        raise CompileError(f"{instruction} takes {'' if metadata is None else 'no '}`metadata`")
+    element, attributes = instruction.c.element, dict[str, Any](instruction=instruction)
+    if metadata is not None:
+        operands.append(u32(metadata).ir)
+        attributes["selector"] = checked_selector(selector, instruction.a.element)
     operands += [arithmetic.cast(unwrap(value), element) for value in sums]
-    product = tracing.emit(
-        op.MMA, *operands, results=[element] * len(sums), instruction=instruction
-    )
+    product = tracing.emit(op.MMA, *operands, results=[element] * len(sums), **attributes)
     return list(map(Value.of, product.results))
 
 

@@ -10,6 +10,7 @@ from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.describing import described
 from cubelet.ops.matmul.factors import Planar, by_groups, deinterleaved
 from cubelet.ops.matmul.running import Tactics
+from cubelet.ops.matmul.sparse.weights import Sparse, SparseTransposed
 from cubelet.ops.matmul.statement import (
     Product,
     disjoint,
@@ -21,6 +22,7 @@ from cubelet.ops.matmul.task import Task
 from cubelet.ops.operands import require_choice, transposed
 from cubelet.ops.quantisation.quantised import Quantised, Transposed
 
+_SPARSE = Sparse, SparseTransposed
 _TRANSPOSES = [False, True, "n", "t", "c", "N", "T", "C"]
 
 
@@ -54,7 +56,7 @@ def matmul(
     epilogue returns a tuple, so does this, and `out` and `out_dtype` may be tuples.
     """
     tactics = Tactics.of(algorithm, split_k, split_k_mode)
-    stated = _stated(
+    stated, sparsity = _stated(
         a, b, layout,
         bias=bias, c=c, alpha=alpha, beta=beta, epilogue=epilogue, epilogue_args=epilogue_args,
         precision=precision, acc_dtype=acc_dtype, conjugate=conjugate, complex_form=complex_form,
@@ -62,6 +64,10 @@ def matmul(
     )  # fmt: skip
 
     def solve(task: Task) -> None:
+        if sparsity:
+            if sparsity.solved(task, tactics):
+                return
+            task = sparsity.expanded(task)
         task = worded(row_major(task), tactics.wanted)
         tactics.solve(task if out is None else disjoint(task, task.overwrites))
 
@@ -75,11 +81,13 @@ def matmul_algorithms(a: Any, b: Any, **options: Any) -> list[choice.Offer]:
     They are ranked by the heuristic, so the first variant of the first is the one that would run.
     """
     fixed = options.pop("algorithm", None), options.pop("split_k", None)
-    wanted, split_k, _ = Tactics.of(*fixed, options.pop("split_k_mode", "parallel"))
+    wanted, split_k, _ = tactics = Tactics.of(*fixed, options.pop("split_k_mode", "parallel"))
     out, out_dtype = options.pop("out", None), options.pop("out_dtype", None)
-    stated = _stated(a, b, **options)
+    stated, sparsity = _stated(a, b, **options)
     _, task = stated.task(out, out_dtype, stated.output_count(out, out_dtype))
-    task = worded(row_major(task), wanted)
+    if sparsity and (problem := sparsity.problem(task, tactics)):
+        return choice.offers(problem, task.sizes[2], wanted, split_k)
+    task = worded(row_major(sparsity.expanded(task) if sparsity else task), wanted)
     return choice.offers(described(task), task.sizes[2], wanted, split_k)
 
 
@@ -119,7 +127,7 @@ def _transposed_if(name: str, operand: Any, choice: Any) -> Any:
             *(_transposed_if(name, part, choice) for part in (operand.real, operand.imag))
         )
     is_kept = choice in (False, "n", "N")
-    if isinstance(operand, (Quantised, Transposed)):
+    if isinstance(operand, (Quantised, Transposed, *_SPARSE)):
         return operand if is_kept else operand.T
     if getattr(operand, "ndim", 0) < 2:
         shape = operands.array(name, operand).shape
@@ -129,14 +137,22 @@ def _transposed_if(name: str, operand: Any, choice: Any) -> Any:
     return transposed(operand) if isinstance(operand, cl.Array) else operand.mT
 
 
-def _stated(a: Any, b: Any, layout: str = "strided", **terms: Any) -> Product:
+def _stated(a: Any, b: Any, layout: str = "strided", **terms: Any) -> tuple[Product, Any]:
+    """With its `Sparsity`, if it has one."""
     require_choice("layout", layout, ("strided", "interleaved"))
+    if layout == "strided" and not (isinstance(a, _SPARSE) or isinstance(b, _SPARSE)):
+        return Product(a, b, **terms), None
     if layout == "strided":
-        return Product(a, b, **terms)
+        from cubelet.ops.matmul.sparse import stating  # which few programs need
+
+        *plain, sparsity = stating.stand_ins(a, b)
+        stated = Product(*plain, **terms)
+        stated.like = stating.kind_of(a, stated.like)
+        return stated, sparsity
     left, right = deinterleaved(a, b)
     terms["bias"] = by_groups(terms.get("bias"), right)
     if isinstance(arguments := terms.get("epilogue_args"), (tuple, list)):
         terms["epilogue_args"] = [by_groups(argument, right) for argument in arguments]
     stated = Product(left, right, **terms)
     stated.like = a
-    return stated
+    return stated, None

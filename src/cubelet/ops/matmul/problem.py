@@ -45,7 +45,7 @@ class Coded(NamedTuple):
 
 class Operand(NamedTuple):
     dtype: cl.DType
-    form: Literal["array", "list", "implicit"]
+    form: Literal["array", "list", "implicit", "sparse"]
     storage: Storage
     coding: Coded | None
     read_bytes: int  # by the whole batch

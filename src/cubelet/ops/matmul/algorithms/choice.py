@@ -66,6 +66,14 @@ class Offer(NamedTuple):
     variants: list[Algorithm]  # the most promising first
 
 
+def families_for(problem: Problem) -> dict[str, Family]:
+    if problem.a.form != "sparse":
+        return FAMILIES
+    from cubelet.ops.matmul.sparse import families  # which few programs need
+
+    return families.FAMILIES
+
+
 @lru_cache(maxsize=_MOST_PLANS)
 def choose(
     problem: Problem,
@@ -73,19 +81,19 @@ def choose(
     split_k: int | None = None,
     in_boxes: Problem | None = None,
 ) -> Plan | None:
-    """None only for a chain that nothing can fuse.
+    """None only for a chain that nothing can fuse, or a sparse A that no instruction takes.
 
     `in_boxes` is the same problem, with the padding that the copy engine needs.
     """
     forms = problem, in_boxes or problem
     candidates: list[_Candidate] = []
     if wanted is None:
-        for name, family in FAMILIES.items():
+        for name, family in families_for(problem).items():
             if family.is_contender(problem):
                 found = _candidates(forms[family.takes_boxes], name, {}, split_k)
                 candidates += () if isinstance(found, str) else found
     else:
-        found = _wanted(forms[FAMILIES[wanted.name].takes_boxes], wanted, split_k)
+        found = _wanted(forms[families_for(problem)[wanted.name].takes_boxes], wanted, split_k)
         if isinstance(found, str):
             refusal = f"'{wanted}' cannot take this problem: {found}"
             raise cl.ArgumentError(f"argument `algorithm`: {refusal}")
@@ -93,7 +101,7 @@ def choose(
     if not candidates:
         return None
     _, name, variant, slices, *_ = best = min(candidates, key=_clocks)
-    family = FAMILIES[name]
+    family = families_for(problem)[name]
     problem = forms[family.takes_boxes]
     is_transposed, most_cubes = family.transposes(problem), family.most_cubes(problem)
     design = family.design(problem.transposed() if is_transposed else problem, variant)
@@ -113,7 +121,7 @@ def choose(
 
 def offers(problem: Problem, k: int, wanted: Algorithm | None, split_k: int | None) -> list[Offer]:
     """`k` is the true length, which decides how many slices have any work."""
-    asked = [wanted] if wanted else map(Algorithm, FAMILIES)
+    asked = [wanted] if wanted else map(Algorithm, families_for(problem))
     found = {algorithm.name: _wanted(problem, algorithm, split_k) for algorithm in asked}
     able = {name: sorted(x, key=_clocks) for name, x in found.items() if not isinstance(x, str)}
     ranked = sorted(able, key=lambda x: (not FAMILIES[x].is_contender(problem), able[x][0].clocks))
@@ -128,7 +136,7 @@ def _clocks(candidate: _Candidate) -> float:
 
 
 def _wanted(problem: Problem, wanted: Algorithm, split_k: int | None) -> list[_Candidate] | str:
-    family, fixed = FAMILIES[wanted.name], wanted.settings()
+    family, fixed = families_for(problem)[wanted.name], wanted.settings()
     fixed.pop("split_k", None)
     stream_k = fixed.pop("stream_k", None)
     if unknown := fixed.keys() - family.settings:
@@ -163,7 +171,7 @@ def _candidates(
     stream_k: int | None = None,
 ) -> list[_Candidate] | str:
     """An algorithm's variants, with the `fixed` settings; or why there are none."""
-    family = FAMILIES[name]
+    family = families_for(problem)[name]
     if (slices or 1) > 1 and not _may_split(problem):
         return _UNSPLIT
     if family.transposes(problem):
@@ -231,7 +239,7 @@ def _appraised(
     name: str, kind: Problem, variants: tuple[Variant, ...]
 ) -> dict[Variant, Speeds | str]:
     """Each variant's speeds, or its flaw. They serve every class of lengths."""
-    family = FAMILIES[name]
+    family = families_for(kind)[name]
     return {x: family.flaw(kind, x) or family.speeds(kind, x) for x in variants}
 
 

@@ -95,7 +95,8 @@ class GroupFamily(Family):
         if not 2 <= (stages := variant.stages or 2) <= _MOST_STAGES:
             return f"it takes 2 to {_MOST_STAGES} stages"
         return shortfall(
-            problem, self._other_bytes(problem, variant) + stages * _stage_bytes(problem, variant)
+            problem,
+            self._other_bytes(problem, variant) + stages * self.stage_bytes(problem, variant),
         )
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
@@ -127,6 +128,9 @@ class GroupFamily(Family):
             then and Chain(_chained_boxes(then, variant), group_rows, bool(_why_copied(then.b))),
         )
 
+    def stage_bytes(self, problem: Problem, variant: Variant) -> int:
+        return (variant.tile[0] + variant.tile[1]) * SWIZZLE_BYTES * (1 + _is_split(problem))
+
     def _consumers(self, variant: Variant) -> int:
         return 2 if self.takes_turns or variant.tile[0] > BLOCK_ROWS else 1
 
@@ -144,11 +148,7 @@ class GroupFamily(Family):
 
     def _stages(self, problem: Problem, variant: Variant) -> int:
         free_bytes = problem.target.max_shared_bytes - self._other_bytes(problem, variant)
-        return variant.stages or min(free_bytes // _stage_bytes(problem, variant), _MOST_STAGES)
-
-
-def _stage_bytes(problem: Problem, variant: Variant) -> int:
-    return (variant.tile[0] + variant.tile[1]) * SWIZZLE_BYTES * (1 + _is_split(problem))
+        return variant.stages or min(free_bytes // self.stage_bytes(problem, variant), _MOST_STAGES)
 
 
 def _is_split(problem: Problem) -> bool:

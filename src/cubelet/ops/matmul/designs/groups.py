@@ -41,21 +41,24 @@ class GroupDesign(NamedTuple):
         return (1 + self.consumers) * cl.hardware.GROUP_DIM
 
     def parts(self, task: Task) -> Parts:
+        pipeline, columns = self.pipeline(task), self.tile_shape[1]
+        writer = _chain_writer(task, self.chain) if self.chain else _writer(task, columns)
+        return Parts(Schedule.of(task, self.tile_shape, self.order, self.cluster), pipeline, writer)
+
+    def pipeline(self, task: Task) -> SpecialisedPipeline:
         (rows, columns), precision = self.tile_shape, self.arithmetic.precision
-        pipeline = SpecialisedPipeline(
-            _loader(task.a, self.repacks[0], precision, rows),
-            _loader(task.b, self.repacks[1], precision, columns, self.cluster),
+        return SpecialisedPipeline(
+            loader(task.a, self.repacks[0], precision, rows),
+            loader(task.b, self.repacks[1], precision, columns, self.cluster),
             self.arithmetic,
             task.scales(in_loop=True),
             self.stages,
             self.consumers,
             self.takes_turns,
         )
-        writer = _chain_writer(task, self.chain) if self.chain else _writer(task, columns)
-        return Parts(Schedule.of(task, self.tile_shape, self.order, self.cluster), pipeline, writer)
 
 
-def _loader(operand: Any, repacks: bool, precision: str, rows: int, shares: int = 1) -> BoxLoader:
+def loader(operand: Any, repacks: bool, precision: str, rows: int, shares: int = 1) -> BoxLoader:
     if repacks:
         operand = repacking.repacked(operand, k_major=operand.dtype.itemsize != 2)
     if precision == "tf32":
@@ -79,7 +82,7 @@ def _chain_writer(task: Task, chain: Chain) -> GroupWriter:
         Epilogue.of(task),
         (task.sizes[1], then.sizes[1]),
         _writer(then, CHAINED_COLUMNS),
-        _loader(then.b, chain.repacks, then.arithmetic.precision, CHAINED_COLUMNS),
+        loader(then.b, chain.repacks, then.arithmetic.precision, CHAINED_COLUMNS),
         chain.boxes,
         chain.group_rows,
     )

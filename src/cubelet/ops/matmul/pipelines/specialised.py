@@ -86,11 +86,7 @@ class SpecialisedPipeline:
     ) -> None:
         rows = self.a.rows // self._sharers
         top = group * rows if self._sharers > 1 else 0
-        if self.arithmetic.promotes or any(self.scales):
-            shape = self.a.rows, self.b.rows, self.a.depth
-            tile: GroupTile = PromotingTile(group, top, rows, shape, self.arithmetic, self.scales)
-        else:
-            tile = GroupTile(group, top, rows, self.b.rows, self.arithmetic.accumulator)
+        tile = self._tile(group, top, rows)
         is_mine, parity = group == 0, cl.i32(group == 0)
         for number in schedule.numbers():
             place = schedule.place(number)
@@ -107,6 +103,12 @@ class SpecialisedPipeline:
                 ring.skip(pieces(place.end_k - place.first_k, self.a.depth))
             is_mine = not is_mine
         writing.finish()
+
+    def _tile(self, group: Any, top: Any, rows: int) -> GroupTile:
+        if self.arithmetic.promotes or any(self.scales):
+            shape = self.a.rows, self.b.rows, self.a.depth
+            return PromotingTile(group, top, rows, shape, self.arithmetic, self.scales)
+        return GroupTile(group, top, rows, self.b.rows, self.arithmetic.accumulator)
 
     @cl.func
     def _multiply(self, ring: hw.Ring, tile: GroupTile, place: Place) -> Any:

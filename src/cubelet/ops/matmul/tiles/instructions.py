@@ -61,6 +61,9 @@ class InstructionTile(TileInRegisters):
         is_promoted = self.tiling.arithmetic.promotes or self.scales
         return [0] * len(self.tiling.instruction.c) if is_promoted else None
 
+    def mma(self, a: Any, b: Any, sums: list[Any]) -> list[Any]:
+        return hw.mma(self.tiling.instruction, a, b, sums)
+
     def multiply(self, a_stage: hw.SharedTile, b_stage: hw.SharedTile) -> None:
         for step in range(self.steps):
             self.accumulate(*self.fetch(a_stage, b_stage, step))
@@ -77,7 +80,7 @@ class InstructionTile(TileInRegisters):
         return self.shares(a_stage, 0, k), self.shares(b_stage, 1, k), scales
 
     def accumulate(self, lefts: Shares, rights: Shares, scales: list[Any]) -> None:
-        instruction, columns = self.tiling.instruction, list(range(len(rights)))
+        columns = list(range(len(rights)))
         b_pieces = [self.pieces(right, 1) for right in rights]
         for i, totals in enumerate(self.totals):
             start = self.start(a_pieces := self.pieces(lefts[i], 0))
@@ -85,7 +88,7 @@ class InstructionTile(TileInRegisters):
             for n, a, b in self.products():
                 # Back and forth, so that each instruction has an operand in common with the last.
                 for j in columns[:: -1 if i % 2 else 1]:
-                    sums[n][j] = hw.mma(instruction, a_pieces[a], b_pieces[j][b], sums[n][j])
+                    sums[n][j] = self.mma(a_pieces[a], b_pieces[j][b], sums[n][j])
             for n, j in itertools.product(range(len(totals) if start else 0), columns):
                 terms = zip(
                     sums[n][j], *((scales[0][i], scales[1][j]) if scales else ()), strict=True
