@@ -320,14 +320,14 @@ def test_coverage_names_each_layer_that_cannot_be_switched():
             return self.called(x) @ self.read.weight
 
     model = Reader({name: nn.Linear(3, 3) for name in ("called", "read", "patched")})
-    model.update({"own": Own(1, 1), "up": nn.ConvTranspose1d(1, 1, 1)})
+    model.update({"own": Own(1, 1), "both": nn.Bilinear(1, 1, 1)})
     model.patched.forward = torch.neg
     ct.accelerate(model.double(), everywhere=True)(torch.ones(2, 3).double())
     words = {
         "read": "no eager call",
         "patched": "replaced",
         "own": "of its own",
-        "up": "no ConvTranspose1d",
+        "both": "no Bilinear",
     }
     left = ct.coverage(model)
     assert left.keys() == words.keys() and all(words[name] in left[name] for name in words)

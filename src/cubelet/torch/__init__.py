@@ -1,7 +1,7 @@
 """Cubelet's library, and users' kernels, as PyTorch operators."""
 
 from cubelet.torch.attending import attention, scaled_dot_product_attention
-from cubelet.torch.convolutions import conv
+from cubelet.torch.convolutions import conv, conv_transpose
 from cubelet.torch.elementwise import rope, swiglu
 from cubelet.torch.experts import grouped_matmul
 from cubelet.torch.kernels import operator
@@ -11,7 +11,7 @@ from cubelet.torch.norms import layer_norm, rms_norm
 from cubelet.torch.products import linear, matmul
 
 __all__ = [
-    "accelerate", "attention", "conv", "coverage", "cross_entropy", "grouped_matmul", "layer_norm",
-    "linear", "linear_cross_entropy", "matmul", "operator", "rms_norm", "rope",
-    "scaled_dot_product_attention", "swiglu",
+    "accelerate", "attention", "conv", "conv_transpose", "coverage", "cross_entropy",
+    "grouped_matmul", "layer_norm", "linear", "linear_cross_entropy", "matmul", "operator",
+    "rms_norm", "rope", "scaled_dot_product_attention", "swiglu",
 ]  # fmt: skip

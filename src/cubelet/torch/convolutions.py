@@ -1,4 +1,7 @@
-"""The operator `cubelet::conv` and its two gradients. Each is differentiated by the other two."""
+"""The operator `cubelet::conv` and its two gradients. Each is differentiated by the other two.
+
+A transposed convolution is the gradient for the input, with a bias.
+"""
 
 import functools
 import math
@@ -28,22 +31,63 @@ def conv(
     groups: int = 1,
 ) -> torch.Tensor:
     """`torch.nn.functional.conv1d`, `conv2d` or `conv3d`, and the same on more axes."""
-    for operand in x, weight:
-        if isinstance(operand, Proxy):  # it has no shape to read, so record the whole call
-            arguments = x, weight, bias, stride, padding, dilation, groups
-            return operand.tracer.create_proxy("call_function", conv, arguments, {})
+    if isinstance(x, Proxy) or isinstance(weight, Proxy) or not 2 < weight.ndim == x.ndim:
+        return _unusual(conv, "K, C", x, weight, bias, stride, padding, dilation, groups)
     rank = weight.ndim - 2
-    if rank < 1 or x.ndim != rank + 2:
-        if rank >= 1 and x.ndim == rank + 1:
-            return conv(x[None], weight, bias, stride, padding, dilation, groups)[0]
-        shapes = f"`x` has shape {tuple(x.shape)}, and `weight` {tuple(weight.shape)}"
-        raise cl.ArgumentError(f"argument {shapes}; expected (N, C, *sizes) and (K, C, *taps)")
     given = rank, stride, padding, dilation, weight.shape[2:] if padding == "same" else ()
     try:
         axes = _along_axes(*given) if is_compiling() else _remembered_along_axes(*given)
     except TypeError:  # a list is no key
         axes = _along_axes(*given)
     return _conv(x, weight, bias, *axes, groups)
+
+
+def conv_transpose(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    output_padding: int | Sequence[int] = 0,
+    groups: int = 1,
+    dilation: int | Sequence[int] = 1,
+) -> torch.Tensor:
+    """`torch.nn.functional.conv_transpose1d`, `2d` or `3d`, and the same on more axes."""
+    if isinstance(x, Proxy) or isinstance(weight, Proxy) or not 2 < weight.ndim == x.ndim:
+        options = stride, padding, output_padding, groups, dilation
+        return _unusual(conv_transpose, "C, K", x, weight, bias, *options)
+    rank = weight.ndim - 2
+    strides, steps = _per_axis("stride", stride, rank, 1), _per_axis("dilation", dilation, rank, 1)
+    margins = _per_axis("padding", padding, rank, 0)
+    extras = _per_axis("output_padding", output_padding, rank, 0)
+    sizes: list[int] = []
+    missing: list[int] = []
+    for size, taps, by, margin, step, extra in zip(
+        x.shape[2:], weight.shape[2:], strides, margins, steps, extras, strict=True
+    ):
+        if extra >= max(by, step):
+            expected = "less than the stride or the dilation"
+            raise cl.ArgumentError(f"argument `output_padding` is {extra}; expected {expected}")
+        sizes.append((size - 1) * by + step * (taps - 1) + 1 + extra - 2 * margin)
+        missing = [0, extra // by, *missing]
+    if x.shape[1] != weight.shape[0] or any(size < 1 for size in sizes):
+        shapes = f"`x` has shape {tuple(x.shape)}, and `weight` {tuple(weight.shape)}"
+        raise cl.ArgumentError(f"argument {shapes}; expected C channels in both, and an output")
+    if any(missing):  # a convolution of so large a result has more places than `x`
+        x = torch.nn.functional.pad(x, missing)
+    shape = x.shape[0], weight.shape[1] * groups, *sizes
+    return _transposed(x, weight.conj(), bias, shape, strides, margins, margins, steps, groups)
+
+
+def _unusual(function: Any, channels: str, x: Any, weight: Any, *rest: Any) -> torch.Tensor:
+    """A call that is being traced, or has a single image, or is wrong."""
+    for operand in x, weight:
+        if isinstance(operand, Proxy):  # it has no shape to read, so record the whole call
+            return operand.tracer.create_proxy("call_function", function, (x, weight, *rest), {})
+    if 2 < weight.ndim == x.ndim + 1:
+        return function(x[None], weight, *rest)[0]
+    shapes = f"`x` has shape {tuple(x.shape)}, and `weight` {tuple(weight.shape)}"
+    raise cl.ArgumentError(f"argument {shapes}; expected (N, C, *sizes) and ({channels}, *taps)")
 
 
 def _along_axes(
@@ -121,10 +165,29 @@ def _fake_conv(x: Any, weight: Any, bias: Any, *geometry: Any) -> Any:
 @cl.replayed
 def _convolve(precision: str, x: Any, weight: Any, bias: Any, *geometry: Any) -> Any:
     out = _new_result(_result_shape(x, weight, bias, *geometry), x, weight)
-    if bias is not None and bias.shape != weight.shape[:1]:
-        shape = tuple(bias.shape)
-        raise cl.ArgumentError(f"argument `bias` has shape {shape}; expected ({len(weight)},)")
+    _require_bias(bias, weight.shape[0])
     return ops.conv(x, weight, bias=bias, out=out, **_options(precision, *geometry))
+
+
+def _require_bias(bias: Any, channels: int) -> None:
+    if bias is not None and bias.shape != (channels,):
+        shape = tuple(bias.shape)
+        raise cl.ArgumentError(f"argument `bias` has shape {shape}; expected ({channels},)")
+
+
+def _fake_transposed(x: Any, weight: Any, bias: Any, shape: Sequence[int], *geometry: Any) -> Any:
+    require_one_float_type(["x", "weight", "bias"], x, weight, bias)
+    return _fake_result(shape, x, weight)
+
+
+@cl.replayed
+def _transpose(
+    precision: str, x: Any, weight: Any, bias: Any, shape: Sequence[int], *geometry: Any
+) -> Any:
+    require_one_float_type(["x", "weight", "bias"], x, weight, bias)
+    _require_bias(bias, shape[1])
+    out = _new_result(shape, x, weight)
+    return ops.conv_dgrad(x, weight, shape, bias=bias, out=out, **_options(precision, *geometry))
 
 
 def _fake_gradient(grad: Any, operand: Any, shape: Sequence[int], *geometry: Any) -> Any:
@@ -204,6 +267,16 @@ def _dgrad_backward(ctx: Any, like_x: Any) -> tuple[Any, ...]:
     )
 
 
+def _save_transposed(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    _save(ctx, (*inputs[:2], *inputs[3:]), output)
+
+
+def _transposed_backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
+    of_x, of_weight, *rest = _dgrad_backward(ctx, grad)
+    of_bias = grad.sum([0, *range(2, grad.ndim)]) if ctx.needs_input_grad[2] else None
+    return of_x, of_weight, of_bias, *rest
+
+
 def _wgrad_backward(ctx: Any, like_weight: Any) -> tuple[Any, ...]:
     (grad, x), needs = ctx.saved_tensors, ctx.needs_input_grad
     return (
@@ -227,4 +300,9 @@ _wgrad = register(
     f"conv_wgrad(Tensor grad, Tensor x, SymInt[] weight_shape, {_GEOMETRY}) -> Tensor",
     _with_precision(_weight_gradient), _fake_gradient,
     Rule(_save, _wgrad_backward), flops=lambda grad, *_, out_shape: _flops(grad, out_shape),
+)  # fmt: skip
+_transposed = register(
+    f"conv_transpose(Tensor x, Tensor weight, Tensor? bias, SymInt[] shape, {_GEOMETRY}) -> Tensor",
+    _with_precision(_transpose), _fake_transposed, Rule(_save_transposed, _transposed_backward),
+    flops=lambda x, weight, *_, out_shape: _flops(x, weight),
 )  # fmt: skip

@@ -16,14 +16,19 @@ from cubelet.torch.fusions import marking
 from cubelet.torch.fusions.base import Fusion, is_wrapper, stock_of
 from cubelet.torch.fusions.loss import LossFusion
 from cubelet.torch.registry import aligned
-from cubelet.torch.switches import ConvSwitch, LinearSwitch, TransposedLinearSwitch
+from cubelet.torch.switches import (
+    ConvSwitch,
+    LinearSwitch,
+    TransposedConvSwitch,
+    TransposedLinearSwitch,
+)
 from cubelet.torch.switching import ATTRIBUTE, Switch, is_stock, is_switching, log_once
 
 _Model = TypeVar("_Model")
 
 _HOOKED_FORWARD = "_old_forward"  # which the offload hooks of Hugging Face's `accelerate` call
 # PyTorch's other layers that spend their time on products.
-_NOT_SWITCHED = nn.modules.conv._ConvTransposeNd, nn.Bilinear, nn.RNNBase, nn.RNNCellBase
+_NOT_SWITCHED = nn.Bilinear, nn.RNNBase, nn.RNNCellBase
 # Layers, and names of parameters, whose weights have several axes and enter no product.
 _WITHOUT_PRODUCTS = (
     nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm,
@@ -197,6 +202,8 @@ def _switch_classes() -> dict[Any, type[Switch]]:
     """By the class of layer that each is for."""
     found: dict[Any, type[Switch]] = {nn.Linear: LinearSwitch}
     found |= dict.fromkeys((nn.Conv1d, nn.Conv2d, nn.Conv3d), ConvSwitch)
+    transposed = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
+    found |= dict.fromkeys(transposed, TransposedConvSwitch)
     if library := sys.modules.get("transformers.pytorch_utils"):
         found[library.Conv1D] = TransposedLinearSwitch
     return found

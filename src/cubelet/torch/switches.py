@@ -1,5 +1,6 @@
 """The switch of each kind of layer. Pickled models name these classes."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 import cubelet as cl
 from cubelet.torch import rules
-from cubelet.torch.convolutions import conv
+from cubelet.torch.convolutions import conv, conv_transpose
 from cubelet.torch.eager import saving_hooks
 from cubelet.torch.products import linear, matmul, product
 from cubelet.torch.registry import precision
@@ -18,6 +19,7 @@ from cubelet.torch.switching import ATTRIBUTE, Switch, is_stock
 
 # From where no patch reaches, since one may be older than this module.
 _BUILT_IN: Any = torch._C._VariableFunctions
+_SIZED = "it was given an `output_size`"
 _LINEAR, _ADDMM = torch._C._nn.linear, _BUILT_IN.addmm
 
 
@@ -145,3 +147,59 @@ class ConvSwitch(Switch):
 
     def by_pytorch(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
         return layer._conv_forward(x, weight, bias)
+
+
+class TransposedConvSwitch(Switch):
+    kind, of_input = "conv", ConvSwitch.of_input
+
+    def __init__(self, stock_class: Any, everywhere: bool) -> None:
+        super().__init__(stock_class, everywhere)
+        self._name = _transposing_name(stock_class.__name__)
+        self._function = getattr(_BUILT_IN, self._name)
+
+    @staticmethod
+    def forward_around(stock: Any) -> Callable[..., Any]:
+        function = getattr(_BUILT_IN, _transposing_name(stock.__qualname__))
+
+        def forward(
+            self: Any, input: torch.Tensor, output_size: list[int] | None = None
+        ) -> torch.Tensor:
+            if is_scripting():
+                stride, padding, dilation = self.stride, self.padding, self.dilation
+                extra = self._output_padding(
+                    input, output_size, stride, padding, self.kernel_size, len(stride), dilation
+                )
+                return function(
+                    input, self.weight, self.bias, stride, padding, extra, self.groups, dilation
+                )
+            switch = getattr(self, ATTRIBUTE, None)
+            if switch is not None and output_size is None and self.padding_mode == "zeros":
+                return switch.call(self, input)
+            if switch is not None and not torch.compiler.is_compiling():
+                switch.note_left(_SIZED)
+            return stock(self, input, output_size)
+
+        return forward
+
+    def is_patched(self, layer: Any) -> bool:
+        return getattr(functional, self._name) is not self._function
+
+    def saving_alike(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
+        """PyTorch splits a complex convolution, and never saves a padded copy."""
+        if x.is_complex() or any(map(operator.ge, layer.output_padding, layer.stride)):
+            return None
+        return self.by_cubelet(layer, x, weight, bias)
+
+    def by_cubelet(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
+        return conv_transpose(x, weight, bias, *_transposing_options(layer))
+
+    def by_pytorch(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
+        return getattr(functional, self._name)(x, weight, bias, *_transposing_options(layer))
+
+
+def _transposing_name(class_name: str) -> str:
+    return "conv_transpose" + class_name.removeprefix("ConvTranspose")[:2]
+
+
+def _transposing_options(layer: Any) -> tuple[Any, ...]:
+    return layer.stride, layer.padding, layer.output_padding, layer.groups, layer.dilation

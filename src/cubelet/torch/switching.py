@@ -170,8 +170,11 @@ class Switch:
         dtype = autocast.target_type(weight) if _is_any_autocast_enabled() else weight.dtype
         return rules.of_speed(weight.device, dtype, self.kind, self.everywhere)
 
-    def _leave(self, reason: str | None, layer: Any, *operands: Any) -> Any:
+    def note_left(self, reason: str | None) -> None:
         self.was_called, self.reason, self._settled_for = True, reason, None
+
+    def _leave(self, reason: str | None, layer: Any, *operands: Any) -> Any:
+        self.note_left(reason)
         if not profiler._is_profiler_enabled:
             return self.by_pytorch(layer, *operands)
         with eager.profiled("cubelet::left_to_pytorch", ()):
