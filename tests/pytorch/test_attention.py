@@ -175,6 +175,18 @@ def test_compiling_breaks_no_graph(place, backend):
 
 
 @only_in_all
+def test_compiling_follows_a_function_that_an_inline_one_calls(place):
+    def model(q, k, v, score):
+        return ours.attention(q, k, v, score=lambda x, *position: score(x, *position) + 1)
+
+    torch.compiler.reset()
+    compiled, inputs = torch.compile(model, fullgraph=True, backend="eager"), usual(place)
+    with torch.no_grad():
+        for score in scaled_by(2), scaled_by(3):
+            assert torch.equal(compiled(*inputs, score), model(*inputs, score))
+
+
+@only_in_all
 def test_compiling_under_autocast(place):
     inputs, call = usual(place), functools.partial(ours.attention, causal=True)
     with torch.autocast(place, torch.bfloat16):

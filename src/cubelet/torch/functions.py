@@ -16,8 +16,28 @@ _IN_GRAPHS: dict[str, Any] = {}  # which may outlive the caller's own reference
 
 def name_of(function: Callable[..., Any]) -> str:
     """It serves for as long as the function lives."""
-    id(function)  # Dynamo then guards on the function itself, and not only on its code
+    if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_guard_on_identity)
     return _registered(function, torch.compiler.is_compiling())
+
+
+def _guard_on_identity(context: Any) -> None:
+    """Dynamo guards only on a function's code, which closures of other values share."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.variables import NestedUserFunctionVariable
+
+    cells = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    found = [context.get_local("function")._i_will_not_complain_if_bc_breaks_VariableTracker()]
+    for variable in found:
+        if isinstance(variable := variable.realize(), NestedUserFunctionVariable):
+            # It was made in the graph, but may hold functions that were not.
+            held = [cells.load_cell(x) for x in getattr(variable.closure, "items", ())]
+            held += getattr(variable.defaults, "items", ())
+            found += [x for x in held if not any(x is seen for seen in found)]
+        elif variable.source and "__call__" in dir(variable.python_type()):
+            install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
 
 
 def _registered(function: Callable[..., Any], is_traced: bool) -> str:
