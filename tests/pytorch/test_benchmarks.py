@@ -1,5 +1,7 @@
 """The benchmarks of the host's time run, and check a result before they time it."""
 
+from pathlib import Path
+
 import pytest
 from typer.testing import CliRunner
 
@@ -41,3 +43,21 @@ def test_rows_refuses_a_wrong_result(monkeypatch):
     arguments = ["rows", "--device", "cpu", "--only", "scans", "--shrink", "100000"]
     with pytest.raises(cl.Error, match="the results differ"):
         CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+@pytest.mark.cover(at_most=0)
+def test_models_checks_and_times_each_side(monkeypatch):
+    pytest.importorskip("transformers")
+
+    def models(names, folder=Path(__file__).parents[2] / "examples" / "llama"):
+        arguments = ["models", "--device", "cpu", "--tiny", "--peers", "eager", "--rounds", "1"]
+        arguments += ["--new-tokens", "2", "--only", names, "--example", str(folder)]
+        return CliRunner().invoke(app, arguments, catch_exceptions=False).output
+
+    output = models("llama-step,llama,example")
+    assert output.count("eager") == 4 and "the example, int4" in output
+    with pytest.raises(cl.ArgumentError, match=r"nowhere has no model\.py"):
+        models("example", "nowhere")
+    monkeypatch.setattr("cubelet.torch.accelerate", lambda model, **_: type(model)(model.config))
+    with pytest.raises(cl.Error, match="the results differ"):
+        models("llama-forward")

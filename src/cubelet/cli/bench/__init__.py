@@ -2,12 +2,13 @@
 
 import typer
 
-from cubelet.cli.bench import kernels, launch, memory, models, plot, quantise, random, rows, start
+from cubelet.cli.bench import kernels, launch, memory, plot, quantise, random, rows, start
 from cubelet.cli.bench.attention.command import attention
 from cubelet.cli.bench.conv.command import conv
 from cubelet.cli.bench.gemm.chain import chain
 from cubelet.cli.bench.gemm.command import gemm
 from cubelet.cli.bench.gemm.sparse import sparse
+from cubelet.cli.bench.models.command import models
 from cubelet.cli.bench.sweep.command import sweep
 
 app = typer.Typer(help="Time Cubelet beside its peers.", no_args_is_help=True)
@@ -17,7 +18,7 @@ app.command()(sparse)
 app.command()(conv)
 app.command()(sweep)
 app.command()(attention)
-app.command()(models.models)
+app.command()(models)
 app.command()(plot.plot)
 app.command()(kernels.kernels)
 app.command()(launch.launch)

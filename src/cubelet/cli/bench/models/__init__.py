@@ -1,0 +1,1 @@
+"""`cubelet bench models`: whole networks, beside eager and compiled PyTorch."""
