@@ -29,7 +29,7 @@ SUPPORTED = {
     "sm_75": (BEFORE_AMPERE, NONE, BEFORE_AMPERE, NONE, NONE),
     "sm_80": (*[SINCE_AMPERE] * 3, NONE, RINGS),
     "sm_89": (*[SINCE_AMPERE] * 3, NONE, RINGS),
-    "sm_90a": (*[SINCE_AMPERE | GROUPS] * 3, NONE, RINGS),
+    "sm_90a": (*[SINCE_AMPERE | GROUPS] * 3, RINGS, RINGS),
     "sm_100a": (*[SINCE_AMPERE] * 3, NONE, RINGS),
     "sm_120a": (*[SINCE_AMPERE] * 3, NONE, RINGS),
     "gfx1030": (NONE,) * 5,
@@ -238,3 +238,17 @@ def test_odd_pitches_reach_group_mma_and_new_shapes_compile_nothing():
 def test_the_cpu_algorithms_on_another_architecture(name, orders):
     with open_or_skip("sim:neon"):
         check(name, 27, 7, 21, np.float32, orders, split_k=2, split_k_mode="serial")
+
+
+@pytest.mark.cover(at_most=1)
+@for_each("name, dtype", [("mma_sync", np.float32), ("mma_sync_two_stage", np.complex64)])
+def test_f32_on_the_f64_matrix_unit_is_rounded_once(hopper, name, dtype):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-(2**20), 2**20, shape).astype(dtype) for shape in [(19, 75), (75, 12)])
+    a *= 1 + 1j if dtype is np.complex64 else 1
+    a[3, 5] = np.inf
+    with np.errstate(invalid="ignore"):
+        expected = (a.astype(np.result_type(dtype, np.float64)) @ b).astype(dtype)
+    actual = ops.matmul(a, b, algorithm=name, split_k=1)
+    assert (np.delete(actual, 3, 0) == np.delete(expected, 3, 0)).all()
+    assert not np.isfinite(actual[3]).any()

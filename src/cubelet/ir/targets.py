@@ -22,6 +22,7 @@ class Feature(enum.Enum):
     REGISTER_BUDGETS = "register budgets"
     DEPENDENT_LAUNCH = "dependent launch"
     MATRIX_LOADS = "matrix loads"
+    FAST_F64_MMA = "matrix instructions on f64 that outrun multiply-adds on f32"
     BYTE_DOTS = "dot products of bytes"
     ASYNC_COPIES = "asynchronous copies"
     NARROW_ATOMICS = "atomic updates of 8 and 16 bits"
@@ -118,7 +119,7 @@ SIM = Target(
     max_cluster_dim=8,
     max_shared_bytes=227 * 1024,
     forward_progress=True,
-    features=frozenset(Feature),
+    features=frozenset(Feature) - {Feature.FAST_F64_MMA},
     native_types=frozenset(types.ELEMENT_TYPES),
     matrix_instructions=matrix_units.cuda(90),
     is_simulated=True,
@@ -142,7 +143,10 @@ _CUDA_FEATURES_SINCE = {
     Feature.MATRIX_STORES: 90,
     Feature.DEPENDENT_LAUNCH: 90,
 }
-_CUDA_FEATURES_ONLY_ON = {"sm_90a": {Feature.GROUP_MMA, Feature.REGISTER_BUDGETS}}
+_CUDA_FEATURES_ONLY_ON = {
+    "sm_90": {Feature.FAST_F64_MMA},
+    "sm_90a": {Feature.FAST_F64_MMA, Feature.GROUP_MMA, Feature.REGISTER_BUDGETS},
+}
 _CUDA_TYPES_SINCE = {types.F16: 70, types.BF16: 80, types.E4M3: 89, types.E5M2: 89, types.TF32: 90}
 _CUDA_TYPES_OF_LATER_A_TARGETS = {types.E2M1, types.E2M3, types.E3M2}
 

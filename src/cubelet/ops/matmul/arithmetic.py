@@ -13,6 +13,7 @@ import cubelet as cl
 from cubelet.ops.quantisation.elements import decode
 
 FP8 = cl.e4m3, cl.e5m2
+IN_F64 = "f64"  # f32 factors are widened for the matrix unit, and its sums are rounded once
 _IMAGINARY_SIGN = 1 << 31  # of a word that holds a complex number's 16-bit parts
 _SPLIT_PRODUCTS = (1, 0), (0, 1), (0, 0)  # of a tf32 (0) and its remainder (1), the least first
 
@@ -25,7 +26,7 @@ class Arithmetic:
 
     factors: tuple[cl.DType, cl.DType]  # the real numbers that are multiplied
     accumulator: cl.DType
-    precision: str = "exact"
+    precision: str = "exact"  # the caller's, or `IN_F64`
     combine: str = ""  # what stands for the product of two bits
     in_words: ClassVar[bool] = False  # an operand's element is a u32 with several factors
 
@@ -46,6 +47,8 @@ class Arithmetic:
         """Of an instruction's A, B and sums."""
         if self.precision.startswith("tf32"):
             return cl.tf32, cl.tf32, self.accumulator.part
+        if self.precision == IN_F64:
+            return cl.f64, cl.f64, cl.f64
         is_scaled = self.factors[0].is_integer and self.accumulator is cl.f32
         return *self.factors, cl.i32 if is_scaled else self.accumulator.part
 
@@ -53,8 +56,13 @@ class Arithmetic:
     def promotes(self) -> bool:
         """Whether sums soon leave the matrix unit, which adds with fewer digits than f32 has."""
         is_exact_fp8 = self.factors[0] in FP8 and self.precision != "fast"
-        changes_type = self.unit_types[2] is not self.accumulator.part
+        changes_type = self.unit_types[2].is_integer and self.accumulator.is_float
         return self.precision == "tf32x3" or is_exact_fp8 or changes_type
+
+    @property
+    def running_type(self) -> cl.DType:
+        """Of the real sums that a matrix unit's tile keeps from stage to stage."""
+        return self.accumulator.part if self.promotes else self.unit_types[2]
 
     @property
     def products(self) -> Products:
@@ -65,6 +73,9 @@ class Arithmetic:
 
     def pieces(self, element: Any, operand: int) -> list[Any]:
         """Of one element of A (0) or B (1), or of one word of them."""
+        if self.precision == IN_F64:
+            wide = cl.c128(element) if self.accumulator.is_complex else cl.bitcast(element, cl.f32)
+            return list(map(cl.f64, self._parts(wide, operand)))
         parts = self._parts(element, operand)
         if not self.precision.startswith("tf32"):
             return parts

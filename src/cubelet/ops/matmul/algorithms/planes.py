@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import cubelet as cl
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.algorithms.tiled import TiledFamily, undersize
-from cubelet.ops.matmul.arithmetic import AndByXor, Arithmetic, Gaussian
+from cubelet.ops.matmul.arithmetic import IN_F64, AndByXor, Arithmetic, Gaussian
 from cubelet.ops.matmul.loaders.stages import Sharing
 from cubelet.ops.matmul.problem import Machine, Problem
 from cubelet.ops.matmul.tiles.fragments import FragmentTiling
@@ -55,9 +56,10 @@ class _PlaneFamily(TiledFamily):
     def product_clocks(self, problem: Problem, variant: Variant) -> float:
         tiling = self.tiling(problem, variant)
         staged, products = tiling.staged(0), len(problem.arithmetic.products)
+        multiplied = cl.f64 if tiling.arithmetic.precision == IN_F64 else staged.part
         loads = 1 / tiling.block[0] + 1 / tiling.block[1]
         stalls = (_DECODING if problem.is_coded else 1.3) if self.passes_registers else 1
-        arithmetic = products / _PRODUCTS_PER_CLOCK[staged.part.itemsize]
+        arithmetic = products / _PRODUCTS_PER_CLOCK[multiplied.itemsize]
         return float(stalls * (arithmetic + 1.16 * loads * staged.itemsize / 128))
 
 
@@ -125,6 +127,10 @@ class InstructionFamily(_PlaneFamily):
         m, n, k = instruction.shape
         return m, n, k // instruction.a.per_register if problem.arithmetic.in_words else k
 
+    def sum_size(self, problem: Problem) -> int:
+        running = _on_matrix_unit(problem).running_type.itemsize
+        return max(running * (1 + problem.accumulator.is_complex), super().sum_size(problem))
+
     def variants(self, problem: Problem) -> Iterator[Variant]:
         size = max(problem.a.dtype.itemsize, problem.b.dtype.itemsize)
         found: Any = _instruction(problem)
@@ -139,7 +145,7 @@ class InstructionFamily(_PlaneFamily):
     def tiling(self, problem: Problem, variant: Variant) -> InstructionTiling:
         product: Any = self.product(problem)
         instruction: Any = _instruction(problem)
-        arithmetic = problem.arithmetic
+        arithmetic = _on_matrix_unit(problem)
         if instruction.combine != arithmetic.combine:
             arithmetic = AndByXor(**vars(arithmetic))
         return InstructionTiling(variant.tile, variant.planes, arithmetic, product, instruction)
@@ -163,7 +169,22 @@ class TwoStageFamily(InstructionFamily):
 
 
 def _instruction(problem: Problem) -> hw.MatrixInstruction | None:
-    return _best_instruction(problem.machine, problem.arithmetic)
+    return _best_instruction(problem.machine, _on_matrix_unit(problem))
+
+
+def _on_matrix_unit(problem: Problem) -> Arithmetic:
+    """No instruction multiplies all the digits of f32, but one for f64 does."""
+    arithmetic = problem.arithmetic
+    is_f32 = problem.a.dtype.part is problem.b.dtype.part is cl.f32 and not problem.is_coded
+    if is_f32 and arithmetic.precision == "exact":
+        return _widened(arithmetic, problem.machine)
+    return arithmetic
+
+
+@lru_cache(maxsize=256)
+def _widened(arithmetic: Arithmetic, machine: Machine) -> Arithmetic:
+    is_fast = machine.target.supports(hw.Feature.FAST_F64_MMA)
+    return replace(arithmetic, precision=IN_F64) if is_fast else arithmetic
 
 
 @lru_cache(maxsize=256)

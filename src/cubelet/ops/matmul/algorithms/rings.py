@@ -72,7 +72,9 @@ class RingFamily(InstructionFamily):
         return (variant.stages or fitting,) * 2
 
     def repacks(self, problem: Problem) -> bool:
-        return problem.may_repack
+        """An asynchronous copy takes at least 4 bytes."""
+        is_wide = min(problem.a.dtype.itemsize, problem.b.dtype.itemsize) >= 4
+        return super().repacks(problem) if is_wide else problem.may_repack
 
     def design(self, problem: Problem, variant: Variant) -> TiledDesign:
         from cubelet.ops.matmul.designs.tiled import RingDesign

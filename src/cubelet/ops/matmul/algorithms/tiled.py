@@ -51,6 +51,10 @@ class TiledFamily(Family):
         """Those that a cube has besides the ones that multiply."""
         return 0
 
+    def sum_size(self, problem: Problem) -> int:
+        """The bytes of registers that one element of the result takes."""
+        return max(problem.accumulator.itemsize, 4)
+
     def repacks(self, problem: Problem) -> bool:
         return problem.may_repack and min(problem.sizes) >= _LEAST_REPACKED_SIDE
 
@@ -65,7 +69,7 @@ class TiledFamily(Family):
             return (
                 f"it needs cubes of {cube_dim} units, and {target.name} has {target.max_cube_dim}"
             )
-        if _sum_bytes(problem, variant) > _MOST_SUM_BYTES * units:
+        if self._sum_bytes(problem, variant) > _MOST_SUM_BYTES * units:
             return f"a unit has registers for at most {_MOST_SUM_BYTES} bytes of sums"
         for side, sharing in zip((rows, columns), self.sharings(variant, units), strict=True):
             if side * depth < sharing.units or not 0 < sharing.teams(target.plane_dim) <= side:
@@ -94,7 +98,7 @@ class TiledFamily(Family):
         stages, (rows, columns, depth) = self.stages(problem, variant), variant.tile
         units = self.tiling(problem, variant).cube_dim(problem.target.plane_dim)
         waiting = (rows + columns) * depth * problem.a.dtype.itemsize * self.passes_registers
-        registers = _sum_bytes(problem, variant) + waiting + _OTHER_REGISTER_BYTES * units
+        registers = self._sum_bytes(problem, variant) + waiting + _OTHER_REGISTER_BYTES * units
         target = problem.target
         shared_bytes = max(target.max_shared_bytes, target.multiprocessor_shared_bytes)
         fitting = shared_bytes // self.shared_bytes(problem, variant, stages)
@@ -125,16 +129,15 @@ class TiledFamily(Family):
         stages, cube_dim = self.stages(problem, variant), units + self.loading_units(units)
         return TiledDesign(tiling, variant.order, stages, feeds, cube_dim)
 
+    def _sum_bytes(self, problem: Problem, variant: Variant) -> int:
+        parts = variant.units[2] if variant.units else 1
+        return variant.tile[0] * variant.tile[1] * parts * self.sum_size(problem)
+
 
 def undersize(variant: Variant, least: tuple[int, ...], sharers: str) -> str | None:
     if all(side >= need for side, need in zip(variant.tile, least, strict=True)):
         return None
     return f"those {sharers} need a tile of at least {'x'.join(map(str, least))}"
-
-
-def _sum_bytes(problem: Problem, variant: Variant) -> int:
-    parts = variant.units[2] if variant.units else 1
-    return variant.tile[0] * variant.tile[1] * parts * max(problem.accumulator.itemsize, 4)
 
 
 @lru_cache(maxsize=1024)

@@ -35,7 +35,7 @@ class InstructionTile(TileInRegisters):
     def __init__(self, tiling: InstructionTiling, scales: TileScales | None) -> None:
         (m, n, k), (rows, columns) = tiling.product, tiling.block
         self.tiling, self.scales, self.steps = tiling, scales, tiling.shape[2] // k
-        zeros = [tiling.accumulator.part(0)] * len(tiling.instruction.c)
+        zeros = [tiling.arithmetic.running_type(0)] * len(tiling.instruction.c)
         sums = 1 + max(product[0] for product in self.products())
         # By row of instructions, then sum, then column.
         self.totals = [
