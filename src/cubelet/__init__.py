@@ -1,7 +1,10 @@
 """Cubelet: GPU kernels in Python, compiled just in time."""
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
+
+from cubelet.jit import array_methods as _array_methods
 
 if TYPE_CHECKING:
     from cubelet.api import *  # noqa: F403
@@ -20,6 +23,15 @@ else:
     def __dir__() -> list[str]:
         return __all__
 
+
+@functools.cache
+def _load_array_methods() -> _array_methods.ArrayMethods:
+    from cubelet.ops.elementwise import methods
+
+    return methods
+
+
+_array_methods.load = _load_array_methods
 
 __version__ = "0.1.0"
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 import operator
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from cubelet.errors import ArgumentError
 from cubelet.interop.dynamo import graph_break
 from cubelet.ir.semantics import Array as HostArray
-from cubelet.jit import devices, dlpack, foreign, owners, recording, streams
+from cubelet.jit import array_methods, devices, dlpack, foreign, owners, recording, streams
 from cubelet.lang import dtypes
 from cubelet.lang.values import DType, describe
 from cubelet.runtime import views
@@ -27,17 +26,16 @@ _DTYPES = DType._by_element
 _OVERLAP_EFFORT: Any = 10_000  # candidate solutions that NumPy may try
 
 
-def _methods() -> Any:
-    """Those that launch kernels are part of the library, which is loaded on first use."""
-    return importlib.import_module("cubelet.ops.elementwise.methods")
-
-
 def _operators(function: Callable[..., Any]) -> tuple[Callable[..., Any], ...]:
     """An operator's method, and those of its reflected and in-place forms."""
+
+    def calculate(*operands: Any, in_place: bool = False) -> Any:
+        return array_methods.load().calculate(function, *operands, in_place=in_place)
+
     return (
-        graph_break(lambda *operands: _methods().calculate(function, *operands)),
-        graph_break(lambda self, other: _methods().calculate(function, other, self)),
-        graph_break(lambda self, other: _methods().calculate(function, self, other, in_place=True)),
+        graph_break(calculate),
+        graph_break(lambda self, other: calculate(other, self)),
+        graph_break(lambda self, other: calculate(self, other, in_place=True)),
     )
 
 
@@ -167,7 +165,7 @@ class Array:
 
     @graph_break
     def __setitem__(self, key: Any, value: Any) -> None:
-        _methods().assign(self[key], value)
+        array_methods.load().assign(self[key], value)
 
     def fill(self, value: complex) -> None:
         self[...] = value
@@ -175,7 +173,7 @@ class Array:
     @graph_break
     def copy(self) -> Array:
         """A row-major copy, on the same device."""
-        return _methods().copy(self)  # type: ignore[no-any-return]
+        return array_methods.load().copy(self)  # type: ignore[no-any-return]
 
     def item(self) -> Any:
         """Its only element, as a Python number, once the work on this array has finished."""

@@ -17,7 +17,10 @@ from cubelet.ops.elementwise.entry import map as apply
 _DEFAULTS: dict[type, cl.DType] = {bool: cl.bool_, int: cl.i32, float: cl.f32, complex: cl.c64}
 _TAKING_ANY_INTEGER = operator.truediv, operator.lt, operator.le, operator.gt, operator.ge
 
-copy = cl.replayed(any_length=True)(duplicate)
+
+@cl.replayed(any_length=True)
+def copy(view: cl.Array) -> Any:
+    return duplicate(view)
 
 
 def calculate(function: Callable[..., Any], *given: Any, in_place: bool = False) -> Any:

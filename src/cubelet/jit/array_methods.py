@@ -1,0 +1,17 @@
+"""What `cl.Array` needs from a later layer. The package's `__init__` says who provides it."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+
+class ArrayMethods(Protocol):
+    """Those that launch kernels."""
+
+    def calculate(self, function: Any, *given: Any, in_place: bool = False) -> Any: ...
+
+    def assign(self, view: Any, value: Any) -> None: ...
+
+    def copy(self, view: Any) -> Any: ...
+
+
+load: Callable[[], ArrayMethods]
