@@ -20,8 +20,6 @@ from cubelet.passes.tiles.control import all_of, sides, when
 from cubelet.passes.tiles.shares import LINE_BYTES, Cell, Share
 from cubelet.passes.tiles.team import Team
 
-_LEAST_PACKED = 64  # elements of a share
-
 
 def lanes(value: Any) -> list[Value]:
     return list(value.lanes) if isinstance(value, Line) else [value]
@@ -139,11 +137,11 @@ class Arrival:
     Apart, each would take a register, and taking them apart waits for the load.
     """
 
-    def __init__(self, team: Team, window: Window, share: Share, may_pack: bool = True) -> None:
+    def __init__(self, team: Team, window: Window, share: Share) -> None:
         self._team, self._share, self._axis = team, share, window.fastest
         self._width, element = window.width_in(share.layout), share.dtype.element
         is_narrow = element.width in (8, 16) and element is not ir.types.BOOL
-        packs = may_pack and is_narrow and team.unrolls(share.layout)
+        packs = is_narrow and team.unrolls(share.layout)
         self._words = self._width * element.bytes // u32.itemsize if packs else 0  # of a line
         self._held = team.share(share.shape, share.layout, u32.element) if self._words else share
 
@@ -164,8 +162,7 @@ class Arrival:
 
 
 def load(team: Team, window: Window, share: Share) -> None:
-    is_large = shares.register_count(share.layout) >= _LEAST_PACKED
-    arrival = Arrival(team, window, share, may_pack=is_large)
+    arrival = Arrival(team, window, share)
     arrival.start(window)
     arrival.finish()
 
