@@ -30,10 +30,11 @@ if TYPE_CHECKING:
         mean,
         min,
         prod,
+        reduce,
         softmax,
         sum,
     )
-    from cubelet.ops.scans.entry import cumsum, reduce, scan
+    from cubelet.ops.scans.entry import cumsum, scan
     from cubelet.ops.sorting.entry import argsort, sort, topk
 else:
     _NAMES = {
@@ -54,10 +55,10 @@ else:
         "quantisation.entry": ("dequantise", "quantise"),
         "quantisation.quantised": ("Quantised",),
         "reductions.entry": (
-            "argmax", "argmin", "log_softmax", "logsumexp", "max", "mean", "min", "prod", "softmax",
-            "sum",
+            "argmax", "argmin", "log_softmax", "logsumexp", "max", "mean", "min", "prod", "reduce",
+            "softmax", "sum",
         ),
-        "scans.entry": ("cumsum", "reduce", "scan"),
+        "scans.entry": ("cumsum", "scan"),
         "sorting.entry": ("argsort", "sort", "topk"),
     }  # fmt: skip
 

@@ -1,13 +1,14 @@
 """The reductions and `ops.softmax`: they check a call, and pass it to `plans`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.copies.plans import copy
 from cubelet.ops.copies.views import apart
+from cubelet.ops.elementwise.plans import fill
 from cubelet.ops.reductions import plans, rules
 
 Axes: TypeAlias = int | Sequence[int] | None
@@ -73,6 +74,43 @@ def logsumexp(
 
 
 @cl.replayed(any_length=True)
+def reduce(
+    f: Callable[[Any, Any], Any],
+    x: Any,
+    axis: Axes = None,
+    keepdims: bool = False,
+    *,
+    initial: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """The last value that `scan` would give. `initial` comes before the first element."""
+    rule, source = rule_of_function(f, x, dtype), operands.numbers("x", x)
+    reduced = checked_axes(axis, source.ndim)
+    first = None if initial is None else operands.scalar("initial", initial, rule.accumulator)
+    is_empty = not math.prod(source.shape[n] for n in reduced)
+    if is_empty and first is None:
+        raise cl.ArgumentError(
+            f"argument `x` has shape {source.shape}, so `axis` {axis} needs `initial`"
+        )
+    is_new, shape = out is None, _shape_of_result(source, reduced, keepdims)
+    out, result = operands.result(out, x, shape, rule.accumulator)
+    if is_empty:
+        fill(result, first)
+    else:
+        _reduce_into(result, is_new, source, reduced, rules.quickest(rule), initial=first)
+    return out
+
+
+def rule_of_function(f: Any, x: Any, dtype: Any) -> rules.Ordered:
+    given = operands.numbers("x", x).dtype
+    chosen = given if dtype is None else operands.dtype("dtype", dtype)
+    if chosen.lanes > 1 or given.is_complex > chosen.is_complex:
+        raise cl.ArgumentError(f"argument `dtype` is {chosen.name}, which cannot hold {given.name}")
+    return rules.Ordered(operands.function("f", f), chosen)
+
+
+@cl.replayed(any_length=True)
 def softmax(x: Any, axis: int = -1, *, dtype: Any = None, out: Any = None) -> Any:
     """`exp(x)`, scaled so that it sums to 1 along `axis`. Narrow floats are computed in f32."""
     return _softmax(x, axis, dtype, out, is_log=False)
@@ -110,25 +148,42 @@ def result_type(name: str, source: cl.Array, given: Any) -> cl.DType | None:
 def _reduce(name: str, x: Any, axis: Axes, keepdims: bool, out: Any, asked: Any = None) -> Any:
     source = operands.numbers("x", x)
     reduced, asked = checked_axes(axis, source.ndim), result_type(name, source, asked)
-    operands.require_choice("keepdims", keepdims, [False, True])
+    shape = _shape_of_result(source, reduced, keepdims)
     rule, dtype = rules.rule_and_result(name, source.dtype, asked)
     count = math.prod(source.shape[n] for n in reduced)
     if not count and name not in ("sum", "prod", "mean", "logsumexp"):
         raise cl.ArgumentError(
             f"argument `x` has shape {source.shape}, so there is no {name} along `axis` {axis}"
         )
-    kept = tuple(1 if n in reduced else extent for n, extent in enumerate(source.shape))
-    shape = tuple(extent for n, extent in enumerate(kept) if keepdims or n not in reduced)
     wider = [rule.accumulator] if dtype.is_float and not asked else []
     is_new = out is None
     out, result = operands.result(out, x, shape, dtype, *wider)
-    if result.size:
-        is_apart = is_new or not result.overlaps(source)
-        target = result if is_apart else cl.empty(shape, result.dtype, like=result)
-        plans.reduce(source, target.reshape(kept), reduced, rule, count if name == "mean" else None)
-        if not is_apart:
-            copy(target, result)
+    _reduce_into(result, is_new, source, reduced, rule, divisor=count if name == "mean" else None)
     return out
+
+
+def _shape_of_result(source: cl.Array, reduced: list[int], keepdims: bool) -> tuple[int, ...]:
+    operands.require_choice("keepdims", keepdims, [False, True])
+    kept = [1 if n in reduced else extent for n, extent in enumerate(source.shape)]
+    return tuple(extent for n, extent in enumerate(kept) if keepdims or n not in reduced)
+
+
+def _reduce_into(
+    result: cl.Array,
+    is_new: bool,
+    source: cl.Array,
+    reduced: list[int],
+    rule: rules.Rule,
+    **ends: Any,
+) -> None:
+    if not result.size:
+        return
+    is_apart = is_new or not result.overlaps(source)
+    target = result if is_apart else cl.empty(result.shape, result.dtype, like=result)
+    kept = _shape_of_result(source, reduced, keepdims=True)
+    plans.reduce(source, target.reshape(kept), reduced, rule, **ends)
+    if not is_apart:
+        copy(target, result)
 
 
 def checked_axes(given: Axes, rank: int) -> list[int]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.records import record
-from cubelet.ops.reductions.rules import Exponentials, Rule, padding, pairwise
+from cubelet.ops.reductions.rules import Exponentials, Ordered, Rule, padding, pairwise
 from cubelet.ops.reductions.sweeps import Seat, State, Sweep
 
 
@@ -18,6 +18,7 @@ class Results:
     values: Any
     positions: Any = None
     divisor: Any = None
+    initial: Any = None  # comes before the terms
     origins: Any = None  # if the terms are earlier winners: the position that each came from
 
     @cl.func
@@ -47,6 +48,8 @@ def reduce(
     states = _swept(x, seat, *_part(x, seat, part_chunks, sweep), sweep, rule)
     for column, state in zip(sweep.columns(seat), states, strict=True):
         if (seat.member == 0) & (column < x.shape[sweep.outer_rank]):
+            if results.initial is not None:
+                state = rule.merge((rule.accumulator(results.initial), cl.bool_(True)), state)
             results.write((seat.part, *seat.outer, column), rule.finish(state))
 
 
@@ -62,9 +65,15 @@ def _swept(x: cl.Tensor, seat: Seat, first: Any, end: Any, sweep: Sweep, rule: R
     states = [rule.start()] * sweep.results
     for chunk in range(first, end):
         terms, positions = sweep.read(x, seat, chunk, padding(rule))
-        states = [rule.add(*pair, positions) for pair in zip(states, terms, strict=True)]
-        sweep.keep_pace()
-    return sweep.combine(states, rule.merge)
+        if isinstance(rule, Ordered):  # whose team must merge each chunk before it takes the next
+            pairs = zip(terms, sweep.presence(x, seat, chunk), strict=True)
+            own = [pairwise(rule.merge, [*zip(*pair, strict=True)]) for pair in pairs]
+            states = list(map(rule.merge, states, sweep.combine(own, rule.merge)))
+            cl.sync_cube()
+        else:
+            states = [rule.add(*pair, positions) for pair in zip(states, terms, strict=True)]
+            sweep.keep_pace()
+    return states if isinstance(rule, Ordered) else sweep.combine(states, rule.merge)
 
 
 @cl.kernel(checked=False, dependent_launch=True)

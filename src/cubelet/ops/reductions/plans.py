@@ -9,13 +9,14 @@ import cubelet as cl
 from cubelet.ops import axes, operands
 from cubelet.ops.interning import interned
 from cubelet.ops.reductions import kernels
-from cubelet.ops.reductions.rules import Exponentials, Rule, Search
+from cubelet.ops.reductions.rules import Exponentials, Ordered, Rule, Search
 from cubelet.ops.reductions.sweeps import Sweep
 
 _CUBE_DIM = 256
 _CUBES_PER_MULTIPROCESSOR = 32
 _CUBES_OF_A_CPU = 512  # not from its threads, whose number must not change a result
-_STEPS, _SCALAR_STEPS = 4, 8
+_STEPS, _SCALAR_STEPS, _MOST_STEPS = 4, 8, 16
+_BYTES_IN_FLIGHT = 32  # of each unit, to keep memory busy
 _CPU_ACROSS, _CPU_SPREAD = 1024, 4
 _CACHE_LINE_BYTES = 128
 _MOST_CHUNKS_IN_A_PART = 1024  # rounding errors grow with each
@@ -25,19 +26,24 @@ _MOST_RESIDENT_BYTES = 256  # of one unit's registers
 
 
 def reduce(
-    x: cl.Array, out: cl.Array, reduced: Sequence[int], rule: Rule, divisor: int | None
+    x: cl.Array,
+    out: cl.Array,
+    reduced: Sequence[int],
+    rule: Rule,
+    divisor: int | None = None,
+    initial: Any = None,
 ) -> None:
     """`out` has the axes of `x`, with a length of 1 on those that are `reduced`."""
     is_search = isinstance(rule, Search)
-    if not is_search:  # whose positions depend on the order
+    if not isinstance(rule, (Search, Ordered)):  # whose results depend on the order
         (x,), reduced = axes.forwards([x], reduced), axes.in_memory_order(x, reduced)
     (x, out), outer_rank = _arranged([x], reduced, out)
     values, positions = (None, out[None]) if is_search else (out[None], None)
-    _reduce(x, kernels.Results(values, positions, divisor), outer_rank, rule)
+    _reduce(x, kernels.Results(values, positions, divisor, initial), outer_rank, rule)
 
 
 def _reduce(x: cl.Array, results: kernels.Results, outer_rank: int, rule: Rule) -> None:
-    sweep = _sweep(x, outer_rank, [x])
+    sweep = interned(replace(_sweep(x, outer_rank, [x]), is_ordered=isinstance(rule, Ordered)))
     cubes, chunks = math.prod(sweep.grid(x.shape)), sweep.chunks(x.shape)
     kept = x.shape[: outer_rank + 1]
     state_bytes = rule.accumulator.itemsize + cl.i64.itemsize * isinstance(rule, Search)
@@ -128,16 +134,23 @@ def _sweep(x: cl.Array, outer_rank: int, arrays: list[cl.Array], may_split: bool
     most = 1 if is_cpu else 4 if lines_are_columns else 16  # each column takes registers
     width = min(operands.line_width(y, most) for y in arrays)
     across, spread, steps = 1, 1, _STEPS if width > 1 or lines_are_columns else _SCALAR_STEPS
+    if lines_are_columns and not is_cpu:
+        steps = min(max(_BYTES_IN_FLIGHT // (width * x.dtype.itemsize), steps), _MOST_STEPS)
+    loads = length if lines_are_columns else length // width
+    team = axes.covering(axes.pieces(loads, steps), _CPU_ACROSS if is_cpu else cube_dim)
     if lines_are_columns and is_cpu:
         across = axes.covering(columns, _CPU_ACROSS if may_split else _CPU_ACROSS // 2)
         cube_dim = max(cube_dim, across)
         spread = axes.covering(columns // across, _CPU_SPREAD if may_split else 1)
     elif lines_are_columns:
+        if may_split:  # merging costs more than loads do, so teams only make up for few results
+            lines = math.prod(x.shape[: outer_rank + 1]) // width
+            enough = axes.covering(axes.pieces(_cubes_wanted(x.device) * cube_dim, lines))
+            team = min(team, max(enough, target.plane_dim // axes.covering(columns // width)))
         narrowest = _CACHE_LINE_BYTES // (width * x.dtype.itemsize)
-        widest = max(cube_dim // axes.covering(axes.pieces(length, steps), cube_dim), narrowest)
-        across = axes.covering(columns // width, max(widest, target.plane_dim * may_split))
-    loads = length if lines_are_columns else length // width
-    team = axes.covering(axes.pieces(loads, steps), cube_dim // across)
+        widest = max(cube_dim // team, narrowest, target.plane_dim * may_split)
+        across = axes.covering(columns // width, widest)
+    team = min(team, cube_dim // across)
     steps = axes.covering(axes.pieces(loads, team), steps)
     sweep = Sweep(outer_rank, cube_dim, across, team, steps, spread, width, lines_are_columns)
     return interned(sweep)

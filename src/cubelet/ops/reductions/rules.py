@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import cubelet as cl
+from cubelet.ops.interning import interned
 from cubelet.ops.reductions.sweeps import State
 
 
@@ -97,11 +98,34 @@ class Search:
         )
 
 
+@dataclass(frozen=True)
+class Ordered:
+    """For a function that need not commute or have an identity. A state says if it has any term."""
+
+    function: Callable[[Any, Any], Any]
+    accumulator: cl.DType
+    identity: float = 0  # which the function never meets
+
+    def start(self) -> State:
+        return self.accumulator(0), cl.bool_(False)
+
+    def join(self, earlier: Any, later: Any) -> Any:
+        return self.accumulator(self.function(earlier, later))
+
+    @cl.func
+    def merge(self, a: State, b: State) -> State:
+        value = self.join(a[0], b[0]) if a[1] & b[1] else cl.select(a[1], a[0], b[0])
+        return value, a[1] | b[1]
+
+    def finish(self, state: State) -> State:
+        return state
+
+
 def _either(condition: Any, a: State, b: State) -> State:
     return tuple(cl.select(condition, x, y) for x, y in zip(a, b, strict=True))
 
 
-Rule: TypeAlias = Fold | Exponentials | Search
+Rule: TypeAlias = Fold | Exponentials | Search | Ordered
 
 
 def padding(rule: Rule) -> Any:
@@ -112,6 +136,12 @@ def padding(rule: Rule) -> Any:
 def widened(dtype: cl.DType) -> cl.DType:
     """The type of at least 32 bits that holds every value."""
     return dtype if dtype.bits >= 32 else cl.f32 if dtype.is_float else cl.i32
+
+
+def quickest(rule: Ordered) -> Rule:
+    """A sum may take its terms in any order."""
+    is_sum = rule.function is operator.add and rule.accumulator.bits >= 32
+    return interned(Fold(operator.add, rule.accumulator, 0)) if is_sum else rule
 
 
 @functools.cache

@@ -38,6 +38,7 @@ class Sweep:
     spread: int  # and its loads along the columns
     width: int  # of a line
     lines_are_columns: bool
+    is_ordered: bool = False  # a unit's steps are neighbours, and come before the next member's
 
     @property
     def results(self) -> int:
@@ -83,7 +84,7 @@ class Sweep:
     ) -> tuple[list[list[Any]], list[Any]]:
         """The terms of each of this unit's results, in `padding`'s type, and their positions."""
         lines, first, row_start = self._lines(x, seat, chunk)
-        steps = [first + step * self.team for step in range(self.steps)]
+        steps = self._steps(first)
         loaded = [
             [
                 cl.select(step < lines.shape[0], padding.dtype(lines.get((step, column))), padding)
@@ -91,11 +92,21 @@ class Sweep:
             ]
             for step in steps
         ]
-        terms = [[lane for line in row for lane in line] for row in loaded]
-        if self.lines_are_columns:
-            return list(map(list, zip(*terms, strict=True))), [row_start + step for step in steps]
-        positions = [row_start + step * self.width + n for step in steps for n in range(self.width)]
-        return [[term for lanes in terms for term in lanes]], positions
+        positions = [row_start + step for step in steps]
+        if not self.lines_are_columns:
+            positions = [row_start + x * self.width + n for x in steps for n in range(self.width)]
+        return self._by_result(loaded), positions
+
+    def presence(self, x: cl.Tensor, seat: Seat, chunk: Any) -> list[list[Any]]:
+        """For each term that `read` gives, whether it is more than padding."""
+        lines, first, _ = self._lines(x, seat, chunk)
+        steps, columns = lines.shape
+        return self._by_result(
+            [
+                [[(step < steps) & (column < columns)] * self.width for column in seat.columns]
+                for step in self._steps(first)
+            ]
+        )
 
     @cl.func
     def write(self, out: cl.Tensor, seat: Seat, chunk: Any, terms: list[list[Any]]) -> None:
@@ -104,9 +115,9 @@ class Sweep:
         if self.lines_are_columns:
             terms = list(map(list, zip(*terms, strict=True)))
         lanes = [lane for group in terms for lane in group]
-        for step in cl.unroll(range(self.steps)):
+        for step, row in enumerate(self._steps(first)):
             for number, column in enumerate(seat.columns):
-                start, row = (step * self.spread + number) * self.width, first + step * self.team
+                start = (step * self.spread + number) * self.width
                 if (row < len(lines)) & (column < lines.shape[1]):
                     lines[row, column] = cl.line(lanes[start : start + self.width])
 
@@ -114,6 +125,16 @@ class Sweep:
         """A CPU would take each plane down its own columns in turn, and not stream whole rows."""
         if cl.target().vector_bytes and self.across > cl.PLANE_DIM:
             cl.sync_cube()
+
+    def _steps(self, first: Any) -> list[Any]:
+        return [first + n * (1 if self.is_ordered else self.team) for n in range(self.steps)]
+
+    def _by_result(self, lines: list[list[Any]]) -> list[list[Any]]:
+        """From a line for each step and column."""
+        terms = [[lane for line in row for lane in line] for row in lines]
+        if self.lines_are_columns:
+            return list(map(list, zip(*terms, strict=True)))
+        return [[term for lanes in terms for term in lanes]]
 
     def _lines(self, x: cl.Tensor, seat: Seat, chunk: Any) -> tuple[cl.Tensor, Any, Any]:
         """A chunk's matrix of (step, column), this unit's first step, and the terms before it."""
@@ -126,11 +147,12 @@ class Sweep:
             if self.lines_are_columns
             else matrix[0].lines(self.width)[:, None]
         )
-        return lines, chunk * (self.team * self.steps) + seat.member, row * x.shape[-1]
+        own = seat.member * (self.steps if self.is_ordered else 1)
+        return lines, chunk * (self.team * self.steps) + own, row * x.shape[-1]
 
     @cl.func
     def combine(self, states: list[State], merge: Callable[[State, State], State]) -> list[State]:
-        """Gives every member of a team the merger of all their states."""
+        """Gives every member of a team the merger of all their states. The first's is in order."""
         units = self.across * self.team
         stride = max(self.across, min(units, int(cl.PLANE_DIM)))
         for bit in cl.unroll(range(self.across.bit_length() - 1, stride.bit_length() - 1)):
