@@ -9,8 +9,8 @@ import pytest
 import cubelet as cl
 from cubelet import ops
 from cubelet.ops.bands import Tiling
+from cubelet.ops.reductions.rules import Ordered
 from cubelet.ops.scans import lookback
-from cubelet.ops.scans.kernels import Combiner
 
 from ..conformance.support import assert_same, bfloat16, for_each, guarded
 from ..devices import needs_f64, not_simulated
@@ -79,7 +79,7 @@ def test_a_tree_of_three_levels():
     x = maps(1, 8 * 1060)
     with cl.device("sim"):
         source, out = cl.view(x), cl.view(np.empty_like(x))
-        lookback.scan(source, out, Combiner(composed, cl.u32), Tiling.with_shape(source, 1, 8))
+        lookback.scan(source, out, Ordered(composed, cl.u32), Tiling.with_shape(source, 1, 8))
         assert_same(out.numpy(), accumulated(x, 1))
 
 
@@ -106,6 +106,31 @@ def test_an_initial_value_and_several_axes(quick_device):
     found = ops.reduce(composed, x, (2, 0), keepdims=True, initial=0x30007)
     assert_same(found, np.uint32(expected).reshape(1, 4, 1))
     assert ops.reduce(composed, x[:0, 0], 0, initial=7).tolist() == [7] * 5
+
+
+@pytest.mark.cover(at_most=0)
+@for_each("seed", range(4))
+def test_reducing_any_axes_and_strides_in_order(quick_device, seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(3):
+        x = scattered(rng, maps(*random_shape(rng, 20_000)))
+        axes = [n for n in range(x.ndim) if rng.random() < 0.6]
+        rows = np.moveaxis(x, axes, range(-len(axes), 0))
+        rows = rows.reshape(*rows.shape[: x.ndim - len(axes)], -1)
+        assert_same(ops.reduce(composed, x, axes), accumulated(rows, -1)[..., -1])
+
+
+@pytest.mark.cover(at_most=0)
+@for_each("dtype", [np.bool_, np.uint8, bfloat16, np.float32])
+def test_a_function_never_meets_padding(device, dtype):
+    @cl.func
+    def later(a, b):
+        assert a != 0 and b != 0
+        return b
+
+    x = (small(3, 1100, low=0) + 1).astype(dtype)
+    for axis in 0, 1:
+        assert_same(ops.reduce(later, x, axis), x.take(-1, axis))
 
 
 def test_empty_arrays_and_bad_calls():

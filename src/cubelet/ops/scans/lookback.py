@@ -10,7 +10,8 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.axes import pieces
 from cubelet.ops.bands import Tiling
-from cubelet.ops.scans.kernels import Combiner
+from cubelet.ops.reductions.rules import Ordered
+from cubelet.ops.scans.kernels import prepended, scanned_tile
 
 _POSTED = 1 << 32  # a slot holds this flag and 32 bits of a total, so that no fence is needed
 _MOST_LEVELS = 32
@@ -22,14 +23,14 @@ def is_possible(target: cl.Target, dtype: cl.DType) -> bool:
     return fits_slots and target.forward_progress and not target.vector_bytes
 
 
-def scan(x: cl.Array, out: cl.Array, combiner: Combiner, tiling: Tiling) -> None:
+def scan(x: cl.Array, out: cl.Array, rule: Ordered, tiling: Tiling) -> None:
     """For a tiling of one row."""
     bands, steps, plane_dim = tiling.bands(x), tiling.steps(x), x.device.target.plane_dim
     nodes = steps + steps // (plane_dim - 1) + _MOST_LEVELS
-    slots = cl.zeros((bands * nodes + 1, combiner.dtype.itemsize // 4), cl.u64, like=x)
+    slots = cl.zeros((bands * nodes + 1, rule.accumulator.itemsize // 4), cl.u64, like=x)
     trees = slots[1:].reshape((bands, nodes, slots.shape[1]))
     cube_dim = min((tiling.planes or 1) * plane_dim, x.device.target.max_cube_dim)
-    scan_in_one_pass[bands * steps, cube_dim](x, out, slots[0], trees, combiner, tiling)
+    scan_in_one_pass[bands * steps, cube_dim](x, out, slots[0], trees, rule, tiling)
 
 
 @cl.kernel(checked=False, dependent_launch=True)
@@ -38,25 +39,26 @@ def scan_in_one_pass(
     out: cl.Tensor,
     tickets: cl.Tensor,
     trees: cl.Tensor,
-    combiner: cl.Const[Combiner],
+    rule: cl.Const[Ordered],
     tiling: cl.Const[Tiling],
 ) -> None:
     tiling.promise_lengths(x, out)
     # Tiles go to cubes in the order in which those start, so none waits for one that has not.
     ticket = cl.index(cl.atomic_add(tickets, 0, 1)) if cl.UNIT_POS == 0 else 0
-    band, step = divmod(cl.uniform(ticket), tiling.steps(x))
-    scanned = combiner.load(x, tiling, band, step).scan(combiner.join, 1)
+    number, step = divmod(cl.uniform(ticket), tiling.steps(x))
+    band = tiling.band(x, number)
+    scanned = scanned_tile(x, tiling, band, step, rule)
     total = scanned.reduce(lambda earlier, later: later, None)
     if cl.PLANE_POS == 0:
-        total = _all_before(trees[band], step, tiling.steps(x), total, combiner)
+        total = _all_before(trees[number], step, tiling.steps(x), total, rule)
     before = cl.uniform(total)
     if step > 0:
-        scanned = combiner.prepend(before, scanned)
+        scanned = prepended(before, scanned, rule)
     tiling.tiles(out, band)[step] = scanned
 
 
 @cl.func
-def _all_before(tree: cl.Tensor, node: Any, count: Any, total: Any, combiner: Combiner) -> Any:
+def _all_before(tree: cl.Tensor, node: Any, count: Any, total: Any, rule: Ordered) -> Any:
     """Climbs from a leaf, among `count`. The levels lie one after another in `tree`."""
     lane, level_start = cl.UNIT_POS_PLANE, 0
     before, has_before, is_last = total, False, True
@@ -71,20 +73,20 @@ def _all_before(tree: cl.Tensor, node: Any, count: Any, total: Any, combiner: Co
             value = total
             if lane < siblings:
                 value = _awaited(tree[level_start + node - siblings + lane], total.dtype)
-            earlier = _joined_lanes(value, siblings, combiner)
-            before = combiner.join(earlier, before) if has_before else earlier
-            total, has_before = combiner.join(earlier, total), True
+            earlier = _joined_lanes(value, siblings, rule)
+            before = rule.join(earlier, before) if has_before else earlier
+            total, has_before = rule.join(earlier, total), True
         level_start += count
         node, count = node // cl.PLANE_DIM, pieces(count, cl.PLANE_DIM)
 
 
 @cl.func
-def _joined_lanes(value: Any, count: Any, combiner: Combiner) -> Any:
+def _joined_lanes(value: Any, count: Any, rule: Ordered) -> Any:
     """Of the first `count` lanes, in order."""
     for bit in cl.unroll(range(int(cl.PLANE_DIM).bit_length() - 1)):
         later = cl.plane_shuffle_down(value, 1 << bit)
         if cl.UNIT_POS_PLANE + (1 << bit) < count:
-            value = combiner.join(value, later)
+            value = rule.join(value, later)
     return cl.plane_broadcast(value, 0)
 
 

@@ -1,60 +1,38 @@
 """Cuts rows into parts, and launches the kernels. Arrays have the axes of `bands.as_rows`."""
 
-from typing import Any
-
 import cubelet as cl
 from cubelet.ops import axes
 from cubelet.ops.bands import Tiling
+from cubelet.ops.reductions import plans as reductions
+from cubelet.ops.reductions.rules import Ordered, quickest
 from cubelet.ops.scans import kernels, lookback
-from cubelet.ops.scans.kernels import Combiner
 
 _TILE_BYTES, _SHARE_BYTES = 32768, 128
-_CUBES_PER_MULTIPROCESSOR = 4
-_CUBES_OF_A_CPU = 64  # not from its threads, whose number must not change a result
 _LEAST_PART_SIZE = 32768
 _MOST_STEPS_IN_A_PART = 1024  # rounding errors grow with each
 
 
-def scan(x: cl.Array, out: cl.Array, combiner: Combiner) -> None:
-    tiling, part_steps, parts = _cut(x, combiner)
+def scan(x: cl.Array, out: cl.Array, rule: Ordered) -> None:
+    tiling, part_steps, parts = _cut(x, rule)
     so_far = None
-    if parts > 1 and tiling.rows == 1 and lookback.is_possible(x.device.target, combiner.dtype):
-        lookback.scan(x, out, combiner, tiling)
+    if parts > 1 and tiling.rows == 1 and lookback.is_possible(x.device.target, rule.accumulator):
+        lookback.scan(x, out, rule, tiling)
         return
     if parts > 1:
-        so_far = _totals(x, combiner, tiling, part_steps, parts)
-        scan(so_far, so_far, combiner)
+        shape, length = (*x.shape[:-1], parts - 1), part_steps * tiling.width
+        so_far = cl.empty(shape, rule.accumulator, like=x)
+        earlier = x[..., : (parts - 1) * length].reshape((*shape, length))
+        reductions.reduce(earlier, so_far[..., None], [x.ndim], quickest(rule))
+        scan(so_far, so_far, rule)
     launch = kernels.scan_parts.cubes(tiling.bands(x) * parts, planes=tiling.planes)
-    launch(x, out, so_far, part_steps, combiner, tiling)
+    launch(x, out, so_far, part_steps, rule, tiling)
 
 
-def reduce(x: cl.Array, out: cl.Array, combiner: Combiner, initial: Any) -> None:
-    """`out` has one column."""
-    tiling, part_steps, parts = _cut(x, combiner)
-    if parts > 1:
-        reduce(_totals(x, combiner, tiling, part_steps, parts), out, combiner, initial)
-    else:
-        launch = kernels.total_parts.cubes(tiling.bands(x), planes=tiling.planes)
-        launch(x, out, initial, part_steps, combiner, tiling)
-
-
-def _totals(x: cl.Array, combiner: Combiner, tiling: Tiling, part_steps: int, parts: int) -> Any:
-    totals = cl.empty((*x.shape[:-1], parts), combiner.dtype, like=x)
-    launch = kernels.total_parts.cubes(tiling.bands(x) * parts, planes=tiling.planes)
-    launch(x, totals, None, part_steps, combiner, tiling)
-    return totals
-
-
-def _cut(x: cl.Array, combiner: Combiner) -> tuple[Tiling, int, int]:
+def _cut(x: cl.Array, rule: Ordered) -> tuple[Tiling, int, int]:
     """The tiling, the steps in a part, and the parts in a row."""
-    device, itemsize = x.device, max(combiner.dtype.itemsize, 4)
+    itemsize = max(rule.accumulator.itemsize, 4)
     tiling = Tiling.streaming(x) or Tiling.of(
         x, size=_TILE_BYTES // itemsize, share=_SHARE_BYTES // itemsize
     )
-    on_gpu = _CUBES_PER_MULTIPROCESSOR * device.multiprocessors
-    wanted = (_CUBES_OF_A_CPU if device.target.vector_bytes else on_gpu) // tiling.bands(x)
-    steps = tiling.steps(x)
-    least = axes.pieces(_LEAST_PART_SIZE, tiling.rows * tiling.width)
-    part_steps = max(axes.pieces(steps, max(wanted, 1)), least)
-    part_steps = min(part_steps, _MOST_STEPS_IN_A_PART)
-    return tiling, part_steps, axes.pieces(steps, part_steps)
+    least_steps = axes.pieces(_LEAST_PART_SIZE, tiling.rows * tiling.width)
+    return tiling, *tiling.cut(x, least_steps, _MOST_STEPS_IN_A_PART)

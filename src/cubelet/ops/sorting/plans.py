@@ -20,7 +20,7 @@ def sort_tiles(
     tiling: cl.Const[Tiling],
 ) -> None:
     """The results may be shorter than the rows."""
-    band, (rows, columns) = cl.CUBE_POS, cl.indices(tiling.shape)
+    band, (rows, columns) = tiling.band(x, cl.CUBE_POS), cl.indices(tiling.shape)
     keys = order.key(tiling.tiles(x, band)[0])
     found = cl.select(columns < x.shape[-1], keys, x.dtype.max).argsort()
     if values is not None:

@@ -13,8 +13,8 @@ import cubelet as cl
 from cubelet.ops import axes
 from cubelet.ops.interning import interned
 from cubelet.ops.records import record
+from cubelet.ops.reductions.rules import Ordered
 from cubelet.ops.scans import plans as scans
-from cubelet.ops.scans.kernels import Combiner
 from cubelet.ops.sorting.orders import Order
 
 _DIGIT_BITS = 8
@@ -86,7 +86,7 @@ def sort(x: cl.Array, result: Rows, order: Order) -> None:
     parts = axes.pieces(length, part_length)
     table = cl.empty((rows, _DIGITS, parts), index_type, like=x)
     counts = table.reshape((rows, _DIGITS * parts))
-    adder = interned(Combiner(operator.add, index_type))
+    adder = interned(Ordered(operator.add, index_type))
 
     def scratch() -> Rows:
         origins = None if result.origins is None else cl.empty(x.shape, index_type, like=x)
