@@ -5,7 +5,6 @@ import pytest
 
 import cubelet as cl
 from cubelet import ops
-from cubelet.ops.sorting import radix
 
 from ..conformance.support import assert_same, bfloat16, edge_values, for_each, guarded
 from ..devices import needs_f64
@@ -84,8 +83,16 @@ def test_topk(device, shape, axis, k):
     assert_same(values, np.take_along_axis(x, expected, axis))
 
 
-def test_a_quick_case_of_each_kernel(monkeypatch):
-    monkeypatch.setattr(radix, "_CUBES_PER_MULTIPROCESSOR", 0)  # so that a cube takes two blocks
+@pytest.mark.cover(at_most=0)
+@for_each("dtype", [np.bool_, np.int8, np.int64, bfloat16])
+def test_topk_among_ties(quick_device, dtype):
+    for length in 100, 8192, 20_001:
+        x = small(2, length).astype(dtype)
+        x[1] = np.iinfo(dtype).min if x.dtype.kind == "i" else 0  # which has the padding's key
+        assert_same(ops.topk(x, 9)[1], order(x, 1, True)[:, :9])
+
+
+def test_a_quick_case_of_each_kernel():
     with cl.device("sim"):
         x = mixed((4200,), np.int8)
         assert_same(ops.argsort(x), order(x, 0, False))

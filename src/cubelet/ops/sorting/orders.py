@@ -15,6 +15,11 @@ _INFINITIES: dict[cl.DType, int] = {
 SORTABLE = *_INFINITIES, cl.bool_, cl.i8, cl.i16, cl.i32, cl.i64, *UNSIGNED.values()
 
 
+def as_bits(x: Any) -> Any:
+    """A view of an array as unsigned integers. None stays None."""
+    return None if x is None else x.view(UNSIGNED[x.dtype.itemsize])
+
+
 @dataclass(frozen=True)
 class Order:
     dtype: cl.DType

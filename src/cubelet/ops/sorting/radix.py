@@ -21,8 +21,8 @@ _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
 _PLANES, _MOST_UNITS, _MOST_SHARE = 8, 256, 16
 _MOST_SHARED_BYTES = 44 * 1024  # so that five cubes fit a multiprocessor
-_CUBES_PER_MULTIPROCESSOR = 64
-_PART_OF_A_CPU = 1 << 17
+_PART_OF_A_CPU, _BATCH_OF_A_CPU = 1 << 17, 512
+_CACHE_LINE_BYTES = 64
 
 
 @record
@@ -38,6 +38,11 @@ class Rows:
 
     def origin(self, position: Any) -> Any:
         return position if self.origins is None else self.origins.get(position)
+
+    def prefetch_after(self, position: Any) -> None:
+        for x in self.bits, self.origins:
+            if x is not None:
+                x.prefetch(position + _CACHE_LINE_BYTES // x.dtype.itemsize)
 
     def write(self, position: Any, bits: Any, origin: Any) -> None:
         if self.bits is not None:
@@ -62,64 +67,83 @@ class Pass:
         first = part * self.part_length
         return row, part, first, first + cl.minimum(self.part_length, length - first)
 
+    def destination(self, row: Any, part: Any, digit: Any) -> Any:
+        """Of this part's first element with that digit."""
+        table = self.table[row]
+        is_first = part == 0
+        earlier = digit - cl.index(is_first), cl.select(is_first, table.shape[1], part) - 1
+        return cl.index(table.get(earlier, 0))
+
     @cl.func
-    def destinations(self, row: Any, part: Any) -> cl.Tensor:
-        """In shared memory: where this part's first element with each digit goes."""
-        starts, parts = cl.shared(_DIGITS, cl.index), self.table.shape[2]
-        for digit in range(cl.UNIT_POS, _DIGITS, cl.CUBE_DIM):
-            starts[digit] = self.table[row].reshape(-1).get(digit * parts + part - 1, 0)
-        return starts
+    def one_by_one(self, bits: cl.Tensor, first: Any, end: Any, visit: Any) -> None:
+        """On a CPU, all lanes find digits, and then one calls `visit(position, digit)`."""
+        digits = cl.shared(_BATCH_OF_A_CPU, cl.u8)
+        for start in range(first, end, _BATCH_OF_A_CPU):
+            count = cl.minimum(_BATCH_OF_A_CPU, end - start)
+            for n in range(cl.UNIT_POS, count, cl.CUBE_DIM):
+                digits[n] = self.digit(bits[start + n])
+            cl.sync_cube()
+            if cl.UNIT_POS == 0:
+                for n in range(count):
+                    visit(start + n, cl.index(digits[n]))
+            cl.sync_cube()
 
 
-def sort(x: cl.Array, result: Rows, order: Order) -> None:
+def sort(source: Rows, result: Rows, order: Order) -> None:
+    x = source.bits
     device, length, rows = x.device, x.shape[-1], math.prod(x.shape[:-1])
-    index_type = cl.i32 if length < 2**31 else cl.i64
+    index_type = cl.i32 if length < 2**31 and source.origins is None else cl.i64
     block = Block.of(
         device.target, x.dtype.itemsize + index_type.itemsize * (result.origins is not None)
     )
     if device.target.vector_bytes:
-        part_length, cube_dim = _PART_OF_A_CPU, 1
-    else:
-        wanted = max(_CUBES_PER_MULTIPROCESSOR * device.multiprocessors // rows, 1)
-        part_length = axes.rounded_up(axes.pieces(length, wanted), block.size)
-        cube_dim = block.units
+        part_length, cube_dim = _PART_OF_A_CPU, device.target.plane_dim
+    else:  # cubes that run together then store side by side, and the cache joins their pieces
+        part_length, cube_dim = block.size, block.units
     parts = axes.pieces(length, part_length)
     table = cl.empty((rows, _DIGITS, parts), index_type, like=x)
     counts = table.reshape((rows, _DIGITS * parts))
     adder = interned(Ordered(operator.add, index_type))
-
-    def scratch() -> Rows:
-        origins = None if result.origins is None else cl.empty(x.shape, index_type, like=x)
-        return Rows(cl.empty(x.shape, x.dtype, like=x), origins)
-
-    spares = [scratch() for _ in range(min(x.dtype.itemsize - 1, 2))]
-    source = Rows(x, None)
-    for byte in range(x.dtype.itemsize):
-        out = result if byte == x.dtype.itemsize - 1 else spares[byte % 2]
+    passes = x.dtype.itemsize
+    outs = [result, *[_spare(x, result, index_type) for _ in range(min(passes - 1, 1))]]
+    if passes > 2:  # sorted elements alone can wait where they will end up
+        is_reused = result.origins is None and result.bits.strides[-1] == 1
+        outs.append(result if is_reused else _spare(x, result, index_type))
+    for byte in range(passes):
+        out = outs[0 if byte == passes - 1 else 1 + byte % 2]
         this = Pass(order, byte * _DIGIT_BITS, part_length, table)
-        count_digits[rows * parts, cube_dim](source.bits, this)
+        count_digits[rows * parts, cube_dim](source.bits, this, block)
         scans.scan(counts, counts, adder)
         if device.target.vector_bytes:
-            move_one_by_one[rows * parts, 1](source, out, this)
+            move_one_by_one[rows * parts, cube_dim](source, out, this)
         else:
             move_blocks[rows * parts, cube_dim](source, out, this, block, index_type)
         source = out
 
 
+def _spare(x: cl.Array, result: Rows, index_type: cl.DType) -> Rows:
+    """On a CPU it comes from Cubelet's pool, since new pages would cost more than a pass does."""
+    place: Any = {"device": x.device} if x.device.target.vector_bytes else {"like": x}
+    origins = None if result.origins is None else cl.empty(x.shape, index_type, **place)
+    return Rows(cl.empty(x.shape, x.dtype, **place), origins)
+
+
 @cl.kernel(checked=False, dependent_launch=True)
-def count_digits(x: cl.Tensor, this: Pass) -> None:
+def count_digits(x: cl.Tensor, this: Pass, block: cl.Const["Block"]) -> None:
     row, part, first, end = this.place(x.shape[-1])
     bits, counts = Rows(x, None).row(row).bits, cl.shared(_DIGITS, cl.i32, fill=0)
-    cl.sync_cube()
-    if cl.CUBE_DIM == 1:
-        for position in range(first, end):
-            counts[this.digit(bits[position])] += 1
+
+    def count(position: Any, digit: Any) -> None:
+        counts[digit] += 1
+
+    if cl.target().vector_bytes:
+        this.one_by_one(bits, first, end, count)
+    elif end - first == block.size:  # whose loads need no checks, and can all come first
+        for element in [bits[first + n * cl.CUBE_DIM + cl.UNIT_POS] for n in range(block.share)]:
+            cl.atomic_add(counts, this.digit(element), 1)
     else:
-        for start in range(first, end, _MOST_SHARE * cl.CUBE_DIM):
-            positions = [start + n * cl.CUBE_DIM + cl.UNIT_POS for n in range(_MOST_SHARE)]
-            for position, element in [(n, bits.get(n)) for n in positions]:  # all loads come first
-                if position < end:
-                    cl.atomic_add(counts, this.digit(element), 1)
+        for position in range(first + cl.UNIT_POS, end, cl.CUBE_DIM):
+            cl.atomic_add(counts, this.digit(bits[position]), 1)
     cl.sync_cube()
     for digit in range(cl.UNIT_POS, _DIGITS, cl.CUBE_DIM):
         this.table[row, digit, part] = counts[digit]
@@ -127,19 +151,24 @@ def count_digits(x: cl.Tensor, this: Pass) -> None:
 
 @cl.kernel(checked=False, dependent_launch=True)
 def move_one_by_one(source: Rows, out: Rows, this: Pass) -> None:
-    """For a cube of one unit. A CPU's cache gathers the stores into whole lines."""
+    """A CPU's cache gathers the stores into whole lines, but cannot foresee so many streams."""
     row, part, first, end = this.place(source.bits.shape[-1])
-    source, out, starts = source.row(row), out.row(row), this.destinations(row, part)
-    for position in range(first, end):
-        digit = this.digit(bits := source.bits[position])
+    source, out, starts = source.row(row), out.row(row), cl.shared(_DIGITS, cl.index)
+    for digit in range(cl.UNIT_POS, _DIGITS, cl.CUBE_DIM):
+        starts[digit] = this.destination(row, part, digit)
+
+    def move(position: Any, digit: Any) -> None:
         destination = starts[digit]
         starts[digit] = destination + 1
-        out.write(destination, bits, source.origin(position))
+        out.write(destination, source.bits[position], source.origin(position))
+        out.prefetch_after(destination)
+
+    this.one_by_one(source.bits, first, end, move)
 
 
 @dataclass(frozen=True)
 class Block:
-    """The elements that a cube moves at a time."""
+    """The elements that a cube of a GPU takes."""
 
     units: int
     share: int
@@ -162,37 +191,39 @@ def move_blocks(
 ) -> None:
     """Each block is sorted by its digit in shared memory, so that neighbours store neighbours."""
     row, part, first, end = this.place(source.bits.shape[-1])
-    source, out, starts = source.row(row), out.row(row), this.destinations(row, part)
+    source, out = source.row(row), out.row(row)
     counts = cl.shared((block.units // cl.PLANE_DIM, _DIGITS), cl.i32)
     shifts, own = cl.shared(_DIGITS, cl.index), counts[cl.PLANE_POS]
     staged = Rows(
         cl.shared(block.size, source.bits.dtype),
         None if out.origins is None else cl.shared(block.size, index_type),
     )
-    for start in range(first, end, block.size):
-        for digit in range(cl.UNIT_POS_PLANE, _DIGITS, cl.PLANE_DIM):
-            own[digit] = 0
-        cl.sync_plane()
-        lowest = start + cl.PLANE_POS * cl.PLANE_DIM * block.share + cl.UNIT_POS_PLANE
-        positions = [lowest + n * cl.PLANE_DIM for n in range(block.share)]
-        elements = [source.bits.get(position) for position in positions]
-        # Padding comes after every element, and so stays last.
-        digits = [
-            cl.select(position < end, this.digit(bits), _DIGITS - 1)
-            for position, bits in zip(positions, elements, strict=True)
-        ]
-        ranks = [_counted(own, digit) for digit in digits]
-        cl.sync_cube()
-        _allot(counts, starts, shifts)
-        cl.sync_cube()
-        for position, bits, digit, rank in zip(positions, elements, digits, ranks, strict=True):
-            staged.write(own[digit] + rank, bits, source.origin(position))
-        cl.sync_cube()
-        for n in cl.unroll(range(block.share)):
-            place = n * block.units + cl.UNIT_POS
-            if place < end - start:
-                bits = staged.bits[place]
-                out.write(shifts[this.digit(bits)] + place, bits, staged.origin(place))
+    lowest = first + cl.PLANE_POS * cl.PLANE_DIM * block.share + cl.UNIT_POS_PLANE
+    positions = [lowest + n * cl.PLANE_DIM for n in range(block.share)]
+    # All loads come first, so that none waits for another.
+    elements = [(source.bits.get(position), source.origin(position)) for position in positions]
+    each = _DIGITS // cl.CUBE_DIM
+    starts = [this.destination(row, part, cl.UNIT_POS * each + n) for n in range(each)]
+    for digit in range(cl.UNIT_POS_PLANE, _DIGITS, cl.PLANE_DIM):
+        own[digit] = 0
+    cl.sync_plane()
+    # Padding comes after every element, and so stays last.
+    digits = [
+        cl.select(position < end, this.digit(bits), _DIGITS - 1)
+        for position, (bits, _) in zip(positions, elements, strict=True)
+    ]
+    ranks = [_counted(own, digit) for digit in digits]
+    cl.sync_cube()
+    _allot(counts, starts, shifts)
+    cl.sync_cube()
+    for element, digit, rank in zip(elements, digits, ranks, strict=True):
+        staged.write(own[digit] + rank, *element)
+    cl.sync_cube()
+    for n in cl.unroll(range(block.share)):
+        place = n * block.units + cl.UNIT_POS
+        if place < end - first:
+            bits = staged.bits[place]
+            out.write(shifts[this.digit(bits)] + place, bits, staged.origin(place))
 
 
 @cl.func
@@ -213,19 +244,16 @@ def _counted(counts: cl.Tensor, digit: Any) -> Any:
 
 
 @cl.func
-def _allot(counts: cl.Tensor, starts: cl.Tensor, shifts: cl.Tensor) -> None:
+def _allot(counts: cl.Tensor, starts: list[Any], shifts: cl.Tensor) -> None:
     """Each plane's count of a digit becomes the place in the block where those elements start.
 
-    A digit's shift leads from places in the block to positions in the row. `starts` moves on.
+    A digit's shift leads from places in the block to positions in the row. `starts` has those
+    positions for this unit's digits.
     """
-    each, planes = _DIGITS // cl.CUBE_DIM, range(counts.shape[0])
-    digits = range(cl.UNIT_POS * each, (cl.UNIT_POS + 1) * each)
-    total = 0
-    for digit in digits:
-        total += sum([counts[plane, digit] for plane in planes])
-    place = cl.cube_exclusive_sum(total)
-    for digit in digits:
-        shifts[digit] = starts[digit] - place
+    planes = range(counts.shape[0])
+    digits = [cl.UNIT_POS * len(starts) + n for n in range(len(starts))]
+    place = cl.cube_exclusive_sum(sum([counts[n, digit] for digit in digits for n in planes]))
+    for digit, start in zip(digits, starts, strict=True):
+        shifts[digit] = start - place
         for plane in cl.unroll(planes):
             counts[plane, digit], place = place, place + counts[plane, digit]
-        starts[digit] = shifts[digit] + place

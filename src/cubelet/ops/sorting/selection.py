@@ -1,8 +1,11 @@
 """Finds the `k` greatest of each row, and reads nearly all of it only once.
 
-A row is cut into *groups* of neighbours. Only the `k` groups with the greatest maxima can hold any
-of the answer, so those and the row's ragged end are the *candidates*. Choosing the groups, and then
-choosing among the candidates, are two far smaller problems of the same kind.
+The `k` are *chosen* in their order in the row, and only then sorted. A tile chooses by finding the
+`k`-th key bit by bit.
+
+A longer row is cut into *groups* of neighbours. Only the `k` groups with the greatest maxima can
+hold any of the answer, so those and the row's ragged end are the *candidates*. Choosing the groups,
+and then choosing among the candidates, are two far smaller problems of the same kind.
 """
 
 import math
@@ -10,15 +13,41 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import axes
+from cubelet.ops.bands import Tiling, as_rows
 from cubelet.ops.copies.plans import copy
 from cubelet.ops.interning import interned
 from cubelet.ops.reductions import entry as reductions
 from cubelet.ops.sorting import plans
-from cubelet.ops.sorting.orders import Order
+from cubelet.ops.sorting.orders import Order, as_bits
 
 _LEAST_GROUP, _MOST_GROUP = 4, 4096
 _SHORTEST_GROUPED = 1024
+_LONGEST_SORTED, _LONGEST_IN_A_TILE = 32, 8192
+_LEAST_GROUPED_ON_A_GPU = 1 << 21  # elements, which repay the launches that groups take
+_TIE = 1 << 16  # so that one scan counts both the better elements and the ties
 _BIAS_OF_A_CPU = 16
+
+
+@cl.kernel(checked=False, dependent_launch=True)
+def choose_in_tiles(
+    x: cl.Tensor, chosen: cl.Tensor, order: cl.Const[Order], tiling: cl.Const[Tiling]
+) -> None:
+    band, (rows, columns) = tiling.band(x, cl.CUBE_POS), cl.indices(tiling.shape)
+    k, results = chosen.shape[-1], tiling.rows_of(chosen, band)
+    keys = cl.select(columns < x.shape[-1], order.key(tiling.tiles(x, band)[0]), x.dtype.max)
+    last = cl.tile((tiling.rows, 1), x.dtype)
+    for bit in reversed(range(x.dtype.bits)):
+        trial = last | x.dtype(1) << x.dtype(bit)
+        last = cl.select((keys < trial).sum(1, keepdims=True) < k, trial, last)
+    marks = cl.select(keys < last, 1, cl.select(keys == last, _TIE, 0))
+
+    @cl.func
+    def write(mark: Any, so_far: Any, better: Any, row: Any, column: Any) -> None:
+        ties, room = so_far // _TIE, k - better
+        if (mark == 1 or (mark == _TIE and ties <= room)) and row < len(results):
+            results[row, so_far % _TIE + cl.minimum(ties, room) - 1] = column
+
+    marks.map(write, marks.cumsum(1), (marks == 1).sum(1, keepdims=True), rows, columns)
 
 
 def _source(groups: cl.Tensor, group: Any, count: Any) -> Any:
@@ -43,40 +72,77 @@ def locate(chosen: cl.Tensor, groups: cl.Tensor, count: int, size: cl.Const[int]
     chosen[place] = cl.i64(_source(groups[(*place[:-1], ...)], group, count)) * size + offset
 
 
-def greatest(x: cl.Array, values: Any, positions: cl.Array) -> None:
-    """Along the last axis. `values` may be None."""
-    *leading, length = x.shape
-    k = positions.shape[-1]
+@cl.kernel(checked=False, dependent_launch=True)
+def take(x: cl.Tensor, chosen: cl.Tensor, out: cl.Tensor) -> None:
+    place = axes.unravelled(cl.ABSOLUTE_POS, chosen.shape)
+    out[place] = x[(*place[:-1], cl.index(chosen[place]))]
 
-    def scratch(count: int, dtype: cl.DType) -> Any:
-        return cl.empty((*leading, count), dtype, like=x)
 
-    fits_tile = length <= plans.longest_in_a_tile(x.device.target)
-    if fits_tile or length < _SHORTEST_GROUPED or length < 2 * _LEAST_GROUP * k:
-        results = values, positions
-        whole: Any = (
-            results
-            if fits_tile
-            else [y if y is None else scratch(length, y.dtype) for y in results]
-        )
-        plans.sort(x, whole[0], whole[1], interned(Order(x.dtype, True, puts_nan_first=True)))
-        for found, result in zip(whole, results, strict=True):
-            if found is not result:
-                copy(found[..., :k], result)
+def greatest(x: cl.Array, values: cl.Array, positions: cl.Array) -> None:
+    """Along the last axis."""
+    length, k = x.shape[-1], positions.shape[-1]
+    can_choose = length <= _LONGEST_IN_A_TILE or _can_group(length, k)
+    if not can_choose or length <= max(_LONGEST_SORTED, 2 * k):
+        _sort_all(x, values, positions)
         return
-    size = _group_size(length, k, x.device.target)
+    chosen, unsorted = _chosen(x, k), _scratch(x, k, x.dtype)
+    take.over(chosen.size)(as_bits(x), chosen, as_bits(unsorted))
+    plans.sort(unsorted, values, positions, _order(x), chosen)
+
+
+def _chosen(x: cl.Array, k: int) -> Any:
+    """The positions of each row's `k` greatest, in ascending order."""
+    (*leading, length), target = x.shape, x.device.target
+    is_large = target.vector_bytes or x.size >= _LEAST_GROUPED_ON_A_GPU
+    if not _can_group(length, k) or (length <= _LONGEST_IN_A_TILE and not is_large):
+        return _chosen_among_all(x, k)
+    size = _group_size(length, k, target)
     count = length // size
     maxima = reductions.max(x[..., : count * size].reshape((*leading, count, size)), -1)
-    best, groups = scratch(k, positions.dtype), scratch(k, positions.dtype)
-    greatest(maxima, None, best)
-    # In their order in the row, so that the first still wins a tie.
-    plans.sort(best, groups, None, interned(Order(best.dtype)))
-    candidates = scratch(k * size + length % size, x.dtype)
-    gather.cubes(math.prod(leading) * axes.pieces(candidates.shape[-1], size))(
-        x, groups, candidates, size
-    )
-    greatest(candidates, values, positions)
-    locate.over(positions.size)(positions, groups, count, size)
+    groups, candidates = _chosen(maxima, k), _scratch(x, k * size + length % size, x.dtype)
+    cubes = math.prod(leading) * axes.pieces(candidates.shape[-1], size)
+    gather.cubes(cubes)(x, groups, candidates, size)
+    chosen = _chosen(candidates, k)
+    locate.over(chosen.size)(chosen, groups, count, size)
+    return chosen
+
+
+def _chosen_among_all(x: cl.Array, k: int) -> Any:
+    chosen = _scratch(x, k, cl.i64)
+    if x.shape[-1] <= _LONGEST_IN_A_TILE:
+        bits, results = as_rows([as_bits(x), chosen])
+        tiling = Tiling.of(bits, longest=_LONGEST_IN_A_TILE, size=1024, splits=False)
+        launch = choose_in_tiles.cubes(tiling.bands(bits), planes=tiling.planes)
+        launch(bits, results, _order(x), tiling)
+    else:
+        _sort_all(x, None, best := _scratch(x, k, cl.i64))
+        plans.sort(best, chosen, None, interned(Order(cl.i64)))
+    return chosen
+
+
+def _sort_all(x: cl.Array, values: Any, positions: cl.Array) -> None:
+    """The results get the first of each row. `values` may be None."""
+    length, results = x.shape[-1], (values, positions)
+    if length <= plans.longest_in_a_tile(x.device.target):
+        plans.sort(x, values, positions, _order(x))
+        return
+    whole: Any = [y if y is None else _scratch(x, length, y.dtype) for y in results]
+    plans.sort(x, whole[0], whole[1], _order(x))
+    for found, result in zip(whole, results, strict=True):
+        if result is not None:
+            copy(found[..., : result.shape[-1]], result)
+
+
+def _order(x: cl.Array) -> Order:
+    return interned(Order(x.dtype, True, puts_nan_first=True))
+
+
+def _scratch(x: cl.Array, length: int, dtype: cl.DType) -> Any:
+    return cl.empty((*x.shape[:-1], length), dtype, like=x)
+
+
+def _can_group(length: int, k: int) -> bool:
+    return length >= max(_SHORTEST_GROUPED, 2 * _LEAST_GROUP * k)
 
 
 def _group_size(length: int, k: int, target: cl.Target) -> int:
