@@ -127,6 +127,29 @@ def test_linear_cross_entropy(place, rows, reduction):
     )  # fmt: skip
 
 
+@pytest.mark.cover(at_most=0)
+@for_each(
+    "dtype, most_bytes", [(torch.bfloat16, 2**20), (torch.bfloat16, 2**14), (torch.float32, 2**14)]
+)
+def test_linear_cross_entropy_goes_backward_twice(place, monkeypatch, dtype, most_bytes):
+    """The last pass scales the saved gradients in place. Many slices have wide sums."""
+    monkeypatch.setattr("cubelet.ops.losses.plans._MOST_LOGITS_BYTES", most_bytes)
+    rows = 40 + (most_bytes > 2**14)  # since a replay would not see the patch
+    inputs = [
+        (leaf(place, *n) / 4).detach().to(dtype).requires_grad_() for n in ((rows, 16), (5000, 16))
+    ]
+    wide, labels = (
+        [x.detach().double().requires_grad_() for x in inputs],
+        torch.arange(rows, device=place),
+    )
+    expected = torch.autograd.grad(functional.cross_entropy(wide[0] @ wide[1].T, labels), wide)
+    loss = ct.linear_cross_entropy(*inputs, labels)
+    passes = [(x, torch.autograd.grad(x * loss, inputs, retain_graph=x < 3)) for x in (2, 1, 3)]
+    for factor, found in passes:
+        for a, b in zip(found, expected, strict=True):
+            assert (a - factor * b).norm() < 4 * torch.finfo(dtype).eps * factor * b.norm()
+
+
 @for_each("dtype", [torch.bfloat16, torch.float64])
 def test_swiglu(where, dtype):
     check(

@@ -1,8 +1,11 @@
 """The operators `cubelet::cross_entropy` and `cubelet::linear_cross_entropy`, and their gradients.
 
 For each row they give a loss, the weight of its label, and statistics for the backward pass.
+`cubelet::linear_cross_entropy_both_ways` gives one loss and its gradients, which the backward pass
+only scales.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ from cubelet import ops
 from cubelet.ops.losses import plans
 from cubelet.ops.losses.kernels import STATISTICS, Targets
 from cubelet.ops.reductions.rules import widened
-from cubelet.torch import autocast, operands
+from cubelet.torch import autocast, eager, formulas, operands
 from cubelet.torch.eager import Rule
 from cubelet.torch.registry import precision, register, require_one_float_type
 
@@ -60,9 +63,16 @@ def linear_cross_entropy(
     operands.require_shape("bias", bias, weight.shape[:1])
     _require_options("labels", labels, x, weight.shape[:1], reduction, label_smoothing)
     rows = x.reshape(labels.numel(), x.shape[-1])
-    options = ignore_index, float(label_smoothing)
-    found = linear_losses(rows, weight, bias, labels.flatten(), *options)
-    loss = _reduced(found, reduction, x)
+    inputs, options = (rows, weight, bias), (ignore_index, float(label_smoothing))
+    needs = [y is not None and y.requires_grad and torch.is_grad_enabled() for y in inputs]
+    # The slopes of f16 logits would underflow, without the scale that the backward pass brings.
+    if any(needs) and reduction != "none" and autocast.target_type(x) is not torch.float16:
+        scale = x.new_ones((), dtype=operands.wide_type(x))
+        scale = scale / (labels.long() != ignore_index).sum() if reduction == "mean" else scale
+        narrowed = [autocast.narrowed(y) for y in inputs]  # and not the scale
+        loss = _linear_both_ways(*narrowed, labels.flatten(), scale, *options, *needs)[0]
+        return _in_type_of(x, loss)
+    loss = _reduced(linear_losses(*inputs, labels.flatten(), *options), reduction, x)
     return loss.view(labels.shape) if reduction == "none" else loss
 
 
@@ -85,10 +95,13 @@ def _require_options(
 
 
 def _reduced(found: tuple[Any, ...], reduction: str, x: Any) -> torch.Tensor:
-    """Under autocast, a loss stays in f32."""
     losses, label_weights, _ = found
     loss: torch.Tensor = losses if reduction == "none" else losses.sum()
-    loss = loss / label_weights.sum() if reduction == "mean" else loss
+    return _in_type_of(x, loss / label_weights.sum() if reduction == "mean" else loss)
+
+
+def _in_type_of(x: Any, loss: torch.Tensor) -> torch.Tensor:
+    """Under autocast, a loss stays in f32."""
     return loss if autocast.is_active(x) else loss.to(x.dtype)
 
 
@@ -216,7 +229,94 @@ def _fake_linear_backward(grad: Any, x: Any, weight: Any, bias: Any, *others: An
     return tuple(x.new_empty(y.shape if is_needed else 0) for y, is_needed in pairs)
 
 
+def _run_both_ways(x: Any, weight: Any, bias: Any, labels: Any, scale: Any, *others: Any) -> Any:
+    """`scale` times the sum of the losses, and those gradients of that which are needed."""
+    require_one_float_type(["x", "weight", "bias"], x, weight, bias)
+    options, needs = others[:2], others[2:]
+    losses, *found = _losses_and_gradients(
+        x, weight, bias, labels, scale, options, needs, precision(x, "matmul")
+    )
+    return losses.sum() * scale, *[y.to(x.dtype) for y in operands.filled_in(found, needs, x)]
+
+
+@cl.replayed
+def _losses_and_gradients(
+    x: Any,
+    weight: Any,
+    bias: Any,
+    labels: Any,
+    scale: Any,
+    options: tuple[Any, ...],
+    needs: tuple[bool, ...],
+    precision: str,
+) -> Any:
+    targets, results = _targets(labels, None, weight.shape[0], *options), _results(x, labels)
+    rows, weight, bias, scale = operands.views(x, weight, bias, scale)
+    dtypes = rows.dtype, plans.type_of_weight_sums(rows, weight), scale.dtype
+    found = [
+        cl.empty(model.shape, dtype, like=x) if is_needed else None
+        for model, dtype, is_needed in zip((x, weight, bias), dtypes, needs, strict=True)
+    ]
+    grad, outs = scale.broadcast_to(labels.shape), operands.views(*results, *found)
+    plans.linear_both_ways(grad, rows, weight, bias, targets, outs[:3], outs[3:], precision)
+    return results[0], *[y for y in found if y is not None]
+
+
+def _fake_both_ways(x: Any, weight: Any, bias: Any, labels: Any, scale: Any, *others: Any) -> Any:
+    require_one_float_type(["x", "weight", "bias"], x, weight, bias)
+    return scale.new_empty(()), *_fake_linear_backward(None, x, weight, bias, *others)
+
+
+def _save_gradients(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    ctx.save_for_backward(*inputs[:3], *output[1:])
+    ctx.were_made = inputs[-3:]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _backward_of_both_ways(ctx: Any, grad: Any, *_: Any) -> tuple[Any, ...]:
+    found, saved = [None] * 10, ctx.saved_tensors
+    for n, name in enumerate(("x", "weight", "bias")):
+        if grad is None or saved[n] is None or not ctx.needs_input_grad[n]:
+            continue
+        if not ctx.were_made[n]:
+            raise cl.UnsupportedError(
+                f"`linear_cross_entropy` was traced while `{name}` did not require grad; "
+                "trace it again"
+            )
+        if _is_last_use(saved[3 + n], grad):
+            found[n] = _scale_in_place(saved[3 + n].detach(), grad)
+        else:
+            found[n] = _scaled_gradient(saved[3 + n], grad, saved[n])
+    return tuple(found)
+
+
+def _is_last_use(*tensors: Any) -> bool:
+    """Whether nothing will read what this backward pass has saved, nor watches or repeats it."""
+    if (
+        eager.is_watched()
+        or formulas.is_needed(tensors[-1])
+        or not {*map(type, tensors)} <= eager.PLAIN
+    ):
+        return False
+    return not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+@cl.replayed(any_length=True)
+def _scale_in_place(gradient: Any, factor: Any) -> Any:
+    plans.scale(*operands.views(gradient, factor))
+    return gradient
+
+
+@cl.replayed(any_length=True)
+def _run_scaled_gradient(gradient: Any, factor: Any, source: Any) -> Any:
+    """`source` is there so that autograd asks for a second derivative, and is refused."""
+    out = cl.empty(gradient.shape, gradient.dtype, like=gradient)
+    return ops.map(operator.mul, gradient, factor, out=out)
+
+
 _OPTIONS, _TRIPLE = "int ignored, float smoothing", "(Tensor, Tensor, Tensor)"
+_NEEDS = "bool needs_x, bool needs_weight, bool needs_bias"
 _cross_entropy = register(
     f"cross_entropy(Tensor logits, Tensor labels, Tensor? weights, {_OPTIONS}) -> {_TRIPLE}",
     _run, lambda logits, labels, *_: _fake_results(logits, labels), Rule(_save, _backward),
@@ -234,7 +334,16 @@ linear_losses = register(
 )  # fmt: skip
 _linear_backward = register(
     "linear_cross_entropy_backward(Tensor grad, Tensor x, Tensor weight, Tensor? bias, "
-    f"Tensor labels, Tensor statistics, {_OPTIONS}, bool needs_x, bool needs_weight, "
-    f"bool needs_bias) -> {_TRIPLE}",
+    f"Tensor labels, Tensor statistics, {_OPTIONS}, {_NEEDS}) -> {_TRIPLE}",
     _run_linear_backward, _fake_linear_backward, None, autocast=False,
+)  # fmt: skip
+_linear_both_ways = register(
+    "linear_cross_entropy_both_ways(Tensor x, Tensor weight, Tensor? bias, Tensor labels, "
+    f"Tensor scale, {_OPTIONS}, {_NEEDS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _run_both_ways, _fake_both_ways, Rule(_save_gradients, _backward_of_both_ways), autocast=False,
+)  # fmt: skip
+_scaled_gradient = register(
+    "scaled_gradient(Tensor gradient, Tensor factor, Tensor source) -> Tensor",
+    _run_scaled_gradient, lambda gradient, *_: gradient.new_empty(gradient.shape), None,
+    autocast=False,
 )  # fmt: skip
