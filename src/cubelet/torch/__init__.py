@@ -3,12 +3,13 @@
 from cubelet.torch.attending import attention, scaled_dot_product_attention
 from cubelet.torch.convolutions import conv, conv_transpose
 from cubelet.torch.elementwise import rope, swiglu
+from cubelet.torch.epilogues import linear
 from cubelet.torch.experts import grouped_matmul
 from cubelet.torch.kernels import operator
 from cubelet.torch.losses import cross_entropy, linear_cross_entropy
 from cubelet.torch.models import accelerate, coverage
 from cubelet.torch.norms import layer_norm, rms_norm
-from cubelet.torch.products import linear, matmul
+from cubelet.torch.products import matmul
 
 __all__ = [
     "accelerate", "attention", "conv", "conv_transpose", "coverage", "cross_entropy",

@@ -101,6 +101,8 @@ def skip_dispatcher(
     """
     name, dispatch, apply = operator.name(), operator._op, _recording(operator, run, rule)
     parameters = _Parameters(operator._schema)
+    if any(str(x.type) == "List[Tensor]" for x in operator._schema.arguments):
+        apply = dispatch  # which alone shows autograd the tensors in a list
 
     @cl.graph_break
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -36,7 +36,7 @@ def product(a: Any, b: Any, bias: Any, is_linear: bool, precision: str) -> Any:
     """A linear layer's weight is `b` transposed."""
     require_one_float_type(["a", "b", "bias"], a, b, bias)
     if is_linear:
-        _require_linear_shapes(a, b)
+        require_linear_shapes(a, b)
         b = cl.view(b).T
     is_batch_of_rows = a.ndim > 2 and b.ndim == 2 and (bias is None or bias.ndim < 2)
     if not is_batch_of_rows or a.shape[-1] != b.shape[0]:
@@ -83,7 +83,7 @@ def _fake(a: Any, b: Any, bias: Any = None) -> Any:
     return a.new_empty(torch.matmul(a, b).shape)
 
 
-def _flops(a_shape: Sequence[int], *_: Any, out_shape: Sequence[int], **__: Any) -> int:
+def flops(a_shape: Sequence[int], *_: Any, out_shape: Sequence[int], **__: Any) -> int:
     return 2 * math.prod(out_shape) * a_shape[-1]
 
 
@@ -92,9 +92,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
     (a, b, bias), needs = inputs, ctx.needs_input_grad
     saved = a if needs[1] else None, b if needs[0] else None
     ctx.save_for_backward(*(saved[::-1] if bias is None else saved))
+    ctx.outline = outline_of(a, b, bias)
+
+
+def outline_of(a: Any, b: Any, bias: Any) -> tuple[Any, ...]:
+    """What the gradients need to know of operands that may not have been saved."""
     b_shape = b.shape
     is_b_column_major = len(b_shape) > 1 and b.stride()[-2] == 1
-    ctx.outline = a.shape, b_shape, None if bias is None else bias.shape, is_b_column_major
+    return a.shape, b_shape, None if bias is None else bias.shape, is_b_column_major
 
 
 def _saved(ctx: Any) -> Any:
@@ -109,10 +114,17 @@ def _matmul_backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
 
 
 def _linear_backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-    (x, weight), needs_bias = _saved(ctx), ctx.needs_input_grad[2]
-    if found := _in_one_call(grad, x, weight, needs_bias, True, ctx.outline):
+    x, weight = _saved(ctx)
+    return linear_gradients(grad, x, weight, ctx.needs_input_grad[2], ctx.outline)
+
+
+def linear_gradients(
+    grad: Any, x: Any, weight: Any, needs_bias: bool, outline: Any
+) -> tuple[Any, ...]:
+    """`x` is given only if the weight's is needed, and `weight` only if that of `x` is."""
+    if found := _in_one_call(grad, x, weight, needs_bias, True, outline):
         return found
-    x_shape, weight_shape, bias_shape, is_column_major = ctx.outline
+    x_shape, weight_shape, bias_shape, is_column_major = outline
     outline = x_shape, weight_shape[::-1], bias_shape, not is_column_major
     b = None if weight is None else weight.t()
     of_x, of_b, of_bias = _by_operators(grad, x, b, needs_bias, *outline)
@@ -166,20 +178,20 @@ def _by_operators(
     return of_a, of_b, given.sum_to_size(bias_shape) if needs_bias else None
 
 
-def _require_linear_shapes(x: Any, weight: Any) -> None:
+def require_linear_shapes(x: Any, weight: Any) -> None:
     if not x.ndim or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
         shapes = f"`x` has shape {tuple(x.shape)}, and `weight` {tuple(weight.shape)}"
         raise cl.ArgumentError(f"argument {shapes}; expected (..., K) and (N, K)")
 
 
 def _as_matmul(x: Any, weight: Any, bias: Any = None) -> Any:
-    _require_linear_shapes(x, weight)
+    require_linear_shapes(x, weight)
     return _matmul(x, weight.t(), bias)
 
 
 _matmul = register(
     "matmul(Tensor a, Tensor b, Tensor? bias=None) -> Tensor",
-    _run_matmul, _fake, Rule(_save, _matmul_backward), flops=_flops,
+    _run_matmul, _fake, Rule(_save, _matmul_backward), flops=flops,
 )  # fmt: skip
 _linear = register_composite(
     "linear(Tensor x, Tensor weight, Tensor? bias=None) -> Tensor", _as_matmul
