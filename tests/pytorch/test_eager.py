@@ -46,7 +46,7 @@ def test_each_subset_of_gradients_cold_and_warm(place, name):
 def test_the_profiler_and_the_flop_counter_see_an_operator(place, name):
     ours, theirs, shapes = CALLS[name]
     operands, counts = [normal(place, *x).requires_grad_() for x in shapes], []
-    backward = "cubelet::conv_wgrad" if name == "conv" else f"cubelet::{name}_backward"
+    backward = f"cubelet::{name}_backward"
     assert {f"cubelet::{name}", backward} <= ranges(lambda: ours(*operands).sum().backward())
     for function in ours, theirs:
         with FlopCounterMode(display=False) as counter:

@@ -46,7 +46,8 @@ def operators(call, *args):
 
 @pytest.mark.cover(at_most=0)
 @for_each("family", FAMILIES)
-def test_training(place, family):
+def test_training(place, family, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
     model, plain = pair(family, place)
     for is_padded in False, True:
         inputs = batch(family, place, is_padded)

@@ -15,6 +15,7 @@ from torch.fx import Proxy
 
 import cubelet as cl
 from cubelet import ops
+from cubelet.torch import eager
 from cubelet.torch.eager import Rule, is_transformed, saving_hooks
 from cubelet.torch.registry import precision, register, require_one_float_type
 
@@ -205,6 +206,14 @@ def _weight_gradient(*args: Any) -> Any:
     return _gradient(ops.conv_wgrad, *args)
 
 
+@cl.replayed
+def _both_gradients(precision: str, grad: Any, x: Any, weight: Any, *geometry: Any) -> Any:
+    return (
+        _gradient(ops.conv_dgrad, precision, grad, weight, x.shape, *geometry),
+        _gradient(ops.conv_wgrad, precision, grad, x, weight.shape, *geometry),
+    )
+
+
 def _gradient(
     op: Any, precision: str, grad: Any, operand: Any, shape: Sequence[int], *geometry: Any
 ) -> Any:
@@ -233,14 +242,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 def _conv_backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
     (x, weight), needs, geometry = ctx.saved_tensors, ctx.needs_input_grad, ctx.geometry
+    rest = grad.sum([0, *range(2, grad.ndim)]) if needs[2] else None, *[None] * len(geometry)
+    if needs[0] and needs[1] and eager.is_usual_backward(grad, x, weight):
+        arguments = precision(grad, "conv"), grad, x, weight, *geometry
+        if found := eager.attempt("cubelet::conv_backward", _both_gradients, arguments):
+            return *found, *rest
     dgrad, wgrad = _dgrad, _wgrad
     if is_transformed(grad) and geometry[1] == geometry[2] and grad.ndim <= 5:
         dgrad, wgrad = _dgrad_by_pytorch, _wgrad_by_pytorch
     return (
         dgrad(grad, weight, ctx.shapes[0], *geometry) if needs[0] else None,
         wgrad(grad, x, ctx.shapes[1], *geometry) if needs[1] else None,
-        grad.sum([0, *range(2, grad.ndim)]) if needs[2] else None,
-        *[None] * len(geometry),
+        *rest,
     )
 
 

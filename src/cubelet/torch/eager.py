@@ -68,6 +68,11 @@ def is_transformed(grad: Any) -> bool:
     return not is_dynamo_compiling() and torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
+def is_usual_backward(grad: Any, a: Any, b: Any) -> bool:
+    """Whether nothing watches or differentiates it, so that one replay may give all gradients."""
+    return not (is_watched() or is_grad_enabled()) and {type(grad), type(a), type(b)} <= PLAIN
+
+
 def attempt(name: str, function: Callable[..., Any], args: Sequence[Any]) -> Any:
     """None if it refuses. The dispatcher then mends the arguments, or says what is wrong."""
     try:

@@ -9,7 +9,7 @@ import torch
 import cubelet as cl
 from cubelet import ops
 from cubelet.torch import eager
-from cubelet.torch.eager import PLAIN, Rule
+from cubelet.torch.eager import Rule
 from cubelet.torch.registry import precision, register, register_composite, require_one_float_type
 
 
@@ -135,7 +135,7 @@ def _in_one_call(
     grad: Any, a: Any, b: Any, needs_bias: bool, is_linear: bool, outline: Any
 ) -> tuple[Any, ...] | None:
     """The usual backward pass, which nothing watches or differentiates. None for any other."""
-    if eager.is_watched() or torch.is_grad_enabled() or not {type(grad), type(a), type(b)} <= PLAIN:
+    if not eager.is_usual_backward(grad, a, b):
         return None
     _, b_shape, bias_shape, is_b_column_major = outline
     if len(b_shape) != 2 or (needs_bias and bias_shape != (b_shape[0 if is_linear else 1],)):

@@ -37,7 +37,7 @@ def models(
     sequences: _Size = None,
     tokens: _Size = None,
     layers: _Size = None,
-    new_tokens: Annotated[int, typer.Option(min=1, help="That the Llama generates.")] = 64,
+    new_tokens: Annotated[int, typer.Option(min=1, help="That the Llama generates.")] = 128,
     tiny: Annotated[bool, typer.Option(help="Shrink everything, to try the command.")] = False,
     rounds: Annotated[int, typer.Option(min=1, help="Of which a figure is the median.")] = 5,
     example: Annotated[Path, typer.Option(help="The decoder's folder.")] = Path("examples/llama"),

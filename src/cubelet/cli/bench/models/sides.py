@@ -15,7 +15,6 @@ from cubelet.cli.bench import timing
 from cubelet.cli.bench.models.works import Work
 
 _WARM_STEPS = 3
-_TOLERANCE = 0.05  # of the norm: bf16 rounds after each of many layers
 _INT4_TOLERANCE = 0.9  # random weights are the worst case; unrelated logits differ by 1.4
 
 
@@ -45,12 +44,9 @@ def accelerated(work: Work, everywhere: bool) -> tuple[Side, dict[str, str]]:
 
     model = accelerate(_twin(work.model), everywhere=everywhere, fused_loss=work.fused_loss)
     side = Side.started("accelerate", partial(work.step, model))
-    left, models = coverage(model), (model, work.model)
-    is_training = model.training
-    found = [work.step(x.train(is_training and not work.has_dropout)) for x in models]
-    timing.require_near(work.name, found[0], found[1], _TOLERANCE)
-    for each in models:
-        each.train(is_training)
+    left = coverage(model)
+    with work.steadied(model), work.steadied(work.model):
+        timing.require_near(work.name, side.call(), work.step(work.model), work.tolerance)
     return side, left
 
 
@@ -68,7 +64,7 @@ def decoder(work: Work, folder: Path, count: int, int4: bool) -> Side:
     model.cache.reserve(len(prompt))
     found = [model.logits(cl.asarray(np.int32(part))) for part in (prompt[:-1], prompt[-1:])][-1]
     logits, expected = timing.pytorch().from_dlpack(found), work.step(work.model, 1)[0]
-    timing.require_near(name, logits, expected, _INT4_TOLERANCE if int4 else _TOLERANCE)
+    timing.require_near(name, logits, expected, _INT4_TOLERANCE if int4 else work.tolerance)
     return side
 
 

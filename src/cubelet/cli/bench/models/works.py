@@ -1,12 +1,14 @@
 """The models that are timed, with random weights, and a step of each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import cubelet as cl
 from cubelet.cli.bench import timing
 
 _PROMPT_TOKENS = 100
+_TOLERANCE = 0.05  # of the norm, for each pass: bf16 rounds after each of many layers
 _LLAMA = {  # as Llama 3.2 1B
     "vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
     "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True,
@@ -28,7 +30,8 @@ class Work(NamedTuple):
     model: Any
     step: Callable[..., Any]  # of the model, giving what both sides must agree on
     fused_loss: bool = False
-    has_dropout: bool = False
+    tolerance: float = _TOLERANCE
+    steadied: Callable[[Any], AbstractContextManager[Any]] = nullcontext  # a model, for the check
     can_be_captured: bool = False
     prompt: Any = None  # if it generates
 
@@ -72,8 +75,8 @@ class Setting(NamedTuple):
 def llama_step(setting: Setting) -> list[Work]:
     model = setting.model("CausalLM", "llama", **_LLAMA).train()
     ids, shape = setting.text(model, 4, 2048)
-    step = _training(input_ids=ids, labels=ids, use_cache=False)
-    return [Work(f"Llama, a training step on {shape}", model, step, fused_loss=True)]
+    work = _training("Llama", shape, model, input_ids=ids, labels=ids, use_cache=False)
+    return [work._replace(fused_loss=True)]
 
 
 def llama_forward(setting: Setting) -> list[Work]:
@@ -98,23 +101,39 @@ def llama_generate(setting: Setting) -> list[Work]:
 def mixtral(setting: Setting) -> list[Work]:
     model = setting.model("CausalLM", "mixtral", **_MIXTRAL).train()
     ids, shape = setting.text(model, 4, 2048)
-    # Rounding sends a few tokens to other experts, which changes the early gradients most.
-    step = _training(-1, input_ids=ids, labels=ids, use_cache=False)
-    return [Work(f"Mixtral, a training step on {shape}", model, step)]
+    chosen = timing.pytorch().rand(ids.numel(), model.config.num_local_experts).topk(2).indices
+
+    @contextmanager
+    def routed_alike(model: Any) -> Iterator[None]:
+        """Rounding would send some tokens to other experts."""
+        with ExitStack() as hooks:
+            for router in (layer.mlp.gate for layer in model.model.layers):
+                hooks.enter_context(router.register_forward_hook(lambda *x: (*x[2][:2], chosen)))
+            yield
+
+    work = _training("Mixtral", shape, model, input_ids=ids, labels=ids, use_cache=False)
+    return [work._replace(steadied=routed_alike)]
 
 
 def bert(setting: Setting) -> list[Work]:
     model = setting.model("MaskedLM", "bert").train()
     ids, shape = setting.text(model, 64, 512)
-    step = _training(input_ids=ids, labels=ids)
-    return [Work(f"BERT-base, a training step on {shape}", model, step, has_dropout=True)]
+
+    @contextmanager
+    def without_dropout(model: Any) -> Iterator[None]:
+        model.eval()
+        yield
+        model.train()
+
+    work = _training("BERT-base", shape, model, input_ids=ids, labels=ids)
+    return [work._replace(steadied=without_dropout)]
 
 
 def vit(setting: Setting) -> list[Work]:
     model = setting.model("ImageClassification", "vit", num_labels=1000).train()
     pixels, labels = setting.pictures()
-    step = _training(pixel_values=pixels.contiguous(), labels=labels)
-    return [Work(f"ViT-B, a training step on {len(labels)} images", model, step)]
+    inputs = {"pixel_values": pixels.contiguous(), "labels": labels}
+    return [_training("ViT-B", f"{len(labels)} images", model, **inputs)]
 
 
 def resnet(setting: Setting) -> list[Work]:
@@ -146,16 +165,16 @@ def gpt2(setting: Setting) -> list[Work]:
     ]
 
 
-def _training(checked: int = 0, **inputs: Any) -> Callable[[Any], Any]:
-    """Both passes, and no optimiser. It gives the gradient of the parameter at that place."""
+def _training(name: str, batch: str, model: Any, **inputs: Any) -> Work:
+    """Both passes, and no optimiser. The first parameter's gradient has been through all layers."""
 
     def step(model: Any) -> Any:
         model(**inputs).loss.backward()
-        gradient = list(model.parameters())[checked].grad
+        gradient = next(model.parameters()).grad
         model.zero_grad()
         return gradient
 
-    return step
+    return Work(f"{name}, a training step on {batch}", model, step, tolerance=2 * _TOLERANCE)
 
 
 def _inference(ids: Any, **options: Any) -> Callable[[Any], Any]:
