@@ -106,6 +106,8 @@ def test_by_default_only_dense_channels_last_convolutions_are_taken(place, monke
         expected = model(x)
     assert_close(model(x.to(memory_format=torch.channels_last)), expected)
     assert [*ct.coverage(model)] == ["1"]
+    patches = ct.accelerate(nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.Conv2d(3, 8, 4, 2)))
+    assert [*ct.coverage(patches)] == ["1"]  # but for those that cut an image into patches
 
 
 def test_a_warm_layer_follows_each_change(place):

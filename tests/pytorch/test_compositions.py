@@ -19,7 +19,7 @@ import cubelet.torch as ct  # noqa: E402
 
 from .families import assert_same, batch, loss_and_gradients, pair, plain_model  # noqa: E402
 from .test_accelerate import reloaded  # noqa: E402
-from .test_families import operators  # noqa: E402
+from .test_families import FUSED_LOSS, operators  # noqa: E402
 
 pytestmark = [pytest.mark.cover(at_most=0), pytest.mark.filterwarnings("ignore::FutureWarning")]
 
@@ -40,7 +40,7 @@ def test_it_compiles_to_one_graph(place, family):
         inputs = batch(family, place, is_padded=True)
         assert_same(loss_and_gradients(model, inputs), loss_and_gradients(plain, inputs))
     (code,) = graphs
-    assert all(f"cubelet.{name}." in code for name in ("attention", "linear_cross_entropy"))
+    assert all(f"cubelet.{name}." in code for name in ("attention", FUSED_LOSS))
     assert "cubelet.norm" not in code and model(**inputs).logits is None
 
 
@@ -60,7 +60,7 @@ def test_lora(place, is_adapted_first):
     else:
         model = adapted(model)
     assert_same(loss_and_gradients(model, inputs), loss_and_gradients(plain, inputs))
-    assert {"swiglu", "attention", "linear_cross_entropy"} <= operators(lambda: model(**inputs))
+    assert {"swiglu", "attention", FUSED_LOSS} <= operators(lambda: model(**inputs))
     assert all("lora_" in name for name in ct.coverage(model))
     assert_same(*(each.merge_and_unload()(**inputs).loss for each in (model, plain)))
 

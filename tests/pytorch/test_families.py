@@ -1,6 +1,7 @@
 """An accelerated model of `transformers` has the loss, gradients and tokens of the plain one."""
 
 import re
+from functools import partial
 
 import pytest
 
@@ -17,7 +18,8 @@ from .test_accelerate import ranges  # noqa: E402
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 USUAL = {"linear", "norm", "attention", "rope", "swiglu"}
-EXPERTS, ROUTER = {"route", "grouped_matmul"}, "uses `weight` itself"
+FUSED_LOSS = "linear_cross_entropy_both_ways"
+EXPERTS, ROUTER = {"routes", "route", "grouped_matmul"}, "uses `weight` itself"
 # The operators that each family runs, and words from the reasons for what it leaves.
 EXPECTED = {
     "llama": (USUAL, []),
@@ -46,8 +48,10 @@ def operators(call, *args):
 
 @pytest.mark.cover(at_most=0)
 @for_each("family", FAMILIES)
-def test_training(place, family, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+def test_training(place, family, request):
+    switch = torch.backends.cudnn.conv
+    request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
+    switch.fp32_precision = "ieee"
     model, plain = pair(family, place)
     for is_padded in False, True:
         inputs = batch(family, place, is_padded)
@@ -66,6 +70,8 @@ def test_a_llama_with_the_fused_loss(place):
     (model, plain), inputs = pair("llama", place, fused_loss=True), batch("llama", place)
     assert_same(loss_and_gradients(model, inputs), loss_and_gradients(plain, inputs))
     assert model(**inputs).logits is None and ct.coverage(model) == {}
+    found = loss_and_gradients(model, inputs | {"labels": inputs["labels"] * 0 - 100})
+    assert found.pop("loss").isnan() and not any(x.any() for x in found.values())
 
 
 @pytest.mark.cover(at_most=0)
@@ -90,5 +96,7 @@ def test_the_fused_loss(place, family):
     for options in {}, {"num_items_in_batch": torch.tensor(5)}:
         assert_same(*(loss_and_gradients(each, inputs | options) for each in (model, plain)))
     assert (model(**inputs).logits is not None) == is_capped == ("" in ct.coverage(model))
-    assert ("linear_cross_entropy" in operators(lambda: model(**inputs))) != is_capped
+    assert (FUSED_LOSS in operators(lambda: model(**inputs))) != is_capped
+    with torch.no_grad():
+        assert_same(*(each(**inputs).loss for each in (model, plain)))
     assert_same(*(each(inputs["input_ids"]).logits for each in (model, plain)))

@@ -108,7 +108,7 @@ def test_by_default_small_inputs_stay_with_pytorchs_own_norms(monkeypatch):
     model(x)
     assert ["faster on the CPU" in why for why in ct.coverage(model).values()] == [True, True]
     monkeypatch.setattr("cubelet.torch.rules._of_place_and_type", lambda *_: None)
-    model[0](x)
+    ct.accelerate(model)[0](x)
     assert "so small an input" in ct.coverage(model)["0"]
 
 

@@ -178,6 +178,17 @@ def test_route(where, dtype):
     check(lambda x: torch.ops.cubelet.route(x, places, returns), lambda x: x[places].sum(1), rows)
 
 
+@pytest.mark.cover(at_most=0)
+def test_routes(where):
+    for count in 1, 700, 3000:  # -1 and 5 are no experts, and nobody chooses 2
+        chosen = torch.randint(-1, 6, (2, count), device=leaf(where, 1).device).T
+        chosen = chosen.where(chosen != 2, 0)
+        experts, order = chosen.where(chosen >= 0, 5).flatten().sort(stable=True)
+        ends = experts.bincount(minlength=6).cumsum(0)[:5]
+        expected = ends, order, order[:, None] // 2, order.argsort().view(count, 2)
+        torch.testing.assert_close(torch.ops.cubelet.routes(chosen, 5), expected)
+
+
 def rotated(x, cos, sin):
     first, second = x.chunk(2, -1)
     return x * cos + torch.cat([-second, first], -1) * sin

@@ -12,32 +12,17 @@ import cubelet as cl
 _PROCESS = os.urandom(4).hex()  # so that a graph from elsewhere finds no other function of its name
 _NAMED: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _IN_GRAPHS: dict[str, Any] = {}  # which may outlive the caller's own reference
+_TRACED: list[Any] = []  # for a moment, under Dynamo's lock
 
 
 def name_of(function: Callable[..., Any]) -> str:
     """It serves for as long as the function lives."""
-    if torch.compiler.is_dynamo_compiling():
-        from torch._dynamo.comptime import comptime
+    if not torch.compiler.is_dynamo_compiling():
+        return _registered(function, torch.compiler.is_compiling())
+    from torch._dynamo.comptime import comptime
 
-        comptime(_guard_on_identity)
-    return _registered(function, torch.compiler.is_compiling())
-
-
-def _guard_on_identity(context: Any) -> None:
-    """Dynamo guards only on a function's code, which closures of other values share."""
-    from torch._dynamo.guards import GuardBuilder, install_guard
-    from torch._dynamo.variables import NestedUserFunctionVariable
-
-    cells = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
-    found = [context.get_local("function")._i_will_not_complain_if_bc_breaks_VariableTracker()]
-    for variable in found:
-        if isinstance(variable := variable.realize(), NestedUserFunctionVariable):
-            # It was made in the graph, but may hold functions that were not.
-            held = [cells.load_cell(x) for x in getattr(variable.closure, "items", ())]
-            held += getattr(variable.defaults, "items", ())
-            found += [x for x in held if not any(x is seen for seen in found)]
-        elif variable.source and "__call__" in dir(variable.python_type()):
-            install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    comptime(_note_traced)
+    return _traced_name()
 
 
 def _registered(function: Callable[..., Any], is_traced: bool) -> str:
@@ -48,7 +33,31 @@ def _registered(function: Callable[..., Any], is_traced: bool) -> str:
     return name
 
 
-_registered._dynamo_marked_constant = True  # type: ignore[attr-defined]  # called, and never traced
+def _note_traced(context: Any) -> None:
+    """Dynamo runs this as it traces. Left alone, it would guard only on a function's code."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.variables import NestedUserFunctionVariable, UserDefinedObjectVariable
+
+    cells = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    own = context.get_local("function")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    found = [own := own.realize()]
+    for variable in found:
+        if isinstance(variable := variable.realize(), NestedUserFunctionVariable):
+            # It was made in the graph, but may hold functions that were not.
+            held = [cells.load_cell(x) for x in getattr(variable.closure, "items", ())]
+            held += getattr(variable.defaults, "items", ())
+            found += [x for x in held if not any(x is seen for seen in found)]
+        elif variable.source and "__call__" in dir(variable.python_type()):
+            install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    is_object = isinstance(own, UserDefinedObjectVariable) and own.source
+    _TRACED.append(own.value if is_object else own.as_python_constant())
+
+
+def _traced_name() -> str:
+    return _registered(_TRACED.pop(), is_traced=True)
+
+
+_traced_name._dynamo_marked_constant = True  # type: ignore[attr-defined]  # called, and never traced
 
 
 def named(name: str | None) -> Any:

@@ -63,17 +63,23 @@ def linear_cross_entropy(
     operands.require_shape("bias", bias, weight.shape[:1])
     _require_options("labels", labels, x, weight.shape[:1], reduction, label_smoothing)
     rows = x.reshape(labels.numel(), x.shape[-1])
-    inputs, options = (rows, weight, bias), (ignore_index, float(label_smoothing))
+    given, options = (rows, weight, bias, labels.flatten()), (ignore_index, float(label_smoothing))
+    if reduction == "none":
+        return _reduced(linear_losses(*given, *options), reduction, x).view(labels.shape)
+    count = (labels.long() != ignore_index).sum() if reduction == "mean" else 1
+    return _in_type_of(x, shared_loss(*given, count, *options))
+
+
+def shared_loss(x: Any, weight: Any, bias: Any, labels: Any, count: Any, *options: Any) -> Any:
+    """The sum of the rows' losses over `count`, in f32 or wider."""
+    inputs = x, weight, bias
     needs = [y is not None and y.requires_grad and torch.is_grad_enabled() for y in inputs]
     # The slopes of f16 logits would underflow, without the scale that the backward pass brings.
-    if any(needs) and reduction != "none" and autocast.target_type(x) is not torch.float16:
-        scale = x.new_ones((), dtype=operands.wide_type(x))
-        scale = scale / (labels.long() != ignore_index).sum() if reduction == "mean" else scale
-        narrowed = [autocast.narrowed(y) for y in inputs]  # and not the scale
-        loss = _linear_both_ways(*narrowed, labels.flatten(), scale, *options, *needs)[0]
-        return _in_type_of(x, loss)
-    loss = _reduced(linear_losses(*inputs, labels.flatten(), *options), reduction, x)
-    return loss.view(labels.shape) if reduction == "none" else loss
+    if not any(needs) or autocast.target_type(x) is torch.float16:
+        return linear_losses(*inputs, labels, *options)[0].sum() / count
+    scale = x.new_ones((), dtype=operands.wide_type(x)) / count
+    narrowed = [autocast.narrowed(y) for y in inputs]  # and not the scale
+    return _linear_both_ways(*narrowed, labels, scale, *options, *needs)[0]
 
 
 def _require_options(

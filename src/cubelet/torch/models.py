@@ -145,7 +145,7 @@ def _why_left(layer: Any, switch: Switch | Fusion | None, expects_call: bool) ->
     reason = reason or rules.of_speed(weight.device, weight.dtype, kind, switch.everywhere)
     if reason or switch.everywhere or kind != "conv":
         return reason
-    return rules.of_convolution(layer.groups, weight, weight.ndim)  # inputs tend to lie as it does
+    return rules.of_convolution(layer, weight, weight.ndim)  # inputs tend to lie as it does
 
 
 def _layers(model: Any) -> Iterator[tuple[str, Any, str | None]]:

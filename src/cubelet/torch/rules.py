@@ -63,11 +63,19 @@ def _of_place_and_type(place: Any, dtype: Any, everywhere: bool) -> str | None:
     return None if dtype in _NARROW else f"PyTorch is as fast or faster in {dtype}; {_OVERRIDE}"
 
 
-def of_convolution(groups: int, x: Any, rank: int) -> str | None:
+def of_convolution(layer: Any, x: Any, rank: int) -> str | None:
     """Of speed again. `rank` counts all the weight's axes."""
-    if groups != 1:
+    if layer.groups != 1:
         return _IN_GROUPS
-    return None if x.ndim == rank and x.stride(1) == 1 else _CHANNELS_FIRST
+    return (
+        None if x.ndim == rank and (x.stride(1) == 1 or _cuts_patches(layer)) else _CHANNELS_FIRST
+    )
+
+
+def _cuts_patches(layer: Any) -> bool:
+    """As a vision transformer's first layer does. cuDNN is slow at that in either layout."""
+    is_of_image = layer.in_channels == 3 and not layer.transposed and len(layer.stride) == 2
+    return bool(is_of_image and layer.stride == layer.kernel_size and min(layer.stride) >= 4)
 
 
 def of_classes(x: Any, weight: Any, bias: Any) -> str | None:

@@ -129,7 +129,7 @@ class ConvSwitch(Switch):
         )
 
     def of_input(self, layer: Any, x: Any, weight: Any) -> str | None:
-        return None if self.everywhere else rules.of_convolution(layer.groups, x, weight.ndim)
+        return None if self.everywhere else rules.of_convolution(layer, x, weight.ndim)
 
     def saving_alike(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
         """PyTorch splits a complex convolution, and saves a padded copy where margins differ."""

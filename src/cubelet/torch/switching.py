@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch._C import _any_requires_grad, _is_any_autocast_enabled, is_grad_enabled
 from torch.autograd import profiler
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
 
 import cubelet as cl
@@ -91,7 +91,10 @@ class Switch:
 
     def call(self, layer: Any, x: Any) -> Any:
         """A plain call like the last one goes the same way, so that deciding costs little."""
-        if is_watched() or profiler._is_profiler_enabled or type(layer) is not self.stock_class:
+        is_left = not is_dynamo_compiling() and self.reason is not None  # then whoever watches
+        if not is_left and is_watched():
+            return self._decide(layer, x)
+        if profiler._is_profiler_enabled or type(layer) is not self.stock_class:
             return self._decide(layer, x)
         fields = layer.__dict__  # a module's own search for a parameter is slow
         weight, bias = fields["_parameters"].get("weight"), fields["_parameters"].get("bias", ())
@@ -105,7 +108,7 @@ class Switch:
             or self._circumstances(weight, is_autocast) != self._settled_for
         ):
             return self._decide(layer, x)
-        if self.reason is not None:
+        if is_left:
             return self.by_pytorch(layer, x, weight, bias)
         return self._again(layer, x, weight, bias, is_autocast)
 

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
-
 from cubelet.torch import autocast, formulas
 from cubelet.torch.elementwise import GATES
 from cubelet.torch.experts import grouped_matmul
 from cubelet.torch.fusions import probing
 from cubelet.torch.fusions.base import DiffersError, Fusion, code_of
 from cubelet.torch.fusions.gates import activation_of, of_activation
-from cubelet.torch.routing import route
+from cubelet.torch.routing import route, routes
 
 _WEIGHTS, _BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
 _WIDTH, _INNER, _TOKENS = 16, 24, 6  # of a probe
@@ -86,9 +84,7 @@ def _mix(
     x: Any, chosen: Any, shares: Any, gated: Any, up: Any, down: Any, up_bias: Any, down_bias: Any
 ) -> Any:
     """A choice past the last expert, which stands for one on another rank, adds nothing."""
-    experts, order = chosen.flatten().sort(stable=True)
-    ends = torch.searchsorted(experts, torch.arange(up.shape[0], device=x.device), right=True)
-    tokens, places = (order // chosen.shape[1])[:, None], order.argsort().view(chosen.shape)
+    ends, order, tokens, places = routes(chosen, up.shape[0])
     rows = route(autocast.narrowed(x), tokens, places)
     rows = grouped_matmul(gated(grouped_matmul(rows, up, ends, up_bias)), down, ends, down_bias)
     rows = rows * shares.to(rows.dtype).flatten().gather(0, order)[:, None]

@@ -1,9 +1,10 @@
 """The loss of a causal language model of `transformers`, without its logits.
 
-The model's own `forward` runs. Its output layer gives each token's loss in the logits' place, and
-its loss function sums those. So hooks that gather a sharded weight work, and so do added losses.
+The model's own `forward` runs. Its output layer gives the mean loss in the logits' place, and its
+loss function passes that on. So hooks that gather a sharded weight work, and so do added losses.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch.nn import functional
 
 from cubelet.torch.fusions import probing
 from cubelet.torch.fusions.base import DiffersError, Fusion, running
-from cubelet.torch.losses import linear_losses
+from cubelet.torch.losses import shared_loss
 from cubelet.torch.switches import LinearSwitch
 from cubelet.torch.switching import ATTRIBUTE
 
@@ -31,7 +32,10 @@ class _Request:
     head: Any
     labels: Any  # one for each row of the head's input
     ignored: int
-    outcome: str | None = "its output layer was not called"  # None once that has given losses
+    outcome: str | None = "its output layer was not called"  # None once that has given the loss
+
+    def count(self) -> Any:
+        return (self.labels != self.ignored).sum()
 
 
 class LossFusion(Fusion):
@@ -64,11 +68,11 @@ class LossFusion(Fusion):
         scale = 1.0 if abs(scale - 1) < 1e-6 else scale
         for options in {}, {"num_items_in_batch": 7}:
             request = _Request(None, None, _next_tokens(labels, options), _IGNORED, None)
-            losses = functional.cross_entropy((logits * scale).mT, request.labels, reduction="none")
+            mean = functional.cross_entropy((logits * scale).mT, request.labels).view(1, 1, 1)
             expected = run(head, usual, **options).loss
             running.loss = request
             try:
-                found = run(_Giving(losses[..., None]), LossFunction(usual, scale), **options).loss
+                found = run(_Giving(mean), LossFunction(usual, scale), **options).loss
             except (RuntimeError, ValueError, IndexError):
                 raise DiffersError("it does not pass its logits to its `loss_function`") from None
             finally:
@@ -106,7 +110,7 @@ class LossFusion(Fusion):
             return *result[:place], None, *result[place + 1 :]
         return type(result)(**{name: x for name, x in result.items() if name != "logits"})
 
-    def losses(self, request: _Request, x: Any, weight: Any, bias: Any) -> Any:
+    def mean(self, request: _Request, x: Any, weight: Any, bias: Any) -> Any:
         if reason := self.objection(x, weight, bias, request.labels):
             return reason
         if request.labels.shape != x.shape[:-1]:
@@ -114,19 +118,17 @@ class LossFusion(Fusion):
         scale, labels = self.form.scale, request.labels.to(x.device).flatten()
         if scale != 1:
             x, bias = x * scale, None if bias is None else bias * scale
-        found = self.attempt(
-            linear_losses, x.flatten(0, -2), weight, bias, labels, request.ignored, 0.0
-        )
-        return found if type(found) is str else found[0].view(*x.shape[:-1], 1)
+        terms = labels, request.count().to(x.device).clamp(min=1), request.ignored, 0.0
+        found = self.attempt(shared_loss, x.flatten(0, -2), weight, bias, *terms)
+        return found if type(found) is str else found.view([1] * x.ndim)
 
 
 class HeadSwitch(LinearSwitch):
     def call(self, layer: Any, x: Any) -> Any:
         request = running.loss
         if request is not None and request.head is layer:
-            outcome = self.of_patches(layer) or request.fusion.losses(
-                request, x, layer.weight, layer.bias
-            )
+            operands = x, layer.weight, layer.bias
+            outcome = self.of_patches(layer) or request.fusion.mean(request, *operands)
             request.outcome = outcome if type(outcome) is str else None
             if request.outcome is None:
                 if not torch.compiler.is_compiling():
@@ -145,10 +147,11 @@ class LossFunction:
         request = running.loss
         if request is None or request.outcome is not None:
             return self.usual(logits, *args, **kwargs)
-        total, count = logits.float().sum(), kwargs.get("num_items_in_batch")
-        count = (request.labels != request.ignored).sum() if count is None else count
-        total = total if self.scale == 1 else total / self.scale  # by which the model multiplied it
-        return total / (count.to(total.device) if isinstance(count, torch.Tensor) else count)
+        mean, count = logits.float().sum(), request.count().to(logits.device)
+        mean = mean if self.scale == 1 else mean / self.scale  # by which the model multiplied it
+        if (items := kwargs.get("num_items_in_batch")) is None:
+            return mean.where(count > 0, math.nan)  # with gradients of zero, as from PyTorch
+        return mean * count / (items.to(mean.device) if isinstance(items, torch.Tensor) else items)
 
 
 def _of_model(model: Any, head: Any) -> str | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch._C import _is_any_autocast_enabled, _is_tracing
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import functional
 
 from cubelet.torch import autocast, formulas, operands, rules
@@ -33,6 +33,8 @@ class Form(NamedTuple):
 
 
 class NormFusion(Fusion):
+    was_small = False
+
     @classmethod
     def recognises(cls, layer: Any) -> bool:
         if layer._modules or layer._buffers or isinstance(layer, nn.GroupNorm):
@@ -74,14 +76,21 @@ class NormFusion(Fusion):
             eps_name, present, width, centres, adds_one, not result.is_contiguous(), function
         )
 
+    def call(self, stock: Any, layer: Any, args: Any, kwargs: Any) -> Any:
+        """A small input after a small one costs little to leave."""
+        if not is_dynamo_compiling() and self.was_small and args and _is_small(args[0]):
+            return stock(layer, *args, **kwargs)
+        return super().call(stock, layer, args, kwargs)
+
     def by_cubelet(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
         if len(args) + len(kwargs) != 1:
             return "it was called with more than its input"
         x = args[0] if args else next(iter(kwargs.values()))
         eps, (has_weight, has_bias), width, centres, adds_one, keeps_order, function = self.form
-        is_eager = type(x) is torch.Tensor and not (is_compiling() or _is_tracing())
-        if function and is_eager and not self.everywhere and x.numel() < _LEAST_ELEMENTS:
-            return self.of_speed(x) or rules.SMALL
+        if function and not (self.everywhere or is_compiling()):
+            self.was_small = _is_small(x)
+            if self.was_small:
+                return self.of_speed(x) or rules.SMALL
         weight, bias = layer.weight if has_weight else None, layer.bias if has_bias else None
         if reason := self.objection(x, weight, bias):
             return reason
@@ -104,6 +113,10 @@ class NormFusion(Fusion):
             return "its input's last axis is not the one that is contiguous"
         found = self.attempt(norm, x.permute(order), *terms)
         return found if type(found) is str else found[0].permute([*map(order.index, range(x.ndim))])
+
+
+def _is_small(x: Any) -> bool:
+    return type(x) is torch.Tensor and not _is_tracing() and x.numel() < _LEAST_ELEMENTS
 
 
 def _eps_name(layer: Any) -> str | None:
