@@ -154,8 +154,7 @@ def _forward_around(stock: Any, stock_class: Any) -> Any:
 
 
 def wrapper(function: Any, stock: Any) -> Any:
-    """`stock` may be a module, if the package `kernels` is installed."""
-    functools.update_wrapper(function, stock, updated=["__dict__"] * inspect.isfunction(stock))
+    functools.update_wrapper(function, stock)
     function._cubelet_wraps = stock
     return function
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import nn
 from torch.compiler import is_compiling
 
 from cubelet.torch import autocast, formulas
@@ -40,15 +41,20 @@ def _rotated(q: Any, k: Any, cos: Any, sin: Any) -> tuple[Any, Any]:
 
 def intercept(namespace: dict[str, Any]) -> None:
     """The function is not told of its layer, so a marked one leaves word in `running`."""
-    if is_wrapper(stock := namespace[FUNCTION]):
+    # The package `kernels` makes it a module, which must stay where it is for models to unpickle.
+    is_module = isinstance(found := namespace[FUNCTION], nn.Module)
+    if is_wrapper(stock := type(found).forward if is_module else found):
         return
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         if not is_compiling() and (rotation := running.rotation) and rotation.form:
-            is_probed = len(args) == 4 and not kwargs
-            outcome = rotation.by_cubelet(*args) if is_probed else "it was called with options"
+            is_probed = len(given := args[1:] if is_module else args) == 4 and not kwargs
+            outcome = rotation.by_cubelet(*given) if is_probed else "it was called with options"
             if rotation.is_taken(outcome):
                 return outcome
         return stock(*args, **kwargs)
 
-    namespace[FUNCTION] = wrapper(apply, stock)
+    if is_module:
+        type(found).forward = wrapper(apply, stock)
+    else:
+        namespace[FUNCTION] = wrapper(apply, stock)
