@@ -18,6 +18,7 @@ import numpy as np
 
 from cubelet.ir import semantics
 from cubelet.ir.targets import Feature
+from cubelet.ir.types import BF16, F16
 
 
 class Scope(enum.IntEnum):
@@ -94,6 +95,11 @@ BYTE_DOTS = {  # (word, word, total), by whether each word's bytes are signed
     )
     for a in (False, True)
     for b in (False, True)
+}
+PERMUTE_BYTES = Opcode("permute_bytes", "u32 u32 u32 -> u32", semantics.permute_bytes)
+PAIR_FMAS = {
+    x: Opcode(f"fma_{x}_pairs", "u32 u32 u32 -> u32", partial(semantics.fma_pairs, x))
+    for x in (BF16, F16)
 }
 EQ = Opcode("eq", "A A -> bool", np.equal, commutes=True)
 NE = Opcode("ne", "A A -> bool", np.not_equal, commutes=True)

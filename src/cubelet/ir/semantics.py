@@ -185,6 +185,20 @@ def cbrt(x: Array) -> Array:
     return np.where(np.isfinite(step), root - step, root)
 
 
+def permute_bytes(low: Array, high: Array, selector: Array) -> Array:
+    both = high.astype(np.uint64) << np.uint64(32) | low
+    chosen = [both >> (selector >> 4 * n & 7) * 8 & np.uint64(0xFF) for n in range(4)]
+    return np.asarray(sum(x.astype(np.uint32) << 8 * n for n, x in enumerate(chosen)), np.uint32)
+
+
+def fma_pairs(element: ScalarType, *words: Array) -> Array:
+    a, b, c = (
+        np.array(x, np.uint32)[..., None].view(element.numpy) for x in np.broadcast_arrays(*words)
+    )
+    exact = cast(a, F64) * cast(b, F64) + cast(c, F64)
+    return np.ascontiguousarray(cast(exact, element)).view(np.uint32)[..., 0]
+
+
 def dot_bytes(is_a_signed: bool, is_b_signed: bool, a: Array, b: Array, total: Array) -> Array:
     left, right = (
         np.ascontiguousarray(words)[..., None].view(np.int8 if is_signed else np.uint8)

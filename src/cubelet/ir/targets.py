@@ -24,6 +24,7 @@ class Feature(enum.Enum):
     MATRIX_LOADS = "matrix loads"
     FAST_F64_MMA = "matrix instructions on f64 that outrun multiply-adds on f32"
     BYTE_DOTS = "dot products of bytes"
+    PAIRS = "arithmetic on pairs of 16-bit floats, and permutations of bytes"
     ASYNC_COPIES = "asynchronous copies"
     NARROW_ATOMICS = "atomic updates of 8 and 16 bits"
     NAN_EXTREMES = "f32 min and max that propagate NaN"
@@ -136,6 +137,7 @@ _CUDA_FEATURES_SINCE = {
     Feature.MATHS_LIBRARY: 70,
     Feature.EXP2_INSTRUCTION: 70,
     Feature.ASYNC_COPIES: 80,
+    Feature.PAIRS: 80,
     Feature.NAN_EXTREMES: 80,
     Feature.CLUSTERS: 90,
     Feature.TRANSACTION_BARRIERS: 90,

@@ -125,6 +125,15 @@ class Dialect(cpp.GridPrinter):
         mnemonic = "dp4a.{}32.{}32".format(*op.opcode.name[-2:])
         self.define(op.result, self.instruction(mnemonic, op.result.type, *op.operands))
 
+    @prints(opcodes.PERMUTE_BYTES)
+    def _permute_bytes(self, op: ir.Op) -> None:
+        self.define(op.result, "__byte_perm({}, {}, {})".format(*self.operands(op)))
+
+    @prints(*opcodes.PAIR_FMAS.values())
+    def _fma_pairs(self, op: ir.Op) -> None:
+        element = F16 if op.opcode is opcodes.PAIR_FMAS[F16] else BF16
+        self.define(op.result, self.instruction(f"fma.rn.{element}x2", UNSIGNED[32], *op.operands))
+
     @prints(opcodes.SYNC_PLANE)
     def _sync_plane(self, op: ir.Op) -> None:
         self.line("__syncwarp();")

@@ -43,6 +43,7 @@ from cubelet.lang.hardware.mma import (
     mma,
     sparse_metadata_layout,
 )
+from cubelet.lang.hardware.pairs import fma_pairs, permute_bytes
 from cubelet.lang.hardware.rings import Ring
 from cubelet.lang.hardware.shared_tiles import SharedLayout, SharedTile
 from cubelet.lang.hardware.writers import BoxWriter
@@ -70,6 +71,7 @@ __all__ = [
     "fence_async",
     "fence_barrier_init",
     "find_instruction",
+    "fma_pairs",
     "group_a_layout",
     "group_mma",
     "has_group_mma",
@@ -78,6 +80,7 @@ __all__ = [
     "mma_commit",
     "mma_fence",
     "mma_wait",
+    "permute_bytes",
     "set_registers",
     "sparse_metadata_layout",
     "store_matrices",

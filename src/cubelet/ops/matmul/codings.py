@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -21,6 +22,12 @@ class Coding(NamedTuple):
     sizes: tuple[int, int]  # counting lanes
     packs_k: bool  # else lanes are rows
     unit: float  # that a value counts
+    zeros: cl.Array | None = None  # with the shape of `scales`
+
+    def changed(self, change: Callable[[cl.Array], cl.Array]) -> Coding:
+        """With each array changed."""
+        zeros = None if self.zeros is None else change(self.zeros)
+        return self._replace(scales=change(self.scales), zeros=zeros)
 
     @property
     def varies_along_k(self) -> bool:
@@ -39,12 +46,20 @@ class Scales:
         """None unless they are applied there: in the loop over K, or else in the epilogue."""
         if coding is None or coding.varies_along_k != in_loop:
             return None
+        return cls._over(coding.scales, coding, coding.unit)
+
+    @classmethod
+    def zeros_of(cls, coding: Coding | None) -> Scales | None:
+        """The zero points, which are always taken off in the loop."""
+        return coding and (None if coding.zeros is None else cls._over(coding.zeros, coding, 1))
+
+    @classmethod
+    def _over(cls, grid: cl.Array, coding: Coding, unit: float) -> Scales:
         # A block that spans an axis is a size, on which no kernel is specialised.
         rows, depth = (
-            n if count > 1 else 1
-            for n, count in zip(coding.block, coding.scales.shape[-2:], strict=True)
+            n if count > 1 else 1 for n, count in zip(coding.block, grid.shape[-2:], strict=True)
         )
-        return cls(Broadcast.of(coding.scales), (rows, depth), coding.unit)
+        return cls(Broadcast.of(grid), (rows, depth), unit)
 
     def get(self, batch: tuple[Any, ...], row: Any, k: Any) -> Any:
         return self.of_block(batch, row // self.block[0], k // self.block[1])
@@ -104,6 +119,7 @@ class Decoded(Implicit):
 
     tensor: Any
     scales: Scales | None
+    zeros: Scales | None
     sizes: tuple[int, int]
     packs_k: cl.Const[bool]
     batch: tuple[Any, ...] = ()
@@ -112,9 +128,10 @@ class Decoded(Implicit):
     @classmethod
     def of(cls, values: Any, coding: Coding | None) -> Any:
         """Or the values themselves, if a cast decodes them."""
-        if coding is None or (values.dtype.lanes == 1 and not coding.varies_along_k):
+        scales, zeros = Scales.of(coding, in_loop=True), Scales.zeros_of(coding)
+        if coding is None or (values.dtype.lanes == 1 and not scales and not zeros):
             return values
-        return cls(values, Scales.of(coding, in_loop=True), coding.sizes, coding.packs_k)
+        return cls(values, scales, zeros, coding.sizes, coding.packs_k)
 
     @property
     def dtype(self) -> cl.DType:
@@ -150,6 +167,8 @@ class Decoded(Implicit):
             pair, lane = ((row, k // 2), k % 2) if self.packs_k else ((row // 2, k), row % 2)
             low, high = cl.f32(self.tensor.get((*self.batch, *pair)))
             value = cl.select(lane == 0, low, high)
+        if self.zeros is not None:
+            value -= self.zeros.get(self.batch, row, k)
         if self.scales is not None:
             value *= self.scales.get(self.batch, row, k)
         return cl.select(k < self.sizes[1], value, 0)

@@ -130,4 +130,6 @@ def _indirect(matrices: Any, coded: Coded | None, read_bytes: int, is_padded: bo
 
 
 def _coded(coding: Coding) -> Coded:
-    return Coded(coding.block[1] if coding.varies_along_k else 0, coding.packs_k)
+    rows, depth = coding.block if coding.varies_along_k else (1, 0)
+    zeros = None if coding.zeros is None else coding.zeros.dtype
+    return Coded(depth, coding.packs_k, rows if coding.scales.shape[-2] > 1 else 1, zeros)

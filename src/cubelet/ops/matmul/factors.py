@@ -10,6 +10,7 @@ from cubelet.ops import operands
 from cubelet.ops.matmul import repacking
 from cubelet.ops.matmul.codings import Coding
 from cubelet.ops.operands import transposed
+from cubelet.ops.quantisation.orders import in_stored_order
 from cubelet.ops.quantisation.quantised import Quantised, Transposed
 
 _MXINT8_UNIT = 2.0**-6
@@ -45,6 +46,7 @@ class Factor(NamedTuple):
     is_conjugated: bool = False
     is_planar: bool = False
     coding: Coding | None = None
+    order: cl.Array | None = None  # of K, if that was changed
 
     @property
     def kind(self) -> Kind:
@@ -109,13 +111,32 @@ def _quantised(name: str, value: Quantised | Transposed, is_turned: bool) -> Fac
     values, scales = (_as_rows(name, x, is_turned) for x in (stored.values, stored.scales))
     if any(count not in (1, n) for count, n in zip(scales.shape[:-2], shape, strict=False)):
         raise cl.ArgumentError(f"argument `{name}` has blocks that span only part of its batch")
+    zeros = None if stored.zeros is None else _as_rows(name, stored.zeros, is_turned)
     if not scales.shape[-1]:  # with no K, the sums are 0 under any scale
-        scales = cl.view(cl.zeros((*scales.shape[:-1], 1), cl.f32, like=values))
+        scales, zeros = cl.view(cl.zeros((*scales.shape[:-1], 1), cl.f32, like=values)), None
     order = -1 if is_turned and is_matrix else 1
     block, sizes = ((1, *x)[-2:][::order] for x in (stored.block, stored.shape))
+    if stored.order is not None and order < 0:
+        raise cl.ArgumentError(
+            f"argument `{name}` has reordered groups, which only a sum along its last axis can "
+            "take; use ops.dequantise"
+        )
     unit = _MXINT8_UNIT if (values.dtype, scales.dtype) == (cl.i8, cl.ue8m0) else 1
-    coding = Coding(scales, (block[0], block[1]), (sizes[0], sizes[1]), order == 1, unit)
-    return Factor(values, shape, values.dtype, stored._like, coding=coding)
+    coding = Coding(scales, (block[0], block[1]), (sizes[0], sizes[1]), order == 1, unit, zeros)
+    return Factor(values, shape, values.dtype, stored._like, coding=coding, order=stored.order)
+
+
+def in_one_order(a: Factor, b: Factor) -> tuple[cl.Array, cl.Array]:
+    """Their matrices. If one's K was reordered, the other is copied to match."""
+    if a.order is b.order:
+        return a.matrices, b.matrices
+    if a.coding and b.coding:
+        raise cl.ArgumentError(
+            "argument `a` or `b` has reordered groups, so the other cannot be quantised"
+        )
+    if b.order is not None:
+        return in_stored_order(a.matrices, b.order), b.matrices
+    return in_one_order(b, a)[::-1]
 
 
 def deinterleaved(a: Any, b: Any) -> tuple[cl.Array, cl.Array]:

@@ -41,6 +41,8 @@ class Coded(NamedTuple):
 
     scaled_depth: int  # along K, of the blocks whose scales are applied in the loop; or 0
     packs_k: bool  # else lanes are rows
+    scaled_rows: int  # that share each of those scales
+    zeros: cl.DType | None  # the type of its zero points
 
 
 class Operand(NamedTuple):
@@ -88,6 +90,10 @@ class Problem(NamedTuple):
     @property
     def is_coded(self) -> bool:
         return bool(self.a.coding or self.b.coding)
+
+    @property
+    def has_zeros(self) -> bool:
+        return any(x and x.zeros for x in (self.a.coding, self.b.coding))
 
     @property
     def scaled_depths(self) -> list[int]:

@@ -18,7 +18,7 @@ from cubelet.ops import operands
 from cubelet.ops.matmul import outputs, repacking, types
 from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.arithmetic import Words
-from cubelet.ops.matmul.factors import Factor, Planar, factor, planar_parts, term
+from cubelet.ops.matmul.factors import Factor, Planar, factor, in_one_order, planar_parts, term
 from cubelet.ops.matmul.lists import is_k_major
 from cubelet.ops.matmul.task import Task, Terms
 
@@ -54,7 +54,7 @@ class Statement:
             left, right, acc_dtype, precision, combine, complex_form
         )
         self.shape, self.like, self._is_planar = shape, left.like, left.is_planar
-        self._a, self._b = left.matrices, right.matrices
+        self._a, self._b = in_one_order(left, right)
         self._codings = left.coding, right.coding
 
         # Quantised sums are f32 once they are scaled.
@@ -181,7 +181,7 @@ class Product(Statement):
         self._are_matrices = len(left.shape) > 1, len(right.shape) > 1
         self._a, self._b = _batched(self._a, batch), _batched(self._b, batch)
         if any(self._codings):
-            a, b = (x and x._replace(scales=_batched(x.scales, batch)) for x in self._codings)
+            a, b = (x and x.changed(lambda y: _batched(y, batch)) for x in self._codings)
             self._codings = a, b
 
     def _task(self, outs: tuple[cl.Array, ...], is_planar: bool = False) -> Task:
@@ -260,8 +260,7 @@ def disjoint(task: Task, overlaps: Callable[[cl.Array], bool]) -> Task:
         )
 
     codings = tuple(
-        x._replace(scales=repacking.copied(x.scales)) if x and overlaps(x.scales) else x
-        for x in task.codings
+        x and x.changed(lambda y: repacking.copied(y) if overlaps(y) else y) for x in task.codings
     )
     a, b = aligned(task.a), aligned(task.b)
     return with_disjoint_terms(task, overlaps)._replace(a=a, b=b, codings=codings)

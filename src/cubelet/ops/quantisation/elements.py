@@ -11,13 +11,14 @@ import cubelet as cl
 from cubelet.ops.quantisation.scales import Divisor
 
 _FRACTION_BITS, _BIAS, _EXPONENT_MASK = 23, 127, 0x7F800000
-_INTEGERS = (cl.i8, cl.i4)
+_INTEGERS = (cl.i8, cl.i4, cl.u8, cl.u4)
 
 
 def encode(line: Any, divisor: Divisor, dtype: cl.DType) -> Any:
     """The line of `dtype` that is nearest to `line` over a scale; zeros if that is NaN."""
-    # Only a power of two is ever less than what the block needs.
-    codes = [code(divisor.divide(x), dtype.part, divisor.is_power_of_two) for x in line]
+    # Only a power of two is ever less than what the block needs, but a zero point is rounded.
+    may_overflow = divisor.is_power_of_two or divisor.zero is not None
+    codes = [code(divisor.divide(x), dtype.part, may_overflow) for x in line]
     bits = 8 // dtype.lanes
     word = {8: cl.u8, 16: cl.u16}.get(len(codes) * bits, cl.u32)
     count = word.bits // bits
@@ -33,10 +34,10 @@ def code(value: Any, part: cl.DType, may_overflow: bool) -> Any:
     """The bits of the nearest `part`, ties to even, as a u32."""
     if part in _INTEGERS:
         if may_overflow:
-            value = cl.fmax(cl.fmin(value, part.max), -part.max)
+            value = cl.fmax(cl.fmin(value, part.max), -part.max if part.is_signed else 0)
         # Beside this number, an f32 has no places after its point.
         rounded = cl.bitcast(value + 1.5 * 2.0**_FRACTION_BITS, cl.u32)
-        return rounded & (0xFF if part is cl.i8 else 0xF)
+        return rounded & (1 << part.bits) - 1
     if cl.target().has_native(part):
         return cl.u32(cl.bitcast(part(value), cl.u8))
     size = cl.fmin(abs(value), part.max) if may_overflow else abs(value)
@@ -54,23 +55,23 @@ def code(value: Any, part: cl.DType, may_overflow: bool) -> Any:
 def decode(stored: Any) -> Any:
     """Every lane of a line of values, as f32."""
     dtype = stored.dtype
-    if dtype in (cl.e4m3, cl.e5m2):
+    if dtype in (cl.e4m3, cl.e5m2, cl.e2m1):
         return cl.f32(stored)
     word = {1: cl.u8, 2: cl.u16}.get(len(stored), cl.u32)
     starts = range(0, word.bits, 8 // dtype.lanes)
     words: Any = cl.u32(cl.bitcast(cl.bitcast(stored, cl.u8), word))
     words = words if isinstance(words, cl.Line) else [words]
     if dtype.part in _INTEGERS:
-        return cl.line(*[_integer(x, start, dtype.part.bits) for x in words for start in starts])
+        return cl.line(*[_integer(x, start, dtype.part) for x in words for start in starts])
     return cl.line(*[_widened(x >> start, dtype.part) for x in words for start in starts])
 
 
-def _integer(word: Any, start: int, bits: int) -> Any:
-    """A signed field, put in the fraction of an f32, since conversion instructions are slow."""
+def _integer(word: Any, start: int, part: cl.DType) -> Any:
+    """A field, put in the fraction of an f32, since conversion instructions are slow."""
     if start >= 16:
         word, start = word >> 16, start - 16
-    anchor, half = 2.0 ** (_FRACTION_BITS - start), 1 << bits - 1
-    biased = word & (2 * half - 1) << start ^ (_bits_of(anchor) | half << start)
+    anchor, half = 2.0 ** (_FRACTION_BITS - start), part.is_signed << part.bits - 1
+    biased = word & (1 << part.bits) - 1 << start ^ (_bits_of(anchor) | half << start)
     return cl.bitcast(biased, cl.f32) - (anchor + half)
 
 

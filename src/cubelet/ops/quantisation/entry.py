@@ -4,16 +4,17 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.quantisation import planning
+from cubelet.ops.quantisation import orders, planning
 from cubelet.ops.quantisation.quantised import (
     SCALE_TYPES,
+    UNSIGNED_TYPES,
     VALUE_TYPES,
     Block,
     Quantised,
     block_extents,
 )
 
-_PACKED: dict[cl.DType, cl.DType] = {cl.i4: cl.i4x2, cl.e2m1: cl.e2m1x2}
+_PACKED: dict[cl.DType, cl.DType] = {cl.i4: cl.i4x2, cl.u4: cl.u4x2, cl.e2m1: cl.e2m1x2}
 
 
 @cl.graph_break
@@ -23,9 +24,10 @@ def quantise(
     *,
     block: Block = "tensor",
     scale_dtype: Any = cl.f32,
+    symmetric: bool = True,
     out: Quantised | None = None,
 ) -> Quantised:
-    """`x` as values of `dtype`, with a symmetric scale for each block.
+    """`x` as values of `dtype`, with a scale for each block, and unless `symmetric` a zero point.
 
     `block` is "tensor", "row", a length along the last axis, or a tuple of extents over the last
     axes, where None is a whole axis. `block=32, scale_dtype=cl.ue8m0` gives the OCP MX formats.
@@ -37,13 +39,25 @@ def quantise(
     scale_dtype = operands.dtype("scale_dtype", scale_dtype, SCALE_TYPES)
     extents = block_extents(block, source.shape)
     dtype = _PACKED.get(dtype, dtype)
+    _require_symmetry(symmetric, dtype, scale_dtype)
     if out is None:
-        out = Quantised._empty(source.shape, extents, dtype, scale_dtype, like=x)
+        out = Quantised._empty(source.shape, extents, dtype, scale_dtype, x, not symmetric)
     else:
         _require_format(out, source, (source.shape, extents, dtype, scale_dtype))
     if source.size:
-        planning.quantise(x, out.values, out.scales, extents)
+        planning.quantise(x, out.values, out.scales, out.zeros, extents)
     return out
+
+
+def _require_symmetry(symmetric: Any, dtype: cl.DType, scale_dtype: cl.DType) -> None:
+    operands.require_choice("symmetric", symmetric, (True, False))
+    if bool(symmetric) == (dtype in UNSIGNED_TYPES):
+        raise cl.ArgumentError(
+            f"argument `dtype` is {dtype.part.name}, and `symmetric` is {symmetric}; "
+            "u4 and u8 take `symmetric=False`, and no other type does"
+        )
+    if not symmetric and scale_dtype is cl.ue8m0:
+        raise cl.ArgumentError("argument `scale_dtype` is ue8m0, which takes no zero points")
 
 
 def _require_format(out: Any, source: cl.Array, expected: tuple[Any, ...]) -> None:
@@ -52,8 +66,11 @@ def _require_format(out: Any, source: cl.Array, expected: tuple[Any, ...]) -> No
         raise cl.ArgumentError(
             f"argument `out` has the shape, block and types {given}; expected {expected}"
         )
+    has_bytes = out.zeros is not None and out.zeros.dtype is cl.u8
+    if out.order is not None or has_bytes != (out.values.dtype in UNSIGNED_TYPES):
+        raise cl.ArgumentError("argument `out` is reordered, or lacks zero points of u8")
     operands.require_one_device({"x": source, "out": out.values})
-    for part in out.values, out.scales:
+    for part in out._parts:
         operands.require_result(part, part.shape)
         if part.overlaps(source):
             raise cl.ArgumentError("argument `out` overlaps `x`")
@@ -66,9 +83,9 @@ def _require_quantised(name: str, q: Any) -> None:
 
 @cl.graph_break
 def dequantise(q: Quantised, dtype: Any = None, *, out: Any = None) -> Any:
-    """Each value times its scale, in `out` or else in the kind of array that was quantised.
+    """Each value, less its zero point, times its scale: in `out`, or else in a new array.
 
-    `dtype` is by default that of `out`, or f32.
+    That is of the kind that was quantised. `dtype` is by default that of `out`, or f32.
     """
     _require_quantised("q", q)
     if dtype is not None:
@@ -77,8 +94,12 @@ def dequantise(q: Quantised, dtype: Any = None, *, out: Any = None) -> Any:
         out = cl.empty(q.shape, cl.f32 if dtype is None else dtype, like=q._like)
     else:
         _require_out(operands.array("out", out), q, dtype)
-    if q.values.size:
-        planning.dequantise(out, q.values, q.scales, q.block)
+    if q.values.size and q.order is None:
+        planning.dequantise(out, q.values, q.scales, q.zeros, q.block)
+    elif q.values.size and q.order is not None:
+        stored = cl.empty(q.shape, cl.view(out).dtype, like=q.values)
+        planning.dequantise(stored, q.values, q.scales, q.zeros, q.block)
+        orders.restore_order(stored, cl.view(out), q.order)
     return out
 
 
@@ -88,5 +109,5 @@ def _require_out(out: cl.Array, q: Quantised, dtype: cl.DType | None) -> None:
         raise cl.ArgumentError(f"argument `out` is {out.dtype.name}, but `dtype` is {dtype.name}")
     operands.require_one_device({"q": q.values, "out": out})
     operands.require_result(out, q.shape)
-    if out.overlaps(q.values) or out.overlaps(q.scales):
+    if any(map(out.overlaps, q._parts)):
         raise cl.ArgumentError("argument `out` overlaps `q`")

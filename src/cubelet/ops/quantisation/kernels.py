@@ -1,11 +1,12 @@
 """The kernels. A walk keeps every index in bounds, so none is checked."""
 
+from functools import partial
 from typing import Any
 
 import cubelet as cl
 from cubelet.ops.axes import unravelled
 from cubelet.ops.quantisation import elements
-from cubelet.ops.quantisation.scales import Divisor, choose, magnitude, multiply
+from cubelet.ops.quantisation.scales import Divisor, choose, choose_range, magnitude, multiply
 from cubelet.ops.quantisation.walks import Piece, Walk
 
 
@@ -28,11 +29,12 @@ def quantise_blocks(x: cl.Tensor, values: cl.Tensor, scales: cl.Tensor, walk: Wa
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def measure_pieces(x: cl.Tensor, sizes: cl.Tensor, walk: Walk) -> None:
+def measure_pieces(x: cl.Tensor, sizes: cl.Tensor, walk: Walk, sign: cl.Const[int]) -> None:
     piece = Piece(walk)
-    largest = piece.largest(magnitude, x.lines(walk.team.width))
+    largest = piece.largest(partial(magnitude, sign=sign), x.lines(walk.team.width))
     if piece.leads:
-        sizes[piece.number] = cl.bitcast(largest, cl.f32)
+        size = cl.bitcast(largest, cl.f32)
+        sizes[piece.number] = -size if sign < 0 else size
 
 
 @cl.kernel(checked=False, dependent_launch=True)
@@ -44,56 +46,70 @@ def choose_scales(x: cl.Tensor, scales: cl.Tensor, walk: Walk, dtype: cl.Const[c
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def encode_pieces(x: cl.Tensor, values: cl.Tensor, scales: cl.Tensor, walk: Walk) -> None:
+def choose_ranges(
+    highs: Any, lows: Any, scales: Any, zeros: Any, walk: Walk, dtype: cl.Const[cl.DType]
+) -> None:
     piece = Piece(walk)
-    encoder = _encoder(scales[piece.block], values.dtype)
+    above = piece.largest(partial(magnitude, sign=1), highs.lines(walk.team.width))
+    below = piece.largest(partial(magnitude, sign=-1), lows.lines(walk.team.width))
+    if piece.leads:
+        block = piece.block[: scales.ndim]
+        scales[block], zeros[block] = choose_range(above, below, dtype, scales.dtype)
+
+
+@cl.kernel(checked=False, dependent_launch=True)
+def encode_pieces(x: Any, values: Any, scales: Any, zeros: Any, walk: Walk) -> None:
+    piece = Piece(walk)
+    encoder = _encoder(scales[piece.block], values.dtype, _of_block(zeros, piece.block))
     piece.convert(_lines(values, walk), encoder, x.lines(walk.team.width))
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def decode_pieces(out: cl.Tensor, values: cl.Tensor, scales: cl.Tensor, walk: Walk) -> None:
+def decode_pieces(out: Any, values: Any, scales: Any, zeros: Any, walk: Walk) -> None:
     piece = Piece(walk)
-    scale = scales[piece.block]
+    scale, zero = _of_block(scales, piece.block), _of_block(zeros, piece.block)
     piece.convert(
         out.lines(walk.team.width),
-        lambda line: multiply(elements.decode(line), scale, values.dtype, out.dtype),
+        lambda line: multiply(elements.decode(line), scale, zero, values.dtype, out.dtype),
         _lines(values, walk),
     )
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def encode_pairs(
-    x: cl.Tensor, values: cl.Tensor, scales: cl.Tensor, block: tuple[int, ...]
-) -> None:
+def encode_pairs(x: Any, values: Any, scales: Any, zeros: Any, block: tuple[int, ...]) -> None:
     """A byte for each unit, where its halves may lie in two blocks, or one past the end."""
     *row, byte = unravelled(cl.ABSOLUTE_POS, values.shape)
     pair = cl.u32(0)
     for half in (0, 1):
         place = (*row, 2 * byte + half)
         if place[-1] < x.shape[-1]:
-            divisor = Divisor(scales[_block_of(place, block)], values.dtype)
+            at = _block_of(place, block)
+            divisor = Divisor(scales[at], values.dtype, _of_block(zeros, at))
             code = elements.code(divisor.divide(x[place]), values.dtype.part, may_overflow=True)
             pair |= cl.select(divisor.is_nan, 0, code) << 4 * half
     values[(*row, byte)] = cl.bitcast(cl.u8(pair), values.dtype)
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def decode_halves(
-    out: cl.Tensor, values: cl.Tensor, scales: cl.Tensor, block: tuple[int, ...]
-) -> None:
+def decode_halves(out: Any, values: Any, scales: Any, zeros: Any, block: tuple[int, ...]) -> None:
     """The inverse of `encode_pairs`, with an element for each unit."""
     place = unravelled(cl.ABSOLUTE_POS, out.shape)
     pair = elements.decode(values.lines(1)[(*place[:-1], place[-1] // 2)])
     value = cl.select(place[-1] % 2 == 0, pair[0], pair[1])
-    out[place] = multiply(value, scales[_block_of(place, block)], values.dtype, out.dtype)
+    scale, zero = (_of_block(x, _block_of(place, block)) for x in (scales, zeros))
+    out[place] = multiply(value, scale, zero, values.dtype, out.dtype)
 
 
 def _lines(values: Any, walk: Walk) -> Any:
     return values.lines(walk.team.width // values.dtype.lanes)
 
 
-def _encoder(scale: Any, dtype: cl.DType) -> Any:
-    divisor = Divisor(scale, dtype)
+def _of_block(grid: Any, block: tuple[Any, ...]) -> Any:
+    return None if grid is None else grid[block]
+
+
+def _encoder(scale: Any, dtype: cl.DType, zero: Any = None) -> Any:
+    divisor = Divisor(scale, dtype, zero)
     return lambda line: elements.encode(line, divisor, dtype)
 
 

@@ -13,22 +13,24 @@ from cubelet.ops.quantisation.quantised import Shape
 class Problem:
     floats: cl.Array  # what is quantised, or what dequantising writes
     values: cl.Array
-    scales: cl.Array
+    scales: Any  # None for values that are only widened
+    zeros: Any  # or None
     block: Shape
 
     @classmethod
-    def of(cls, floats: Any, values: cl.Array, scales: cl.Array, block: Shape) -> Problem:
+    def of(cls, floats: Any, values: cl.Array, scales: Any, zeros: Any, block: Shape) -> Problem:
         floats = cl.view(floats)
         if not block:
-            return cls(floats[None], values[None], scales[None], (1,))
-        problem = cls(floats, values, scales, tuple(map(min, block, floats.shape)))
+            zeros = None if zeros is None else zeros[None]
+            return cls(floats[None], values[None], scales[None], zeros, (1,))
+        problem = cls(floats, values, scales, zeros, tuple(map(min, block, floats.shape)))
         for axis in reversed(range(len(block) - 1)):
             problem = problem._merged(axis) or problem
         return problem
 
     @property
-    def arrays(self) -> tuple[cl.Array, cl.Array, cl.Array]:
-        return self.floats, self.values, self.scales
+    def arrays(self) -> tuple[Any, Any, Any, Any]:
+        return self.floats, self.values, self.scales, self.zeros
 
     @property
     def splits_bytes(self) -> bool:
@@ -43,10 +45,11 @@ class Problem:
         if not keeps_blocks or is_padded:
             return None
         try:
-            floats, values, scales = (
-                x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :]) for x in self.arrays
+            floats, values, scales, zeros = (
+                x if x is None else x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
+                for x in self.arrays
             )
         except cl.ArgumentError:  # the strides forbid it
             return None
         block = *self.block[:axis], tall * wide, *self.block[axis + 2 :]
-        return Problem(floats, values, scales, block)
+        return Problem(cl.view(floats), cl.view(values), scales, zeros, block)

@@ -10,8 +10,13 @@ _MXINT8_PLACES = 6  # binary places, after its point
 
 
 @cl.func
-def magnitude(line: Any) -> Any:
-    """The bits of the largest size in a line. As integers they keep their order, with NaN last."""
+def magnitude(line: Any, sign: int = 0) -> Any:
+    """The bits of the largest size in a line. As integers they keep their order, with NaN last.
+
+    With a `sign`, elements of the other sign count as 0.
+    """
+    if sign:
+        line = cl.select(cl.f32(line) * sign < 0, 0, cl.f32(line))
     sizes = abs(cl.f32(line))
     if cl.target().supports(cl.hardware.Feature.NAN_EXTREMES):  # one instruction, `abs` included
         return cl.bitcast(max(sizes), cl.u32)
@@ -25,8 +30,21 @@ def choose(largest: Any, dtype: cl.DType, scale_dtype: cl.DType) -> Any:
         top_exponent = math.floor(math.log2(dtype.part.max)) - _places(dtype, scale_dtype)
         exponent = max(cl.i32(largest >> _FRACTION_BITS) - top_exponent, 0)
         return cl.bitcast(cl.u8(cl.select(largest < _INFINITY, exponent, 0xFF)), cl.ue8m0)
+    return _rounded_up(cl.bitcast(largest, cl.f32) / dtype.part.max, largest, scale_dtype)
+
+
+def choose_range(above: Any, below: Any, dtype: cl.DType, scale_dtype: cl.DType) -> tuple[Any, Any]:
+    """The scale and the zero point of a block with those `magnitude`s on each side of 0."""
+    (high, low), most = (cl.bitcast(x, cl.f32) for x in (above, below)), dtype.part.max
+    step = cl.select(high + low < math.inf, (high + low) / most, high / most + low / most)
+    scale = _rounded_up(step, cl.maximum(above, below), scale_dtype)
+    return scale, cl.u8(cl.minimum(cl.rint(low / cl.f32(scale)), most))
+
+
+@cl.func
+def _rounded_up(step: Any, largest: Any, scale_dtype: cl.DType) -> Any:
     least = max(scale_dtype.smallest_subnormal, cl.f32.smallest_normal)  # shaders flush below it
-    wanted = cl.fmax(cl.bitcast(largest, cl.f32) / dtype.part.max, least)
+    wanted = cl.fmax(step, least)
     scale = scale_dtype(wanted)
     if scale_dtype is not cl.f32:  # rounded up, so that no value is clipped
         scale = cl.bitcast(cl.bitcast(scale, cl.u16) + cl.u16(cl.f32(scale) < wanted), scale_dtype)
@@ -36,8 +54,8 @@ def choose(largest: Any, dtype: cl.DType, scale_dtype: cl.DType) -> Any:
 class Divisor:
     """Divides by a scale, with the work that does not depend on the dividend done once."""
 
-    def __init__(self, scale: Any, dtype: cl.DType) -> None:
-        self.is_power_of_two = scale.dtype is cl.ue8m0
+    def __init__(self, scale: Any, dtype: cl.DType, zero: Any = None) -> None:
+        self.is_power_of_two, self.zero = scale.dtype is cl.ue8m0, zero
         if self.is_power_of_two:
             exponent, places = cl.i32(cl.bitcast(scale, cl.u8)), _places(dtype, cl.ue8m0)
             self.is_nan = exponent == 0xFF
@@ -59,18 +77,22 @@ class Divisor:
             return estimate
         # One correction gives the bits of a division, for a third of its instructions.
         excess = cl.fma(estimate, self.scale, -dividend)
-        return cl.fma(-excess, self.reciprocal, estimate)
+        quotient = cl.fma(-excess, self.reciprocal, estimate)
+        return quotient if self.zero is None else cl.rint(quotient) + cl.f32(self.zero)
 
 
-def multiply(values: Any, scale: Any, dtype: cl.DType, result_dtype: cl.DType) -> Any:
+def multiply(values: Any, scale: Any, zero: Any, dtype: cl.DType, result_dtype: cl.DType) -> Any:
+    if scale is None:
+        return values
     wide = cl.f64 if result_dtype is cl.f64 else cl.f32
     if places := _places(dtype, scale.dtype):
         values = values * 2.0**-places
-    products = wide(values) * wide(scale)
+    products = (wide(values) if zero is None else wide(values) - wide(zero)) * wide(scale)
     if wide is cl.f64 or scale.dtype is cl.ue8m0:
         return products
     # A scale that was rounded up must not take the greatest finite input to infinity.
-    is_near = abs(wide(scale)) <= result_dtype.max / dtype.part.max * (1 + cl.bf16.eps)
+    most = dtype.part.max if zero is None else dtype.part.max / 2
+    is_near = abs(wide(scale)) <= result_dtype.max / most * (1 + cl.bf16.eps)
     bound = cl.select(is_near, wide(result_dtype.max), math.inf)
     clamped = cl.maximum(cl.minimum(products, bound), -bound)
     return cl.select(cl.isinf(values), products, clamped) if dtype is cl.e5m2 else clamped

@@ -12,7 +12,7 @@ _LIGHT = CHEAP | {
     *(opcodes.UNIT_POS, opcodes.CUBE_POS, opcodes.CUBE_COUNT, opcodes.EXIT, opcodes.REPEAT),
     *(opcodes.FMA, opcodes.MIN, opcodes.MAX, opcodes.SHL, opcodes.SHR, opcodes.MMA),
     *(opcodes.COMPLEX, opcodes.REAL, opcodes.IMAG, opcodes.LOAD_MATRICES, opcodes.SHARED_ADDRESS),
-    *opcodes.BYTE_DOTS.values(),
+    *(*opcodes.BYTE_DOTS.values(), *opcodes.PAIR_FMAS.values(), opcodes.PERMUTE_BYTES),
 }
 
 

@@ -36,7 +36,8 @@ class VectorFamily(Family):
             return f"it takes at most {MOST_VECTORS} vectors"
         if problem.b.form == "implicit":
             return "it takes vectors that are stored as such"
-        if problem.scaled_depths or max(problem.a.dtype.lanes, problem.b.dtype.lanes) > 1:
+        is_packed = max(problem.a.dtype.lanes, problem.b.dtype.lanes) > 1
+        if problem.scaled_depths or problem.has_zeros or is_packed:
             return "it cannot decode quantised values"
         if (
             problem.arithmetic.in_words

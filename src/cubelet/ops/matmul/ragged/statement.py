@@ -74,7 +74,7 @@ class Groups(Statement):
         terms = task.terms.changed(self.batched)
         if self._biases is not None:
             terms = terms._replace(bias=self._biases.broadcast_to((self.count, *self.shape)))
-        codings = [x and x._replace(scales=self.batched(x.scales)) for x in task.codings]
+        codings = [x and x.changed(self.batched) for x in task.codings]
         return task._replace(a=self.batched(task.a), terms=terms, codings=tuple(codings))
 
     def batched(self, matrices: cl.Array) -> cl.Array:
