@@ -234,3 +234,19 @@ def test_a_walk_crosses_rows_and_images():
 def test_a_feature_is_not_asked_for_by_its_description():
     with pytest.raises(cl.ArgumentError, match=r"cl\.hardware\.Feature, got 'group MMA'"):
         cl.device("sim:sm_90a").target.supports("group MMA")
+
+
+@cl.kernel
+def on_pairs(words, out):
+    a, b, c = (words[n, cl.UNIT_POS] for n in range(3))
+    out[0, cl.UNIT_POS] = hw.fma_pairs(a, b, c, cl.f16)
+    out[1, cl.UNIT_POS] = hw.permute_bytes(a, b, 0x0743)
+
+
+def test_pairs_round_once_and_bytes_change_places():
+    halves = np.random.default_rng(0).standard_normal((3, 64)).astype(np.float16)
+    out, (a, b, c) = np.zeros((2, 32), np.uint32), np.float64(halves)
+    on_pairs[1, 32](halves.view(np.uint32), out)
+    assert (out[0].view(np.float16) == np.float16(a * b + c)).all()
+    both = np.hstack(halves[:2].view(np.uint8).reshape(2, 32, 4))
+    assert (out[1].view(np.uint8).reshape(32, 4) == both[:, [3, 4, 7, 0]]).all()

@@ -10,6 +10,7 @@ from cubelet import ops
 
 from ..conformance.support import for_each
 from .support import product, scattered, small
+from .test_weights import weights
 
 ENDS = np.array([0, 3, 3, 150, 151, 190], np.int32)  # of 200 tokens
 GROUPS = len(ENDS)
@@ -185,3 +186,34 @@ def test_a_bad_argument_is_named(named, changes):
     arguments = {"a": small(20, 8), "b": small(3, 8, 8), "offsets": np.array([4, 9, 20])}
     with pytest.raises(cl.ArgumentError, match=f"argument `{named}`"):
         ops.grouped_matmul(**arguments | changes)
+
+
+@pytest.mark.cover(at_most=0)
+@for_each(
+    "algorithm",
+    ["group_mma tile=128x64x64 cluster=2 stages=3", "group_mma_ping_pong tile=64x64x64 cluster=1"],
+)
+def test_a_producer_group_gathers_rows(hopper, algorithm):
+    x, w = small(50, 200, dtype=np.float16), small(GROUPS, 64, 200, dtype=np.float16).mT
+    rows = np.random.default_rng(0).integers(0, 50, 200).astype(np.int32)
+    result = ops.grouped_matmul(x, w, offsets=ENDS, gather=rows, algorithm=algorithm)
+    assert np.array_equal(result, by_experts(x[rows], w, ENDS))
+
+
+@pytest.mark.cover(at_most=0)
+@for_each("algorithm, tokens", [("group_mma tile=32x64x64", 200), ("matvec", 9)])
+def test_quantised_experts_gather_rows(hopper, algorithm, tokens):
+    x, (q, w) = small(50, 160, dtype=np.float16), weights((GROUPS, 64, 160), cl.u4x2, 32, "u1")
+    rows, ends = np.random.default_rng(0).integers(0, 50, tokens), ENDS * tokens // 190
+    result = ops.grouped_matmul(x, q.T, offsets=ends, gather=rows, algorithm=algorithm)
+    assert np.array_equal(result, by_experts(x[rows], w.mT, ends))
+
+
+@pytest.mark.cover(at_most=0)
+@for_each("algorithm, order", [("group_mma tile=128x64x64", "C"), ("group_mma_ping_pong", "F")])
+def test_lists_run_on_group_mma(hopper, algorithm, order):
+    sizes = [(130, 72, 200), (3, 136, 64), (0, 8, 8), (5, 16, 0)]
+    a = [small(m, k, dtype=np.float16) for m, _, k in sizes]
+    b = [small(k, n, dtype=np.float16, order=order) for _, n, k in sizes]
+    for result, *operands in zip(ops.grouped_matmul(a, b, algorithm=algorithm), a, b, strict=True):
+        assert np.array_equal(result, product(*operands))

@@ -61,3 +61,11 @@ def test_models_checks_and_times_each_side(monkeypatch):
     monkeypatch.setattr("cubelet.torch.accelerate", lambda model, **_: type(model)(model.config))
     with pytest.raises(cl.Error, match="the results differ"):
         models("llama-forward")
+
+
+@pytest.mark.parametrize("part", ["experts", "routed", "weights", "scaled", "narrow", "one-row"])
+@pytest.mark.cover(at_most=0)
+def test_llm_checks_and_times_each_part(monkeypatch, part):
+    monkeypatch.setattr(cl, "benchmark", lambda *_, **__: timing.Benchmark(1.0, 2.0, 2.0))
+    arguments = ["llm", "--device", "cpu", "--only", part, "--shrink", "128"]
+    assert "2.000" in CliRunner().invoke(app, arguments, catch_exceptions=False).output

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from cubelet.ops.matmul.factors import Planar
     from cubelet.ops.matmul.grouped import grouped_matmul
     from cubelet.ops.matmul.sparse.weights import sparsify
+    from cubelet.ops.matmul.weights.operands import prepack
     from cubelet.ops.norms.entry import layer_norm, rms_norm
     from cubelet.ops.quantisation.entry import dequantise, quantise
     from cubelet.ops.quantisation.quantised import Quantised
@@ -51,6 +52,7 @@ else:
         "matmul.factors": ("Planar",),
         "matmul.grouped": ("grouped_matmul",),
         "matmul.sparse.weights": ("sparsify",),
+        "matmul.weights.operands": ("prepack",),
         "norms.entry": ("layer_norm", "rms_norm"),
         "quantisation.entry": ("dequantise", "quantise"),
         "quantisation.quantised": ("Quantised",),
@@ -86,6 +88,6 @@ __all__ = [
     "attention_backward", "bincount", "cast", "chained_matmul", "compress", "contiguous", "conv",
     "conv_dgrad", "conv_wgrad", "convert_layout", "copy", "cumsum", "dequantise", "gemm",
     "grouped_matmul", "layer_norm", "log_softmax", "logsumexp", "map", "matmul",
-    "matmul_algorithms", "max", "mean", "min", "prod", "quantise", "random", "reduce", "rms_norm",
-    "scan", "softmax", "sort", "sparsify", "sum", "topk",
+    "matmul_algorithms", "max", "mean", "min", "prepack", "prod", "quantise", "random", "reduce",
+    "rms_norm", "scan", "softmax", "sort", "sparsify", "sum", "topk",
 ]  # fmt: skip

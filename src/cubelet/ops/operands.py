@@ -230,5 +230,10 @@ class Broadcast:
     def get(self, coordinates: tuple[Any, ...]) -> Any:
         return self.tensor.get(tuple(coordinates[axis] for axis in self.axes))
 
+    def nearest(self, coordinates: tuple[Any, ...]) -> Any:
+        """For coordinates that are not negative. It takes fewer instructions than `get`."""
+        places = zip(self.axes, self.tensor.shape, strict=True)
+        return self.tensor[tuple(cl.minimum(coordinates[axis], n - 1) for axis, n in places)]
+
     def prefetch(self, coordinates: tuple[Any, ...]) -> None:
         self.tensor.prefetch(tuple(coordinates[axis] for axis in self.axes))

@@ -16,7 +16,7 @@ from cubelet.torch.registry import precision, register, require_one_float_type
 
 def linear(
     x: torch.Tensor,
-    weight: torch.Tensor,
+    weight: "torch.Tensor | ops.Quantised",
     bias: torch.Tensor | None = None,
     *,
     epilogue: Callable[..., Any] | None = None,
@@ -26,6 +26,12 @@ def linear(
 
     Those arguments are numbers, or tensors that broadcast to the result.
     """
+    if not isinstance(weight, torch.Tensor) and isinstance(weight, ops.Quantised):
+        from cubelet.torch import quantised  # which few programs need
+
+        if (result := quantised.linear(x, weight, bias, epilogue, epilogue_args)) is not None:
+            return result
+        weight = quantised.dequantised(weight, x)
     if epilogue is None and not len(epilogue_args):
         return products.linear(x, weight, bias)
     if not callable(epilogue):

@@ -42,11 +42,11 @@ def product(a: Any, b: Any, bias: Any, is_linear: bool, precision: str) -> Any:
     if not is_batch_of_rows or a.shape[-1] != b.shape[0]:
         return ops.matmul(a, b, bias=bias, precision=precision)
     out = cl.empty((*a.shape[:-1], b.shape[1]), a.dtype, like=a)
-    ops.matmul(_rows(a), b, bias=bias, precision=precision, out=_rows(out))
+    ops.matmul(as_rows(a), b, bias=bias, precision=precision, out=as_rows(out))
     return out
 
 
-def _rows(x: Any) -> cl.Array:
+def as_rows(x: Any) -> cl.Array:
     """One matrix, which is a copy only if the strides allow no view."""
     viewed = cl.view(x)
     if viewed.ndim == 2:
@@ -63,13 +63,13 @@ def _gradients(
     grad: Any, a: Any, b: Any, needs_bias: bool, is_linear: bool, b_order: Any, precision: str
 ) -> tuple[Any, ...]:
     """Of `product`, for a `b` of two axes. That of `a` needs `b`, and that of `b` needs `a`."""
-    rows, found = _rows(grad), []
+    rows, found = as_rows(grad), []
     if b is not None:
         right = cl.view(b) if is_linear else cl.view(b).T
         found.append(of_a := cl.empty((*grad.shape[:-1], right.shape[1]), grad.dtype, like=grad))
-        ops.matmul(rows, right, conjugate=(False, True), precision=precision, out=_rows(of_a))
+        ops.matmul(rows, right, conjugate=(False, True), precision=precision, out=as_rows(of_a))
     if a is not None:
-        left, right = (rows, _rows(a)) if is_linear else (_rows(a), rows)
+        left, right = (rows, as_rows(a)) if is_linear else (as_rows(a), rows)
         shape, conjugate = (left.shape[1], right.shape[1]), (not is_linear, is_linear)
         found.append(of_b := cl.empty(shape, grad.dtype, like=grad, order=b_order))
         ops.matmul(left.T, right, conjugate=conjugate, precision=precision, out=of_b)

@@ -2,7 +2,7 @@
 
 import typer
 
-from cubelet.cli.bench import kernels, launch, memory, plot, quantise, random, rows, start
+from cubelet.cli.bench import kernels, launch, llm, memory, plot, quantise, random, rows, start
 from cubelet.cli.bench.attention.command import attention
 from cubelet.cli.bench.conv.command import conv
 from cubelet.cli.bench.gemm.chain import chain
@@ -14,6 +14,7 @@ from cubelet.cli.bench.sweep.command import sweep
 app = typer.Typer(help="Time Cubelet beside its peers.", no_args_is_help=True)
 app.command()(gemm)
 app.command()(chain)
+app.command()(llm.llm)
 app.command()(sparse)
 app.command()(conv)
 app.command()(sweep)

@@ -19,7 +19,7 @@ def fma_pairs(a: Any, b: Any, c: Any, dtype: DType) -> Any:
 
 
 def permute_bytes(low: Any, high: Any, selector: Any) -> Any:
-    """Four of the eight bytes of two u32 words. Nibble `n` of `selector`, 0 to 7, names byte `n`."""
+    """Four of the bytes of two u32 words. Nibble `n` of `selector`, 0 to 7, names byte `n`."""
     return _on_words(op.PERMUTE_BYTES, low, high, selector)
 
 

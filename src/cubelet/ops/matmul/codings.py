@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -62,11 +63,56 @@ class Scales:
         return cls(Broadcast.of(grid), (rows, depth), unit)
 
     def get(self, batch: tuple[Any, ...], row: Any, k: Any) -> Any:
-        return self.of_block(batch, row // self.block[0], k // self.block[1])
+        return self.value(self.grid.get((*batch, row // self.block[0], k // self.block[1])))
 
-    def of_block(self, batch: tuple[Any, ...], row: Any, k: Any) -> Any:
-        scale = cl.f32(self.grid.get((*batch, row, k)))
-        return scale if self.unit == 1 else scale * self.unit
+    def stored(self, batch: tuple[Any, ...], row: Any, k: Any) -> Any:
+        """Not yet converted, so that nothing waits for the load. Past an edge, it is the last."""
+        row, k = (cl.maximum(x, 0) // n for x, n in zip((row, k), self.block, strict=True))
+        return self.grid.nearest((*batch, row, k))
+
+    def value(self, stored: Any) -> Any:
+        return cl.f32(stored) if self.unit == 1 else cl.f32(stored) * self.unit
+
+
+@record
+class Blocks:
+    """The zero points and the scales that the loop over K applies to weights."""
+
+    zeros: Scales | None
+    scales: Scales | None
+
+    @classmethod
+    def of(cls, coding: Coding | None) -> Blocks:
+        return cls(Scales.zeros_of(coding), Scales.of(coding, in_loop=True))
+
+    @property
+    def depth(self) -> int:
+        """Of a block, or 0 if one spans K."""
+        return self.scales.block[1] if self.scales else 0
+
+    def depth_within(self, stage_depth: int) -> int:
+        return math.gcd(self.depth, stage_depth)
+
+    def read(self, batch: tuple[Any, ...], row: Any, k: Any) -> tuple[Any, Any]:
+        zero, scale = (x and x.stored(batch, row, k) for x in (self.zeros, self.scales))
+        return zero, scale
+
+    def scale(self, read: tuple[Any, Any]) -> Any:
+        return self.scales and self.scales.value(read[1])
+
+    @cl.func
+    def prefetch(self, place: Any, top: Any, rows: int, unit: Any, units: int) -> None:
+        """So many `units` ask for those of the `rows` from `top`, in the place's stretch of K."""
+        if self.scales is None:
+            return
+        across = max(units // rows, 1)
+        for first in cl.unroll(range(0, rows, units)):
+            row = (top + first + unit % rows) // self.scales.block[0]
+            start = place.first_k // self.depth + unit // rows * _SECTOR
+            for block in range(start, (place.end_k - 1) // self.depth + 1, across * _SECTOR):
+                for grid in self.zeros, self.scales:
+                    if grid is not None:
+                        grid.grid.prefetch((*place.batch, row, block))
 
 
 @record
@@ -93,9 +139,8 @@ class TileScales:
             return None
         first_row = (self.place.row, self.place.column)[operand]
         row = _block(first_row, self.shape[operand], row, scales.block[0])
-        return scales.of_block(
-            self.place.batch, row, _block(stage_k, self.shape[2], k, scales.block[1])
-        )
+        block = _block(stage_k, self.shape[2], k, scales.block[1])
+        return scales.value(scales.grid.nearest((*self.place.batch, row, block)))
 
 
 def _block(first: Any, side: int, offset: Any, block: int) -> Any:

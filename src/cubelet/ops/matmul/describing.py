@@ -8,7 +8,7 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.matmul import lists, pitches, repacking
 from cubelet.ops.matmul.codings import Coding
-from cubelet.ops.matmul.lists import MatrixList, is_k_major
+from cubelet.ops.matmul.lists import is_k_major
 from cubelet.ops.matmul.loaders import boxes
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.problem import Coded, Machine, Operand, Problem, Results, Storage
@@ -111,8 +111,8 @@ def _operand(matrices: Any, coding: Coding | None, k: int, fineness: tuple[int, 
 def _indirect(matrices: Any, coded: Coded | None, read_bytes: int, is_padded: bool) -> Operand:
     """A list, or an implicit operand. Neither is ever copied."""
     arrays, k_major, dtype = lists.members(matrices), is_k_major(matrices), matrices.dtype
-    first, obstacle = arrays[0], "a tensor map cannot describe a list of matrices"
-    if not (is_listed := isinstance(matrices, MatrixList)):
+    first, form = arrays[0], matrices.form
+    if form != "list":
         read_bytes = min(read_bytes, length_class(first.size) * dtype.itemsize)  # it may repeat
     storage = Storage(
         k_major,
@@ -121,12 +121,20 @@ def _indirect(matrices: Any, coded: Coded | None, read_bytes: int, is_padded: bo
         pitches.skew(first.strides[-2 if is_k_major(first) else -1] * dtype.itemsize),
         math.prod(matrices.shape[:-2]) > 1,
         is_padded,
-        obstacle if is_listed else boxes.indexed_obstacle(matrices),
+        boxes.indexed_obstacle(matrices) if form == "implicit" else _lines_obstacle(matrices),
     )
     stored = list(map(repacking.stored_bytes, arrays))
     narrow = [n for n, x in zip(stored, arrays, strict=True) if not repacking.has_wide_lines(x)]
     totals = length_class(sum(stored)), length_class(sum(narrow))
-    return Operand(dtype, "list" if is_listed else "implicit", storage, coded, read_bytes, *totals)
+    return Operand(dtype, form, storage, coded, read_bytes, *totals)
+
+
+def _lines_obstacle(matrices: Any) -> str | None:
+    """Why units cannot copy its rows in whole lines, in place of the copy engine."""
+    rows = matrices if is_k_major(matrices) else lists.turned(matrices)
+    if lists.line_width(rows) * matrices.dtype.itemsize == LINE_BYTES:
+        return None
+    return "lists and gathered rows must lie in one order, in whole lines of 16 bytes"
 
 
 def _coded(coding: Coding) -> Coded:

@@ -14,9 +14,9 @@ from cubelet.ops.matmul.sparse.weights import Sparse, SparseTransposed
 from cubelet.ops.matmul.statement import (
     Product,
     disjoint,
+    for_units,
     known_as,
     row_major,
-    worded,
 )
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.operands import require_choice, transposed
@@ -68,7 +68,7 @@ def matmul(
             if sparsity.solved(task, tactics):
                 return
             task = sparsity.expanded(task)
-        task = worded(row_major(task), tactics.wanted)
+        task = for_units(row_major(task), tactics.wanted)
         tactics.solve(task if out is None else disjoint(task, task.overwrites))
 
     return stated.solved(solve, out, out_dtype)
@@ -87,7 +87,7 @@ def matmul_algorithms(a: Any, b: Any, **options: Any) -> list[choice.Offer]:
     _, task = stated.task(out, out_dtype, stated.output_count(out, out_dtype))
     if sparsity and (problem := sparsity.problem(task, tactics)):
         return choice.offers(problem, task.sizes[2], wanted, split_k)
-    task = worded(row_major(sparsity.expanded(task) if sparsity else task), wanted)
+    task = for_units(row_major(sparsity.expanded(task) if sparsity else task), wanted)
     return choice.offers(described(task), task.sizes[2], wanted, split_k)
 
 

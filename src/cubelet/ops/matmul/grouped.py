@@ -59,23 +59,22 @@ def grouped_matmul(
         raise cl.ArgumentError("argument `gather` or `epilogue_args` is given without `offsets`")
     given: dict[str, Any] = {"a": a, "b": b, "bias": bias, "c": c, "out": out}
     lists = {name: x for name, x in given.items() if x is not None or name in ("a", "b")}
-    for name, members in lists.items():
-        _require_list(name, members, a)
+    viewed = {name: _viewed(name, members, a) for name, members in lists.items()}
     results, tasks = [], []
     for n in range(len(a)):
-        arrays = {name: members[n] for name, members in lists.items()}
+        arrays: Any = {name: members[n] for name, members in viewed.items() if name != "out"}
         with known_as(**{name: f"{name}[{n}]" for name in lists}):
-            into = arrays.pop("out", None)
             stated = Product(**arrays, **options)
-            made, task = stated.task(into, out_dtype, None)
+            stated.like = a[n]
+            made, task = stated.task(out and out[n], out_dtype, None)
         results += made
         tasks.append(worded(task, wanted))
     if tasks := [task for task in tasks if task.outs[0].size]:
-        _solve(tasks, wanted)
+        _solve(tasks if out is None else _apart(tasks), wanted)
     return results
 
 
-def _require_list(name: str, members: Any, a: Sequence[Any]) -> None:
+def _viewed(name: str, members: Any, a: Sequence[Any]) -> list[cl.Array]:
     if not isinstance(members, (list, tuple)):
         kind = type(members).__name__
         raise cl.ArgumentError(f"argument `{name}` is a {kind}; expected a list, or `offsets`")
@@ -89,9 +88,11 @@ def _require_list(name: str, members: Any, a: Sequence[Any]) -> None:
         if array.ndim > 2 or array.dtype is not arrays[f"{name}[0]"].dtype:
             expected = f"at most two axes, and the type of `{name}[0]`"
             raise cl.ArgumentError(f"argument `{member}` is {array!r}; expected {expected}")
+    return list(arrays.values())
 
 
-def _solve(tasks: list[Task], wanted: Algorithm | None) -> None:
+def _apart(tasks: list[Task]) -> list[Task]:
+    """With a copy of each input that any result overlaps."""
     outs = [task.outs[0] for task in tasks]
     starts, ends = np.array([_bounds(out) for out in outs], np.uint64).T
 
@@ -101,7 +102,11 @@ def _solve(tasks: list[Task], wanted: Algorithm | None) -> None:
 
     if any(overlapped(out) > 1 for out in outs):
         raise cl.ArgumentError("argument `out` has two members that overlap")
-    tasks = [disjoint(task, lambda x: overlapped(x) > 0) for task in tasks]
+    return [disjoint(task, lambda x: overlapped(x) > 0) for task in tasks]
+
+
+def _solve(tasks: list[Task], wanted: Algorithm | None) -> None:
+    outs = [task.outs[0] for task in tasks]
     first, written = tasks[0], _spannable(outs, is_read=False)
     a, b = _spannable([task.a for task in tasks]), _spannable([task.b for task in tasks])
     terms: dict[str, Any] = {
@@ -125,8 +130,8 @@ def _bounds(array: cl.Array) -> tuple[int, int]:
 
 def _spannable(matrices: list[cl.Array], is_read: bool = True) -> MatrixList:
     """Where a kernel cannot reach from one allocation to another, they move to a single one."""
-    if cl.span(matrices) is not None:
-        return MatrixList(tuple(matrices))
+    if (listed := MatrixList(tuple(matrices))).memory is not None:
+        return listed
     turned = [not is_k_major(x) for x in matrices]
     sources = [
         operands.distinct(x.T if turns else x) for x, turns in zip(matrices, turned, strict=True)

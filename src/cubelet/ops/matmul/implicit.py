@@ -17,6 +17,7 @@ class Implicit(ABC):
     """Stands for a tensor of (..., row, K), on the host and in kernels."""
 
     tensor: Any  # that the elements come from
+    form = "implicit"
 
     @property
     @abstractmethod

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 import cubelet as cl
 from cubelet.ops import operands
+from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.records import record
 
 
@@ -19,6 +20,7 @@ class MatrixList:
     """Matrices of one type, which `cl.span` can cover."""
 
     matrices: tuple[cl.Array, ...]
+    form = "list"
 
     @property
     def dtype(self) -> cl.DType:
@@ -28,6 +30,29 @@ class MatrixList:
     def shape(self) -> tuple[int, ...]:
         """Of a batch that would hold them all."""
         return len(self.matrices), *map(max, zip(*(x.shape for x in self.matrices), strict=True))
+
+    # Each of these walks the members, and there may be hundreds.
+    @cached_property
+    def memory(self) -> cl.Array | None:
+        return cl.span(self.matrices)
+
+    @cached_property
+    def is_k_major(self) -> bool:
+        return 2 * sum(map(is_k_major, self.matrices)) >= len(self.matrices)
+
+    @cached_property
+    def T(self) -> MatrixList:  # noqa: N802
+        return MatrixList(tuple(map(operands.transposed, self.matrices)))
+
+    @cached_property
+    def _widest_line(self) -> int:
+        return min([operands.line_width(x) for x in self.matrices if x.size] or [1])
+
+    def line_width(self, most: int) -> int:
+        return math.gcd(self._widest_line, most)
+
+    def stored_in_boxes(self, rows: int) -> Any:
+        return as_argument(self)
 
 
 def members(operand: Any) -> tuple[cl.Array, ...]:
@@ -44,8 +69,6 @@ def is_k_major(operand: Any) -> bool:
         if shape[-1] == 1 or shape[-2] == 1:
             return abs(strides[-1]) == 1
         return abs(strides[-1]) <= abs(strides[-2])
-    if isinstance(operand, MatrixList):
-        return 2 * sum(map(is_k_major, operand.matrices)) >= len(operand.matrices)
     return bool(operand.is_k_major)
 
 
@@ -56,16 +79,12 @@ def changed(operand: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def turned(operand: Any) -> Any:
-    if isinstance(operand, cl.Array):
-        return operands.transposed(operand)
-    return changed(operand, turned) if isinstance(operand, MatrixList) else operand.T
+    return operands.transposed(operand) if isinstance(operand, cl.Array) else operand.T
 
 
 def line_width(operand: Any, most: int = 16) -> int:
     if isinstance(operand, cl.Array):
         return operands.line_width(operand, most)
-    if isinstance(operand, MatrixList):
-        return min(operands.line_width(x, most) for x in operand.matrices)
     return int(operand.line_width(most))
 
 
@@ -90,7 +109,7 @@ class _Directory:
 
     @classmethod
     def of(cls, listed: MatrixList) -> _Directory:
-        memory, size, grain = cl.span(listed.matrices), listed.dtype.itemsize, line_width(listed)
+        memory, size, grain = listed.memory, listed.dtype.itemsize, line_width(listed)
         assert memory is not None
         offsets = [(x.address - memory.address) // size if x.size else 0 for x in listed.matrices]
         grain = math.gcd(grain, *offsets)
@@ -98,7 +117,7 @@ class _Directory:
             (offset // grain, *x.shape, x.strides[0] // grain, x.strides[1])
             for offset, x in zip(offsets, listed.matrices, strict=True)
         ]
-        is_row_major = all(x.strides[1] == 1 for x in listed.matrices)
+        is_row_major = all(x.strides[1] == 1 for x in listed.matrices if x.size)
         return cls(memory, table(rows, memory.device), grain, is_row_major)
 
     @property
@@ -113,3 +132,18 @@ class _Directory:
 
     def get(self, coordinates: tuple[Any, ...]) -> Any:
         return self[coordinates].get(coordinates[1:])
+
+    def store_box(self, passage: Any, box: Any, batch: Any, top: Any, left: Any) -> None:
+        store_in_lines(passage, box, self[batch], top, left)
+
+
+def store_in_lines(passage: Any, box: Any, matrix: cl.Tensor, top: Any, left: Any) -> None:
+    """A plane stores a box of a `hw.BoxWriter`, where the copy engine cannot."""
+    lines = matrix.lines(LINE_BYTES // matrix.dtype.itemsize)
+    passage.store(box, partial(_store_inside, lines), (top, left))
+
+
+@cl.func
+def _store_inside(lines: cl.Tensor, at: tuple[Any, Any], value: Any) -> None:
+    if (at[0] < lines.shape[0]) & (at[1] < lines.shape[1]):
+        lines[at] = value

@@ -47,7 +47,7 @@ class Coded(NamedTuple):
 
 class Operand(NamedTuple):
     dtype: cl.DType
-    form: Literal["array", "list", "implicit", "sparse"]
+    form: Literal["array", "list", "gathered", "implicit", "sparse"]
     storage: Storage
     coding: Coded | None
     read_bytes: int  # by the whole batch
@@ -90,6 +90,22 @@ class Problem(NamedTuple):
     @property
     def is_coded(self) -> bool:
         return bool(self.a.coding or self.b.coding)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether one operand is narrow, and can be widened in pairs to the other's 16 bits."""
+        narrow, wide = sorted((self.a, self.b), key=lambda x: x.dtype.itemsize)
+        return (
+            narrow.coding is not None
+            and narrow.dtype.itemsize == 1
+            and wide.dtype in (cl.f16, cl.bf16)
+            and self.target.supports(cl.hardware.Feature.PAIRS)
+        )
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether A's rows lie where no tensor map could describe them, so that units copy them."""
+        return self.a.form in ("list", "gathered")
 
     @property
     def has_zeros(self) -> bool:

@@ -141,7 +141,7 @@ class ListSchedule(_Numbered):
             (
                 pieces(len(a), tile_shape[0]),
                 pieces(len(b), tile_shape[1]),
-                min(a.shape[1], b.shape[1]),
+                max(min(a.shape[1], b.shape[1]), 1),  # with no K, it sums a zero
             )
             for a, b in zip(lists.members(task.a), lists.members(task.b), strict=True)
         ]
@@ -169,7 +169,9 @@ class BlockListSchedule(ListSchedule):
     tile_shape: tuple[int, int]
 
 
-def schedule_of(task: Task, tile_shape: tuple[int, int], order: str) -> Schedule | ListSchedule:
+def schedule_of(
+    task: Task, tile_shape: tuple[int, int], order: str, cluster_dim: int = 1
+) -> Schedule | ListSchedule:
     if task.is_listed:
         return ListSchedule.of(task, tile_shape, order)
-    return Schedule.of(task, tile_shape, order)
+    return Schedule.of(task, tile_shape, order, cluster_dim)

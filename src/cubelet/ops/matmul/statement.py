@@ -23,6 +23,7 @@ from cubelet.ops.matmul.lists import is_k_major
 from cubelet.ops.matmul.task import Task, Terms
 
 _SHORT_TYPES = frozenset({cl.i8, cl.u8, cl.i4, cl.u4, cl.e2m1, cl.b1})
+_WITHOUT_A_UNIT = frozenset({cl.e2m1, cl.e2m3, cl.e3m2, cl.f32})  # f32 is for mixed, quantised ones
 
 
 class Statement:
@@ -219,6 +220,16 @@ def _batched(matrices: cl.Array, batch: tuple[int, ...]) -> cl.Array:
     shape = matrices.shape
     is_ready = shape[:-2] == batch and 1 not in shape[-2:]
     return matrices if is_ready else matrices.broadcast_to((*batch, *shape[-2:]))
+
+
+def for_units(task: Task, wanted: Algorithm | None) -> Task:
+    """With operands in a form that some instruction multiplies."""
+    is_narrow = task.a.dtype.itemsize == task.b.dtype.itemsize == 1
+    if is_narrow and task.arithmetic.factors[0] in _WITHOUT_A_UNIT:
+        from cubelet.ops.matmul.weights.operands import widened  # which few programs need
+
+        task = widened(task)
+    return worded(task, wanted)
 
 
 def worded(task: Task, wanted: Algorithm | None) -> Task:

@@ -83,7 +83,9 @@ def _even_block(k: int, groups: int) -> int:
     """Groups that leave a short one at the end are a power of two long."""
     block = k // groups if k % groups == 0 else covering(pieces(k, groups))
     if pieces(k, block) != groups:
-        raise cl.ArgumentError(f"argument `scales` has {groups} groups, which do not fit a K of {k}")
+        raise cl.ArgumentError(
+            f"argument `scales` has {groups} groups, which cannot fit a K of {k}"
+        )
     return block
 
 

@@ -41,7 +41,7 @@ def code(value: Any, part: cl.DType, may_overflow: bool) -> Any:
     if cl.target().has_native(part):
         return cl.u32(cl.bitcast(part(value), cl.u8))
     size = cl.fmin(abs(value), part.max) if may_overflow else abs(value)
-    dropped, sign = _FRACTION_BITS - _places(part), _width(part) - 1
+    dropped, sign = _FRACTION_BITS - fraction_bits(part), stored_bits(part) - 1
     binade = max(cl.bitcast(size, cl.u32) & _EXPONENT_MASK, _bits_of(part.smallest_normal))
     # Beside `binade * anchor`, an f32 has just the places that `part` has in that binade. The
     # anchor's last bits cancel the difference between the two types' exponent biases.
@@ -78,17 +78,19 @@ def _integer(word: Any, start: int, part: cl.DType) -> Any:
 def _widened(bits: Any, part: cl.DType) -> Any:
     """The float in the lowest of `bits`, of a type that has no NaN."""
     # In an f16, the same fields make a number that is smaller by a constant, subnormal or not.
-    sign = _width(part) - 1
-    fields = (bits & (1 << sign) - 1) << _places(cl.f16) - _places(part) | (bits >> sign & 1) << 15
+    sign = stored_bits(part) - 1
+    fields = (bits & (1 << sign) - 1) << fraction_bits(cl.f16) - fraction_bits(part) | (
+        bits >> sign & 1
+    ) << 15
     ratio = part.smallest_normal / cl.f16.smallest_normal
     return cl.f32(cl.bitcast(cl.u16(fields), cl.f16)) * ratio
 
 
-def _places(dtype: cl.DType) -> int:
+def fraction_bits(dtype: cl.DType) -> int:
     return round(-math.log2(dtype.eps))
 
 
-def _width(part: cl.DType) -> int:
+def stored_bits(part: cl.DType) -> int:
     return 4 if part is cl.e2m1 else 6 if part in (cl.e2m3, cl.e3m2) else 8
 
 

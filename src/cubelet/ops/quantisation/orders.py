@@ -15,7 +15,9 @@ def restore_order(stored: cl.Array, out: cl.Array, order: cl.Array) -> None:
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def reorder_columns(x: cl.Tensor, out: cl.Tensor, order: cl.Tensor, gathers: cl.Const) -> None:
+def reorder_columns(
+    x: cl.Tensor, out: cl.Tensor, order: cl.Tensor, gathers: cl.Const[bool]
+) -> None:
     *row, place = unravelled(cl.ABSOLUTE_POS, x.shape)
     stored, own = (*row, place), (*row, cl.index(order[place]))
     out[stored if gathers else own] = x[own if gathers else stored]

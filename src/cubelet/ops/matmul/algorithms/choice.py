@@ -67,6 +67,10 @@ class Offer(NamedTuple):
 
 
 def families_for(problem: Problem) -> dict[str, Family]:
+    if problem.has_weights:
+        from cubelet.ops.matmul.weights.families import FAMILIES as FOR_WEIGHTS
+
+        return FAMILIES | FOR_WEIGHTS
     if problem.a.form != "sparse":
         return FAMILIES
     from cubelet.ops.matmul.sparse import families  # which few programs need

@@ -25,6 +25,7 @@ hw = cl.hardware
 _MOST_BATCH_AXES = MOST_AXES - 2
 _MOST_STAGES = 16
 _MOST_SUMS = 192  # in a unit's registers
+_MOST_SCALED_COLUMNS = 128  # more leave no registers for the scales
 _BARRIER_BYTES = 1024
 _SHARED_TILES = (128, 256), (256, 128), (128, 192), (128, 128), (128, 64), (128, 32), (64, 256)
 _SMALL_TILES = (64, 128), (64, 64), (64, 32), (64, 16)
@@ -56,8 +57,8 @@ class GroupFamily(Family):
             return "one consumer alone would leave the matrix unit idle while it promotes its sums"
         if problem.then and types[0].itemsize != 2:
             return "it chains only 16-bit products"
-        if problem.is_listed:
-            return "a tensor map cannot describe a list of matrices"
+        if problem.is_scattered and types[0] is cl.tf32:
+            return "only the copy engine rounds to tf32, and it takes no lists or gathered rows"
         if len(problem.batch_shape) > _MOST_BATCH_AXES:
             return f"it takes at most {_MOST_BATCH_AXES} batch axes"
         if not all(0 < size < 2**31 - 2**10 for size in problem.sizes + problem.batch_shape):
@@ -73,6 +74,8 @@ class GroupFamily(Family):
         # The most sums leave no registers for what an epilogue reads.
         turned = _TURN_TILES + (() if problem.results.has_terms else (_FULLEST_TURN_TILE,))
         for rows, columns in turned if self.takes_turns else shared:
+            if problem.scaled_depths and columns > _MOST_SCALED_COLUMNS:
+                continue
             yield Variant((rows, columns, depth))
             if columns >= 128 and problem.sizes[0] > rows >= 128:
                 yield Variant((rows, columns, depth), cluster=2)
@@ -88,6 +91,8 @@ class GroupFamily(Family):
             return "for integers, a tile's columns come in steps of 16"
         if variant.cluster not in (1, 2, 4):
             return "a cluster has 1, 2 or 4 cubes"
+        if problem.is_listed and (variant.cluster > 1 or columns.bit_count() > 1 or columns < 16):
+            return "for lists, it has no clusters, and a tile's columns are a power of two from 16"
         if columns % (step := variant.cluster * (8 if _is_loaded_k_major(problem.b) else side)):
             return f"with this layout and cluster, a tile's columns come in steps of {step}"
         if problem.then and (columns < problem.sizes[1] or columns % side or columns > 128):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 import cubelet as cl
-from cubelet.ops.axes import covering
+from cubelet.ops.axes import covering, pieces
 from cubelet.ops.matmul.algorithms.costs import Speeds
 from cubelet.ops.matmul.algorithms.family import Family, shortfall
 from cubelet.ops.matmul.algorithms.plan import Variant
@@ -19,6 +19,7 @@ hw = cl.hardware
 
 MOST_VECTORS = 8
 _CUBE_DIM = 128
+_LINES_AT_ONCE = 8  # of a unit. A small matrix is read at memory's speed only if all is in flight.
 _MOST_PRODUCTS = 512  # by a unit, in a stage
 _LEAST_STREAMED_BYTES = 2 << 20  # less stays in a core's cache
 
@@ -54,7 +55,10 @@ class VectorFamily(Family):
             shapes = [(32 * units, 4), (4 * units, 8)] if _streams(problem) else [(2 * units, 4)]
         elif _is_k_major(problem):
             planes = units // problem.target.plane_dim
-            shapes = [(2 * planes, 2 * problem.target.plane_dim * width)]
+            step = problem.target.plane_dim * width
+            shapes = [(2 * planes, 2 * step)]
+            if not problem.target.is_shader and vectors == 1 and problem.sizes[2] > 2 * step:
+                shapes = [(planes, covering(pieces(problem.sizes[2], step), _LINES_AT_ONCE) * step)]
         else:
             shapes = [(lines * width, 4 * units // lines) for lines in (16, 4, 2)]
         for columns in dict.fromkeys([vectors, 1]):
@@ -80,6 +84,8 @@ class VectorFamily(Family):
         products = math.prod(variant.tile)
         if problem.target.vector_bytes:
             return Speeds(products / problem.target.plane_dim, stage_latency=100)
+        if _is_k_major(problem) and variant.tile[:2] == (_CUBE_DIM // problem.target.plane_dim, 1):
+            return Speeds(products / 160, stage_latency=900, resident_cubes=8)
         return Speeds(products / 39, stage_latency=1790, resident_cubes=8)
 
     def design(self, problem: Problem, variant: Variant) -> Design:

@@ -8,10 +8,11 @@ import cubelet as cl
 from cubelet.ops.matmul import repacking
 from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.epilogue import Epilogue
-from cubelet.ops.matmul.loaders.boxes import CHAINED_COLUMNS, Boxes, BoxLoader
+from cubelet.ops.matmul.loaders.boxes import CHAINED_COLUMNS, Boxes, BoxLoader, box_side
 from cubelet.ops.matmul.parts import GroupWriter, Parts
+from cubelet.ops.matmul.pipelines.copying import CopyLoader
 from cubelet.ops.matmul.pipelines.specialised import SpecialisedPipeline
-from cubelet.ops.matmul.schedule import Schedule
+from cubelet.ops.matmul.schedule import schedule_of
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.matmul.writers.boxes import GroupBoxWriter
 from cubelet.ops.matmul.writers.lines import LineWriter
@@ -43,7 +44,7 @@ class GroupDesign(NamedTuple):
     def parts(self, task: Task) -> Parts:
         pipeline, columns = self.pipeline(task), self.tile_shape[1]
         writer = _chain_writer(task, self.chain) if self.chain else _writer(task, columns)
-        return Parts(Schedule.of(task, self.tile_shape, self.order, self.cluster), pipeline, writer)
+        return Parts(schedule_of(task, self.tile_shape, self.order, self.cluster), pipeline, writer)
 
     def pipeline(self, task: Task) -> SpecialisedPipeline:
         (rows, columns), precision = self.tile_shape, self.arithmetic.precision
@@ -58,7 +59,9 @@ class GroupDesign(NamedTuple):
         )
 
 
-def loader(operand: Any, repacks: bool, precision: str, rows: int, shares: int = 1) -> BoxLoader:
+def loader(operand: Any, repacks: bool, precision: str, rows: int, shares: int = 1) -> Any:
+    if getattr(operand, "form", None) in ("list", "gathered"):
+        return CopyLoader.of(operand, rows, box_side(operand.dtype))
     if repacks:
         operand = repacking.repacked(operand, k_major=operand.dtype.itemsize != 2)
     if precision == "tf32":

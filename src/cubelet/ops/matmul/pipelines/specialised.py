@@ -10,6 +10,7 @@ from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.codings import Scales
 from cubelet.ops.matmul.loaders.boxes import BoxLoader
 from cubelet.ops.matmul.parts import GroupWriter, GroupWriting, Scheduler
+from cubelet.ops.matmul.pipelines.copying import CopyLoader, produce_by_copies
 from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.tiles.groups import GroupTile, PromotingTile
 from cubelet.ops.records import record
@@ -45,25 +46,30 @@ class SpecialisedPipeline:
         ring = hw.Ring(self.stages, self.a.layout, self.b.layout)
         turns = hw.transaction_barriers(self.consumers)
         writing = writer.start(self.consumers)
+        mapped = [x for x in (self.a, self.b) if not isinstance(x, CopyLoader)]
+        copies = len(mapped) < 2
         if self.stages > cl.UNIT_POS:
-            ring.init(self._sharers * _GROUP_PLANES, stage=cl.UNIT_POS)
+            arrivals = bool(mapped) + copies * _GROUP_PLANES
+            ring.init(self._sharers * _GROUP_PLANES, arrivals=arrivals, stage=cl.UNIT_POS)
             if self.takes_turns and self.consumers > cl.UNIT_POS:
                 turns[cl.UNIT_POS].init(_GROUP_PLANES)
             hw.fence_barrier_init()
         elif cl.UNIT_POS == cl.PLANE_DIM:
-            self.a.boxes.map.prefetch()
-            self.b.boxes.map.prefetch()
+            for loader in mapped:
+                loader.boxes.map.prefetch()
         hw.sync_cluster()
         # The broadcast shows the assembler that planes do not diverge, so that MMAs can overlap.
         group = cl.plane_broadcast(cl.UNIT_POS // hw.GROUP_DIM)
         if group == 0:
             if self.consumers > 1:
-                hw.set_registers(shrink_to=40)
-            if cl.UNIT_POS == 0:
+                hw.set_registers(shrink_to=72 if copies else 40)
+            if copies:
+                produce_by_copies(ring, schedule, self.a, self.b)
+            elif cl.UNIT_POS == 0:
                 self._produce(ring, schedule)
         else:
             if self.consumers > 1:
-                hw.set_registers(grow_to=232)
+                hw.set_registers(grow_to=216 if copies else 232)
             self._consume(ring, turns, schedule, group - 1, writing)
         if cl.CLUSTER_DIM > 1:
             hw.sync_cluster()  # a cube must outlive the arrivals that others send it
@@ -114,14 +120,14 @@ class SpecialisedPipeline:
     def _multiply(self, ring: hw.Ring, tile: GroupTile, place: Place) -> Any:
         """Returns the last stage, whose MMAs are still running."""
         previous, k = 0, cl.index(place.first_k)
-        tile.clear()
+        ahead = tile.begin(place)
         # A loop that might not run would copy the sums at its exit, which serialises the MMAs.
         while True:
             ring.wait()
             a_stage, b_stage = ring.tiles
-            if self.a.boxes.surplus:
+            if isinstance(self.a, BoxLoader) and self.a.boxes.surplus:
                 self._clear_surplus(a_stage, tile)
-            tile.multiply(a_stage, b_stage, k == place.first_k, (place, k))
+            tile.multiply(a_stage, b_stage, k == place.first_k, (place, k, ahead))
             if tile.runs_on:
                 hw.mma_wait(1)  # the stage before this one is finished
             if k > place.first_k or not tile.runs_on:

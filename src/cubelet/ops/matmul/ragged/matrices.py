@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, replace
-from functools import partial
 from typing import Any, Self
 
 import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.matmul.implicit import Implicit, Indexed
+from cubelet.ops.matmul.lists import store_in_lines
 from cubelet.ops.matmul.loaders.boxes import SWIZZLE_BYTES, Boxes, array_obstacle
-from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.radix import Radix
 from cubelet.ops.records import record
 
@@ -125,14 +124,7 @@ class _TruncatedBoxes:
         if self.boxes is not None and top + self.boxes.rows <= len(matrix):
             passage.store(box, self.boxes.map, (top, left))
         else:
-            lines = matrix.lines(LINE_BYTES // matrix.dtype.itemsize)
-            passage.store(box, partial(_store_inside, lines), (top, left))
-
-
-@cl.func
-def _store_inside(lines: cl.Tensor, at: tuple[Any, Any], value: Any) -> None:
-    if (at[0] < lines.shape[0]) & (at[1] < lines.shape[1]):
-        lines[at] = value
+            store_in_lines(passage, box, matrix, top, left)
 
 
 @record
@@ -140,6 +132,7 @@ class Gathered(Indexed):
     """Row `i` is row `rows[i]` of the tensor."""
 
     rows: Any
+    form = "gathered"
 
     @classmethod
     def of(cls, matrices: cl.Array, rows: cl.Array) -> Gathered:

@@ -18,7 +18,7 @@ from cubelet.ops.matmul.ragged import schedules
 from cubelet.ops.matmul.ragged.matrices import Gathered, Ragged, Truncated
 from cubelet.ops.matmul.ragged.statement import Groups
 from cubelet.ops.matmul.schedule import BlockSchedule, Schedule
-from cubelet.ops.matmul.statement import disjoint, row_major, worded
+from cubelet.ops.matmul.statement import disjoint, for_units, row_major
 from cubelet.ops.matmul.task import Task
 
 # A group's last tile is seldom full. Planning for a few more tokens than the mean allows for that.
@@ -56,7 +56,9 @@ def _solve(stated: Groups, wanted: Algorithm | None, task: Task) -> None:
     if stated.divides_k:
         _sum_over_groups(task, ends, wanted)
     else:
-        _multiply_groups(task if gather is not None else worded(task, wanted), ends, gather, wanted)
+        _multiply_groups(
+            task if gather is not None else for_units(task, wanted), ends, gather, wanted
+        )
 
 
 def _multiply_groups(task: Task, ends: cl.Array, gather: Any, wanted: Algorithm | None) -> None:

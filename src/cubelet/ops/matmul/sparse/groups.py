@@ -141,7 +141,7 @@ class _PromotingSparseTile(_SparseTile):
         super().__init__(group, top, rows, columns, dtype)
         self.partial = hw.Accumulator(columns, dtype)
 
-    def clear(self) -> None:
+    def begin(self, place: Any) -> None:
         for block in self.blocks:
             for n in range(len(block)):
                 block[n] = 0

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
+from functools import partial
 from typing import Any
 
 import cubelet as cl
 from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.codings import TileScales, scaled
 from cubelet.ops.matmul.loaders.boxes import BLOCK_ROWS, descriptors
+from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.tiles.ahead import ReadAhead
 from cubelet.ops.matmul.tiles.sums import Run, TileInRegisters
 
 hw = cl.hardware
+
+_LEAST_SHARED_COLUMNS = 32  # with fewer, a unit has too many scales to hold the next ones too
 
 
 class GroupTile(TileInRegisters):
@@ -24,11 +29,15 @@ class GroupTile(TileInRegisters):
         self.group, self.top, self.columns = group, top, columns
         self.blocks = [hw.Accumulator(columns, dtype) for _ in range(rows // BLOCK_ROWS)]
 
-    def clear(self) -> None:
-        """For a new tile. Here the first MMA does that."""
+    def begin(self, place: Place) -> ReadAhead | None:
+        """Starts a new tile. Here the first MMA clears it."""
+        return None
 
     def multiply(self, a: hw.SharedTile, b: hw.SharedTile, is_first: Any, at: Any = None) -> None:
-        """Starts a batch of MMAs on a stage of each operand, and leaves it running."""
+        """Starts a batch of MMAs on a stage of each operand, and leaves it running.
+
+        `at` has the place, the stage's K, and what `begin` gave.
+        """
         tops = [self.top + n * BLOCK_ROWS for n in range(len(self.blocks))]
         lefts = [descriptors(a, top) for top in tops]
         hw.mma_fence()
@@ -74,34 +83,64 @@ class PromotingTile(GroupTile):
         self.partial = hw.Accumulator(shape[1], arithmetic.unit_types[2])
         self.shape, self.products, self.scales = shape, arithmetic.products, scales
         self.depth = math.gcd(shape[2], *[x.block[1] for x in scales if x])  # of one sum
+        self.grain = math.gcd(shape[1], scales[1].block[0] if scales[1] else 0)  # of columns
 
-    def clear(self) -> None:
+    def begin(self, place: Place) -> ReadAhead | None:
         for block in self.blocks:
             for n in range(len(block)):
                 block[n] = 0
+        if not any(self.scales) or (self.scales[1] and self.grain < _LEAST_SHARED_COLUMNS):
+            return None
+        return ReadAhead(place, self.shape[2], partial(self._read, place), self._factors)
+
+    def _cells(self) -> list[tuple[int, ...]]:
+        """The sums that share a factor: by block, part of the stage, row, and run of columns."""
+        counts = len(self.blocks), self.shape[2] // self.depth, 2, self.shape[1] // self.grain
+        return list(itertools.product(*map(range, counts)))
+
+    def _read(self, place: Place, k: Any) -> list[Any]:
+        (a, b), top = self.scales, place.row + self.top + self.blocks[0].coordinates(0)[0]
+        return [
+            (
+                a
+                and a.stored(
+                    place.batch, top + block * BLOCK_ROWS + 8 * row, k + part * self.depth
+                ),
+                b and b.stored(place.batch, place.column + run * self.grain, k + part * self.depth),
+            )
+            for block, part, row, run in self._cells()
+        ]
+
+    def _factors(self, loads: list[Any]) -> list[Any]:
+        return [
+            math.prod(x.value(load) for x, load in zip(self.scales, pair, strict=True) if x)
+            for pair in loads
+        ]
 
     def multiply(self, a: hw.SharedTile, b: hw.SharedTile, is_first: Any, at: Any = None) -> None:
         rights = [descriptors(b, first) for first in range(0, b.layout.rows, self.shape[1])]
-        (place, k), steps = at, len(rights[0]) * self.depth // self.shape[2]
-        scale = TileScales(self.scales, place, self.shape).get
+        (place, k, ahead), steps = at, len(rights[0]) * self.depth // self.shape[2]
+        scale, factors = TileScales(self.scales, place, self.shape).get, dict[Any, Any]()
         for number, block in enumerate(self.blocks):
             top = self.top + number * BLOCK_ROWS
             lefts = [
                 descriptors(a, top + first) for first in range(0, a.layout.rows, self.shape[0])
             ]
             for part in range(self.shape[2] // self.depth):
-                scales = [
-                    (
-                        scale(0, top + row, k, part * self.depth),
-                        scale(1, column, k, part * self.depth),
-                    )
-                    for row, column in map(block.coordinates, range(len(block)))
-                ]
                 work = itertools.product(self.products, range(part * steps, (part + 1) * steps))
                 hw.mma_fence()
                 for n, ((_, i, j), step) in enumerate(work):
                     hw.group_mma(self.partial, lefts[i][step], rights[j][step], accumulate=n > 0)
                 hw.mma_commit()
+                if ahead is None:
+                    scales: list[tuple[Any, ...]] = [
+                        (scale(0, top + i, k, part * self.depth), scale(1, j, k, part * self.depth))
+                        for i, j in map(block.coordinates, range(len(block)))
+                    ]
+                else:
+                    factors = factors or dict(zip(self._cells(), ahead.take(), strict=True))
+                    cells = block.layout.cells
+                    scales = [(factors[number, part, i // 8, j // self.grain],) for i, j in cells]
                 hw.mma_wait(0)
-                for n, pair in enumerate(scales):
-                    block[n] += scaled(self.partial[n], *pair)
+                for n, terms in enumerate(scales):
+                    block[n] += scaled(self.partial[n], *terms)

@@ -53,6 +53,14 @@ class FoldedTile:
     def shared_bytes(parts: int, shape: tuple[int, int], dtype: cl.DType) -> int:
         return shape[0] * shape[1] * (parts | 1) * dtype.itemsize
 
+    def only_run(self) -> Run | None:
+        """Where this unit's sum will be, unless it has several."""
+        rows, columns, _ = self.partial.shape
+        if rows * columns > int(cl.CUBE_DIM):
+            return None
+        row, column = divmod(cl.UNIT_POS % (rows * columns), columns)
+        return Run(row, column, [None])
+
     @cl.func
     def visit(self, visitor: Visitor, width: int) -> None:
         rows, columns, parts = self.partial.shape

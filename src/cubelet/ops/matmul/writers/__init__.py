@@ -20,7 +20,7 @@ class Writer(ABC):
         """Hints that the tile's results will be stored soon."""
         return
 
-    def primed(self, tile: TileInRegisters, place: Place) -> Writer:
+    def primed(self, tile: Tile, place: Place) -> Writer:
         """A writer that has begun to read the epilogue's terms, while the last MMAs still run."""
         return self
 

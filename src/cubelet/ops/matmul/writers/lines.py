@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from cubelet.ops.matmul.epilogue import Epilogue
 from cubelet.ops.matmul.folded import Folded
 from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.task import Task
-from cubelet.ops.matmul.tiles.sums import Run, Tile, TileInRegisters
+from cubelet.ops.matmul.tiles.sums import FoldedTile, Run, Tile, TileInRegisters
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.records import record
 
@@ -21,6 +22,7 @@ class LineWriter(Writer):
     outs: tuple[Any, ...]
     epilogue: Epilogue
     width: cl.Const[int]
+    terms: Any = None  # of this unit's only run, if they were read early
 
     @classmethod
     def of(cls, task: Task, widest_run: int = 4) -> LineWriter:
@@ -34,13 +36,18 @@ class LineWriter(Writer):
             for row, column, _ in tile.runs():
                 matrix.prefetch((place.row + row, place.column + column))
 
+    def primed(self, tile: Tile, place: Place) -> Writer:
+        run = tile.only_run() if isinstance(tile, FoldedTile) else None
+        return self if run is None else replace(self, terms=[self.epilogue.terms(place, run)])
+
     @cl.func
     def write(self, tile: Tile, place: Place) -> None:
         tile.visit(partial(self.write_runs, place), self.width)
 
     @cl.func
     def write_runs(self, place: Place, runs: list[Run]) -> None:
-        for out, results in zip(self.outs, self.epilogue.of_runs(place, runs), strict=True):
+        terms = self.terms or [self.epilogue.terms(place, run) for run in runs]
+        for out, results in zip(self.outs, self.epilogue.finished(runs, terms), strict=True):
             store_runs(out[(*place.batch, ...)], place, results)
 
 

@@ -137,7 +137,7 @@ def streaming(parts: Parts, plan: Plan, task: Task, cut: Cut) -> GroupWriter:
     (rows, columns, _), out = plan.variant.tile, lists.members(task.outs[0])[0]
     slots = cut.slices - 1, cut.tiles * plan.variant.cluster
     if plan.takes_boxes:
-        shape, planes = (1, rows * columns), rows // _PLANE_ROWS
+        shape, planes = (1, rows * columns), max(rows, columns) // _PLANE_ROWS
     else:
         shape, planes = (rows, columns), pieces(plan.design.cube_dim, task.target.plane_dim)
     sums = cl.empty((*slots, *shape), task.accumulator, like=out)

@@ -1,0 +1,169 @@
+"""What `matvec` and `group_mma` become for 16-bit activations by narrow weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import cubelet as cl
+from cubelet.ops.axes import covering, pieces
+from cubelet.ops.matmul.algorithms.costs import Misfit, Speeds
+from cubelet.ops.matmul.algorithms.family import Family, shortfall
+from cubelet.ops.matmul.algorithms.plan import Variant
+from cubelet.ops.matmul.designs import Design
+from cubelet.ops.matmul.loaders.boxes import BLOCK_ROWS, MOST_AXES, SWIZZLE_BYTES
+from cubelet.ops.matmul.loaders.stages import LINE_BYTES
+from cubelet.ops.matmul.problem import Operand, Problem
+from cubelet.ops.matmul.tiles.ahead import QUAD
+from cubelet.ops.matmul.tiles.sums import FoldedTile
+
+hw = cl.hardware
+
+_MOST_VECTORS = 16
+_PLANES = 8
+_MOST_ROW_STEPS = 64  # of a plane's stage, which give each unit eight lines in flight
+_STEP = 16  # along K, of one instruction
+_MOST_STAGES, _BARRIER_BYTES = 16, 1024
+_MOST_SUMS = 128  # in a unit's registers
+_GROUP_TILES = [
+    (16, 128, 256), (32, 128, 256), (64, 128, 256), (128, 128, 128), (192, 128, 64), (256, 128, 64),
+]  # fmt: skip
+
+
+def _obstacle(weights: Operand, grain: int) -> str | None:
+    if (coding := weights.coding) and weights.dtype.lanes > 1 and not coding.packs_k:
+        return "it takes weights that are packed along K"
+    if coding and coding.scaled_depth % grain:
+        return f"it takes scales for multiples of {grain} along K"
+    return None
+
+
+class FewVectorsFamily(Family):
+    settings = ("tile",)
+
+    def transposes(self, problem: Problem) -> bool:
+        """So that weights are A."""
+        return problem.a.dtype.itemsize >= problem.b.dtype.itemsize
+
+    def obstacle(self, problem: Problem) -> str | None:
+        if problem.sizes[1] > _MOST_VECTORS:
+            return f"it takes weights by at most {_MOST_VECTORS} vectors"
+        if problem.b.form != "array" and problem.b.storage.box_obstacle:
+            return problem.b.storage.box_obstacle
+        return _obstacle(problem.a, _span(problem.a) // QUAD)
+
+    def variants(self, problem: Problem) -> Iterator[Variant]:
+        """A tile for each multiprocessor leaves room for the next kernel's to fetch ahead."""
+        (m, n, k), span = problem.sizes, _span(problem.a)
+        rows = covering(pieces(problem.batch_size * m, problem.machine.multiprocessors), 64)
+        rows = max(rows, 16)
+        steps = covering(pieces(k, span), _PLANES * _MOST_ROW_STEPS // rows)
+        yield Variant((rows, 1 if n == 1 else 8 if n <= 8 else 16, steps * span))
+
+    def flaw(self, problem: Problem, variant: Variant) -> str | None:
+        (rows, columns, depth), span = variant.tile, _span(problem.a)
+        if rows not in (16, 32, 64, 128) or columns not in (1, 8, 16):
+            return "with weights, a tile has 16, 32 or 64 rows, and 1, 8 or 16 columns"
+        if depth % span or depth.bit_count() > 1:
+            return f"with these weights, a tile's K is a power of two from {span}"
+        planes = _planes(problem, variant)
+        return shortfall(problem, FoldedTile.shared_bytes(planes, (rows, columns), cl.f32))
+
+    def speeds(self, problem: Problem, variant: Variant) -> Speeds:
+        rows, columns, depth = variant.tile
+        return Speeds((rows + columns) * depth / 128, 300, resident_cubes=2)
+
+    def misfit(self, problem: Problem) -> Misfit:
+        copied = [x for x in (problem.a, problem.b) if x.narrow_bytes or not x.storage.is_k_major]
+        return Misfit(sum(x.stored_bytes for x in copied))
+
+    def design(self, problem: Problem, variant: Variant) -> Design:
+        from cubelet.ops.matmul.weights.designs import FewVectorsDesign
+
+        cube_dim = (
+            pieces(variant.tile[0], 64) * _planes(problem, variant) * problem.target.plane_dim
+        )
+        return FewVectorsDesign(variant.tile, variant.order, cube_dim)
+
+
+def _span(weights: Operand) -> int:
+    """Along K, of a line for each unit of a quad."""
+    return QUAD * LINE_BYTES * weights.dtype.lanes
+
+
+def _planes(problem: Problem, variant: Variant) -> int:
+    return min(variant.tile[2] // _span(problem.a), _PLANES)
+
+
+class GroupWeightFamily(Family):
+    settings = "tile", "stages", "cluster", "order"
+    takes_boxes = can_stream = True
+
+    def most_cubes(self, problem: Problem) -> int:
+        return problem.machine.multiprocessors
+
+    def transposes(self, problem: Problem) -> bool:
+        """So that weights are B."""
+        return problem.a.dtype.itemsize < problem.b.dtype.itemsize
+
+    def obstacle(self, problem: Problem) -> str | None:
+        if not problem.target.supports(hw.Feature.GROUP_MMA, hw.Feature.TENSOR_MAPS):
+            return f"{problem.target.name} has no group MMA"
+        if problem.a.form != "array" and problem.a.storage.box_obstacle:
+            return problem.a.storage.box_obstacle
+        if len(problem.batch_shape) > MOST_AXES - 2:
+            return f"it takes at most {MOST_AXES - 2} batch axes"
+        if not all(0 < size < 2**31 - 2**10 for size in problem.sizes + problem.batch_shape):
+            return "a tensor map's axes are from 1 to 2**31 - 1025 long"
+        return _obstacle(problem.b, _STEP)
+
+    def variants(self, problem: Problem) -> Iterator[Variant]:
+        """A unit holds the scales of two stages, so a stage has at most four blocks."""
+        most = 4 * math.gcd(SWIZZLE_BYTES // 4 * problem.b.dtype.lanes, *problem.scaled_depths)
+        for rows, columns, depth in _GROUP_TILES:
+            yield Variant((rows, columns, min(depth, most)))
+
+    def flaw(self, problem: Problem, variant: Variant) -> str | None:
+        rows, columns, depth = variant.tile
+        if rows % 8 or rows > 256 or columns not in (64, 128, 256) or depth not in (64, 128, 256):
+            return "with weights, a tile has up to 256 rows in eights; 64, 128 or 256 columns and K"
+        if rows * columns // _consumers(variant) > _MOST_SUMS * hw.GROUP_DIM:
+            return f"a unit has registers for at most {_MOST_SUMS} sums"
+        if problem.a.form == "gathered" and rows % 16:
+            return "a tile's gathered rows come in sixteens"
+        if variant.cluster > 1:
+            return "with weights, it has no clusters"
+        if not 2 <= (stages := variant.stages or 2) <= _MOST_STAGES:
+            return f"it takes 2 to {_MOST_STAGES} stages"
+        return shortfall(problem, _BARRIER_BYTES + stages * _stage_bytes(problem, variant))
+
+    def speeds(self, problem: Problem, variant: Variant) -> Speeds:
+        rows, columns, depth = variant.tile
+        instructions = columns // BLOCK_ROWS * depth // _STEP
+        return Speeds(instructions * max(0.4 * rows, 24), 150, start_clocks=1070)
+
+    def misfit(self, problem: Problem) -> Misfit:
+        operands = problem.a, problem.b
+        copied = [x for x in operands if x.storage.box_obstacle or not x.storage.is_k_major]
+        return Misfit(sum(x.stored_bytes for x in copied))
+
+    def design(self, problem: Problem, variant: Variant) -> Design:
+        from cubelet.ops.matmul.weights.designs import GroupWeightDesign
+
+        room = problem.target.max_shared_bytes - _BARRIER_BYTES
+        stages = variant.stages or min(room // _stage_bytes(problem, variant), _MOST_STAGES)
+        return GroupWeightDesign(
+            variant.tile, variant.order, problem.arithmetic, stages, _consumers(variant)
+        )
+
+
+def _consumers(variant: Variant) -> int:
+    return 2 if variant.tile[1] > BLOCK_ROWS else 1
+
+
+def _stage_bytes(problem: Problem, variant: Variant) -> int:
+    rows, columns, depth = variant.tile
+    return (2 * rows + columns // problem.b.dtype.lanes) * depth
+
+
+FAMILIES: dict[str, Family] = {"matvec": FewVectorsFamily(), "group_mma": GroupWeightFamily()}
