@@ -32,6 +32,7 @@ def lower_bounds_checks(kernel: ir.Kernel) -> None:
 def merge_reports(kernel: ir.Kernel) -> None:
     """A long run of checks keeps its first fault in registers, and reports it once, at its end."""
     most = _MOST_BRANCHES_IN_A_SHADER if kernel.target.is_shader else _MOST_BRANCHES
+    _report_after_unrolled_loops(kernel.body, kernel.index_type)
     for region in ir.regions(kernel.body):
         if sum(map(_is_check, region)) > most:
             ops, region[:] = region[:], []
@@ -46,6 +47,47 @@ def merge_reports(kernel: ir.Kernel) -> None:
                 region.append(op)
             for fault in faults.values():
                 fault.report()
+
+
+def _report_after_unrolled_loops(region: ir.Region, index_type: ir.ScalarType) -> None:
+    """A report for each element of a tile would fill the instruction cache."""
+    ops, region[:] = region[:], []
+    for op in ops:
+        if not op.attributes.get("unrolls") or ir.leaves([op]):
+            region.append(op)
+            for inner in op.regions:
+                _report_after_unrolled_loops(inner, index_type)
+            continue
+        before, after = ir.Builder(region, lambda op=op: op.location), list[ir.Op]()  # type: ignore[misc]
+        for inner in list(ir.regions(op.regions[0])):
+            for check in list(filter(_is_check, inner)):
+                place = inner.index(check)
+                inner[place : place + 1] = _postpone(check, before, after, index_type)
+        region += op, *after
+
+
+def _postpone(
+    check: ir.Op, before: ir.Builder, after: ir.Region, index_type: ir.ScalarType
+) -> ir.Region:
+    """Gives the code that keeps the check's first fault in local memory."""
+    report, (fails,) = check.regions[0][0], check.operands
+    start, always, never = ir.Constant(index_type, 0), *(ir.Constant(BOOL, x) for x in (1, 0))
+    keeping, reporting = (ir.Builder(region, lambda: report.location) for region in ([], after))
+    is_found, *kept = (
+        ir.Buffer(ir.Space.LOCAL, x.type, "fault", 1) for x in (fails, *report.operands)
+    )
+
+    def load(builder: ir.Builder, buffer: ir.Buffer) -> ir.Value:
+        types = [buffer.element]
+        return builder.emit(opcodes.LOAD, start, always, results=types, buffers=[buffer]).result
+
+    before.emit(opcodes.STORE, start, always, never, buffers=[is_found])
+    is_first = keeping.compute(opcodes.SELECT, load(keeping, is_found), never, fails)
+    for buffer, value in zip((is_found, *kept), (always, *report.operands), strict=True):
+        keeping.emit(opcodes.STORE, start, is_first, value, buffers=[buffer])
+    with reporting.when(load(reporting, is_found)):
+        reporting.emit(opcodes.REPORT, *(load(reporting, x) for x in kept), **report.attributes)
+    return keeping.region
 
 
 def _is_check(op: ir.Op) -> bool:
