@@ -7,7 +7,7 @@ from cubelet import ir
 from cubelet.errors import Location, UnsupportedError
 from cubelet.ir import opcodes
 from cubelet.passes.dead_code import remove_dead_code
-from cubelet.passes.shaders import floats, jumps, parameters, planes, widening, words
+from cubelet.passes.shaders import floats, jumps, parameters, planes, rejoining, widening, words
 from cubelet.passes.simplify import simplify
 from cubelet.runtime import records
 from cubelet.runtime.executable import Origin
@@ -46,6 +46,7 @@ def lower_shader(
         parameters.read_arguments,
         widening.widen_narrow_values,
         simplify,
+        rejoining.rejoin_words,
         protect_floats,
         remove_dead_code,
         jumps.keep_jumps_local,
