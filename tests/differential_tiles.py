@@ -312,6 +312,11 @@ class Writer:
         elif form < 0.35 and self.cube_dim and not self.loop_depth:
             out = self.argument((cubes, *tile.shape), kind, is_poisoned=True)
             self.write(f"for *at, x in {tile.text}.elements(): {out}[cube, *at] = x")
+        elif form > 0.8 and tile.kind in ("f32", "i32") and cubes * tile.bound < 2**23:
+            extents = tuple(self.covering(side, 2) for side in tile.shape)
+            out = self.argument(extents, tile.kind, is_aligned=self.is_tidy)
+            cell = self.cell(extents, tile.shape)
+            self.write(f"m.atomic_add({out}.tiles({tile.shape}), ({cell}), {tile.text})")
         else:
             extents = tuple(self.covering(side, self.pick([1, 1, 2])) for side in tile.shape)
             out = self.argument((cubes, *extents), kind, True, is_aligned=self.is_tidy)

@@ -103,6 +103,9 @@ def _cast(name):
 
 
 def _atomic_add(tensor, key, values):
+    if isinstance(tensor, Grid):
+        tensor[key] = tensor[key] + values
+        return
     np.add.at(tensor.array, key, np.asarray(values, tensor.array.dtype))
 
 

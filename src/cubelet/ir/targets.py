@@ -77,6 +77,7 @@ class Target:
     is_shader: bool = False  # reached through a shading language, which has fewer operations
     # Its planes are vector registers, and its driver takes a plane's barrier for the whole cube's.
     confuses_barriers: bool = False
+    waits_where_branches_join: bool = False  # for the loads in them
     max_argument_bytes: int = 0  # where a launch can carry only so many; the rest go through memory
     # Where a plane runs on the lanes of vector registers: the size of one, and how many there are.
     vector_bytes: int = 0
@@ -248,6 +249,7 @@ VULKAN = Target(
     features=frozenset({Feature.ORDERED_ATOMICS}),
     atomic_sums=frozenset(),
     is_shader=True,
+    waits_where_branches_join=True,
     max_argument_bytes=128,
 )
 WEBGPU = replace(
@@ -264,6 +266,7 @@ WEBGPU = replace(
 METAL = replace(
     VULKAN,
     backend="metal",
+    waits_where_branches_join=False,
     plane_dim=32,
     features=frozenset(),
     native_types=frozenset({*types.ORDINARY_TYPES, types.F16} - {types.F64, types.C128}),

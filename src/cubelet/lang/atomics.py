@@ -29,7 +29,10 @@ def access(buffer: ir.Buffer, offset: Any, mask: Any, kind: str, order: str, *va
 
 def _atomic(kind: str, tensor: Tensor | Grid, index: Any, order: str, *values: Any) -> Any:
     if isinstance(tensor, Grid):
-        return tensor._at_cell(lambda x, at, *v: _atomic(kind, x, at, order, *v), index, *values)
+        is_sum = (kind, order) == ("add", "relaxed")
+        return tensor._at_cell(
+            lambda x, at, *v: _atomic(kind, x, at, order, *v), index, *values, is_sum=is_sum
+        )
     if not isinstance(tensor, Tensor) or tensor.buffer.space not in (
         ir.Space.GLOBAL,
         ir.Space.SHARED,

@@ -135,7 +135,8 @@ class HardwareDialect(Dialect):
     @prints(opcodes.BOX_STORE)
     def _box_store(self, op: ir.Op) -> None:
         address, corner = op.operands[:1], op.operands[:0:-1]
-        text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
+        kind, how = ("cp.reduce", ".add") if op.attributes["adds"] else ("cp", "")
+        text = f"{kind}.async.bulk.tensor.{len(corner)}d.global.shared::cta{how}.bulk_group"
         operands = f"[%0, {_placeholders(2, len(corner))}], [%1]"
         self._asm(f"{text} {operands};", [self._map(op), *self._inputs(address + corner)])
 

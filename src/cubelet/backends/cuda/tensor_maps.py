@@ -12,12 +12,12 @@ from collections.abc import Callable
 from cubelet import ir
 from cubelet.backends.cuda.bindings import function_address
 from cubelet.errors import UnsupportedError
-from cubelet.ir.types import TF32
+from cubelet.ir.types import F32, TF32
 from cubelet.runtime.device import Converter
 from cubelet.runtime.packing import TENSOR_MAP_BYTES
 
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # by size: a copy needs to know no more
-_ROUNDING_TO_TF32 = 11
+_FLOAT_TYPES = {F32: 7, TF32: 11}  # a sum needs to know, and so does rounding
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _PROMOTE_256_BYTES = 3
 _ANY_ADDRESS = 0x12345600
@@ -40,7 +40,7 @@ def encoder(
         steps, sides = (1,) * len(box), [_integers(box)]
     else:
         steps, sides = (1, *walk.strides, 1), [*map(_integers, walk[:2]), *box[::-1]]  # type: ignore[list-item]
-    kind = _ROUNDING_TO_TF32 if param.element is TF32 else _UNSIGNED_TYPES[size]
+    kind = _FLOAT_TYPES.get(param.element, _UNSIGNED_TYPES[size])
     before = kind, len(steps), ctypes.c_void_p(_ANY_ADDRESS)
     after = *sides, _integers(steps), 0, _SWIZZLES[param.swizzle_bytes], _PROMOTE_256_BYTES, 0
     pack_axes = struct.Struct(f"{len(steps)}Q").pack

@@ -143,7 +143,8 @@ class _Store:
 
     def __call__(self) -> None:
         self.settle()
-        self.box.inside[...] = self.shared.view(self.box.element.numpy)[self.box.places_inside]
+        values = self.shared.view(self.box.element.numpy)[self.box.places_inside]
+        self.box.inside[...] = self.box.inside + values if self.op.attributes["adds"] else values
 
 
 @handles(opcodes.BOX_COMMIT)

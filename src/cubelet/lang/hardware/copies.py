@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from cubelet import ir
 from cubelet.errors import ArgumentError, CompileError
 from cubelet.ir import opcodes as op
 from cubelet.lang import arithmetic, tracing
-from cubelet.lang.dtypes import bool_, i32
+from cubelet.lang.dtypes import bool_, f32, i32
 from cubelet.lang.functions import compile_time_int
 from cubelet.lang.hardware.barriers import TransactionBarrier
 from cubelet.lang.tensors import Tensor
@@ -33,6 +33,8 @@ class TensorMap:
     box: tuple[int, ...]
     swizzle_bytes: int = 0
     walk: ir.PixelWalk | None = None
+
+    ADDED_TYPES: ClassVar = f32, i32
 
     def __post_init__(self) -> None:
         if self.swizzle_bytes not in (0, 32, 64, 128):
@@ -106,16 +108,19 @@ class TensorMap:
         place = *self._corner(corner), *(i32(offset).ir for offset in offsets)
         tracing.emit(op.BOX_LOAD, *addresses, *place, source=self._param, multicast=mask)
 
-    def store(self, source: Tensor, corner: Sequence[Any]) -> None:
+    def store(self, source: Tensor, corner: Sequence[Any], *, adds: bool = False) -> None:
         """Starts to copy a box to `corner`, dropping what is past the edges.
 
         Rows are cut only at multiples of 16 bytes, so the tensor's must have such a length.
+        With `adds`, each element is added to the tensor's, as by a relaxed atomic.
         """
         if self.walk:
             raise CompileError("a map with a walk only loads")
-        tracing.emit(
-            op.BOX_STORE, self._address(source), *self._corner(corner), destination=self._param
-        )
+        if adds and self.dtype not in self.ADDED_TYPES:
+            names = ", ".join(dtype.name for dtype in self.ADDED_TYPES)
+            raise CompileError(f"a tensor map adds {names}, and not {self.dtype.name}")
+        place = self._address(source), *self._corner(corner)
+        tracing.emit(op.BOX_STORE, *place, destination=self._param, adds=bool(adds))
 
     def prefetch(self) -> None:
         """Warms the copy engine's cache with this map."""

@@ -78,9 +78,18 @@ class SharedLayout(NamedTuple):
     @property
     def box(self) -> tuple[int, int]:
         """The box of a tensor map that fills or stores such a tile, in the stored order."""
+        if self.is_one_row:
+            return self.stored_shape
         self._require_panels("a box")
         outer = self.stored_shape[0]
         return next(n for n in range(_MOST_BOX_ROWS, 0, -8) if outer % n == 0), self._side
+
+    @property
+    def is_one_row(self) -> bool:
+        """Of whole pieces, which have nothing to trade places with. A tensor map can fill it."""
+        outer, inner = self.stored_shape
+        is_whole = self.piece_bytes == _BANK_BYTES and self.bytes % _BANK_BYTES == 0
+        return is_whole and outer == 1 and inner <= _MOST_BOX_ROWS
 
     @property
     def obstacle(self) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.lang import tracing
-from cubelet.lang.functions import func
+from cubelet.lang.functions import Const, func
 from cubelet.lang.hardware.copies import TensorMap, commit_stores, fence_async, wait_stores
 from cubelet.lang.hardware.shared_tiles import LINE_BYTES, PLANE_ROWS, SharedLayout, SharedTile
 from cubelet.lang.memory import sync_plane
@@ -53,13 +53,19 @@ class BoxWriter:
         return box
 
     @func
-    def store(self, box: SharedTile, destination: Destination, corner: Sequence[Any]) -> None:
+    def store(
+        self,
+        box: SharedTile,
+        destination: Destination,
+        corner: Sequence[Any],
+        adds: Const[bool] = False,
+    ) -> None:
         """Stores the box that was just filled. A map or a tensor drops what is past its edges.
 
         A function is called for each line of 16 bytes, with its index, whose last entry counts
-        lines, and with the line.
+        lines, and with the line. Only a map `adds`.
         """
-        _check_destination(box.layout, destination, corner)
+        _check_destination(box.layout, destination, corner, adds)
         if isinstance(destination, TensorMap):
             fence_async()
         sync_plane()
@@ -70,7 +76,7 @@ class BoxWriter:
             _store_lines(box, destination, corner)
         if _has_maps() and UNIT_POS_PLANE == 0:
             if isinstance(destination, TensorMap):
-                destination.store(box.box(), corner)
+                destination.store(box.box(), corner, adds=adds)
             commit_stores()  # a batch for each box, so that a wait counts buffers
 
     @func
@@ -85,12 +91,16 @@ def _check_values(layout: SharedLayout, values: Sequence[Any]) -> None:
         raise CompileError(f"a box is {layout.depth // 2} values for each unit, not {len(values)}")
 
 
-def _check_destination(layout: SharedLayout, destination: Any, corner: Sequence[Any]) -> None:
+def _check_destination(
+    layout: SharedLayout, destination: Any, corner: Sequence[Any], adds: bool
+) -> None:
     if isinstance(destination, TensorMap):
         sides = tuple(side for side in destination.box if side > 1)
         if (sides, destination.swizzle_bytes) != (layout.box, layout.swizzle_bytes):
             wanted = f"a box of {layout.box} and swizzle_bytes={layout.swizzle_bytes}"
             raise CompileError(f"this writer takes a map with {wanted}")
+    elif adds:
+        raise CompileError("a writer adds only through a tensor map")
     elif isinstance(destination, Tensor) and not 2 <= len(corner) == destination.ndim:
         raise CompileError(f"{len(corner)} coordinates are no corner of a box in {destination!r}")
 

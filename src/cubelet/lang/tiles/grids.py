@@ -89,12 +89,17 @@ class Grid(DeviceSequence):
         else:
             self._each(cell, partial(_if_inside, Tensor.__setitem__, None), stored.ir)
 
-    def _at_cell(self, update: Callable[..., Any], key: Any, *values: Any) -> Tile:
+    def _at_cell(self, update: Callable[..., Any], key: Any, *values: Any, is_sum: bool) -> Tile:
         """`update(tensor, index, *values)` for each element. Past the edges, it gives `pad`."""
-        tiles = [self._as_tile(value).ir for value in values]
-        return Tile.of(
-            *self._each(self._one_cell(key), partial(_if_inside, update, self.pad), *tiles)
-        )
+        tiles, cell = [self._as_tile(value).ir for value in values], self._one_cell(key)
+        has_window = is_sum and self.tensor.base is None
+        window = self._window(cell) if has_window else []
+        (result,) = self._each(cell, partial(_if_inside, update, self.pad), *tiles)
+        if has_window and result.op:  # for `passes/tiles/summing.py`
+            result.op.operands += window
+            result.op.attributes["function"].params += [ir.Value(x.type) for x in window]
+            result.op.attributes["sums_into"] = self.tensor.buffer, len(window)
+        return Tile.of(result)
 
     def _as_tile(self, value: Any) -> Tile:
         if not is_numeric(value):
@@ -117,20 +122,22 @@ class Grid(DeviceSequence):
             pairs = zip(cell.offset.coordinates, self.tile_shape, strict=True)
             return [index(position) * side for position, side in pairs]
 
-    def _move(
-        self, opcode: ir.Opcode, cell: Tensor, value: ir.Value, results: list[ir.ScalarType]
-    ) -> list[ir.Value]:
+    def _window(self, cell: Tensor) -> list[ir.Value]:
         tensor = self.tensor
         is_valid = arithmetic.truth(unwrap(tensor.is_valid & cell.is_valid))
         numbers = tensor.offset, *self._corner(cell), *tensor.shape, *tensor.strides
+        return [is_valid, *(index(number).ir for number in numbers)]
+
+    def _move(
+        self, opcode: ir.Opcode, cell: Tensor, value: ir.Value, results: list[ir.ScalarType]
+    ) -> list[ir.Value]:
         return recording.emit(
             opcode,
             value,
-            is_valid,
-            *(index(number).ir for number in numbers),
+            *self._window(cell),
             shape=self.tile_shape,
             results=results,
-            buffers=[tensor.buffer],
+            buffers=[self.tensor.buffer],
         )
 
     def _each(self, cell: Tensor, access: Callable[..., Any], *tiles: ir.Value) -> list[ir.Value]:

@@ -20,13 +20,13 @@ from cubelet.lang.hardware import GROUP_DIM
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.tracing import Trace
 from cubelet.passes.memory_layout import lay_out_memory
-from cubelet.passes.tiles import fusion, inspecting, ordering
+from cubelet.passes.tiles import fusion, inspecting, ordering, summing
 from cubelet.passes.tiles.graph import Graph, scalars_of
 from cubelet.passes.tiles.lowering import Lowering
 from cubelet.passes.tiles.narrow_operands import cast_narrow_operands
 from cubelet.passes.tiles.notes import Notes
 from cubelet.passes.tiles.operands import prepare_operands
-from cubelet.passes.tiles.pipelines import lookahead, persistent
+from cubelet.passes.tiles.pipelines import delaying, lookahead, persistent
 from cubelet.passes.tiles.pipelines.boxes import MadeAtLaunch
 from cubelet.passes.tiles.pipelines.specialised import Specialised
 from cubelet.passes.tiles.planning import make_plan
@@ -53,8 +53,10 @@ def lower_tiles(kernel: ir.Kernel, arguments: Mapping[ir.Buffer, Tensor]) -> Til
         _require_uniform_operands(kernel)
     notes, builder, tiling = Notes(), ir.Builder([]), Tiling()
     cast_narrow_operands(kernel, notes)
+    summing.find_sums(kernel)
     fusion.fuse(kernel)
     prepare_operands(kernel)
+    delaying.delay_last_products(kernel)
     with (trace := _trace(kernel, builder)).active():
         plan = make_plan(kernel, trace.target, notes)
         specialised = Specialised.find(kernel, plan, arguments, notes)

@@ -25,8 +25,9 @@ from cubelet.passes.tiles.multipliers.parts import Stage
 from cubelet.passes.tiles.operands import k_axis
 from cubelet.passes.tiles.ordering import memory_of
 from cubelet.passes.tiles.planning import Plan
-from cubelet.passes.tiles.shares import Share
+from cubelet.passes.tiles.shares import Pairs, Share
 from cubelet.passes.tiles.slots import Staged
+from cubelet.passes.tiles.summing import adds
 from cubelet.passes.tiles.team import SCRATCH, Team
 from cubelet.passes.tiles.windows import Window
 
@@ -41,12 +42,14 @@ class Lowering:
         self.plan, self.team, self._runs_cubes = plan, team, kernel.hints is not None
         self.before: defaultdict[ir.Op, list[_Step]] = defaultdict(list)
         self.instead: dict[ir.Op, _Step] = {}
+        self.instead_of_staging: dict[Staged, Callable[[Share], None]] = {}
         self.after: defaultdict[ir.Op, list[_Step]] = defaultdict(list)
         self.unfinished: set[ir.Op] = set()  # products that other steps begin and finish
         self.stages: dict[Staged, Stage] = {}
         self._unmarked: set[Staged] = set()  # whose pipeline has barriers of its own
         self.homes = coalescing.homes(kernel.body, plan.graph, plan.layouts)
         self._shares: dict[ir.Value, Share] = {}
+        self._pairs: dict[ir.Value, Pairs] = {}  # by their homes
         self.scalars: dict[ir.Value, ir.Value] = {}  # what has replaced each
         self._steering, self._written = plan.graph.steering(), kernel.written()
         unit_ops = (op for op in plan.graph.ops if op.opcode not in opcodes.ON_TILES)
@@ -67,6 +70,10 @@ class Lowering:
     def run(self, body: ir.Region) -> None:
         """Appends to the builder's region."""
         for op, multiplier in self.plan.multipliers.items():
+            a = op.operands[0]
+            is_carried = a.op is not None and a in a.op.params and a.type.bytes == 2
+            if is_carried and self.plan.takes_registers(op) and self.plan.is_of_groups(op):
+                self._pairs[self.homes[a]] = Pairs.beside(self.share(a))
             loops = self.plan.graph.loops_around(op)
             if multiplier.can_postpone and loops and self.accumulates_alone(op, loops[0]):
                 self.unfinished.add(op)
@@ -98,6 +105,12 @@ class Lowering:
         for tile in tiles_of(op.results):
             if tile not in self.plan.never_held:
                 self.stage(tile, self.share(tile))
+                self._refresh_pairs([] if op.regions else [self.share(tile)])
+
+    def _refresh_pairs(self, changed: list[Share]) -> None:
+        for home, pairs in self._pairs.items():
+            if self.share(home) in changed:
+                pairs.refresh()
 
     def accumulates_alone(self, product: ir.Op, loop: ir.Op, but: Container[ir.Op] = ()) -> bool:
         """Whether it adds to its sums in place, and nothing else in the loop touches them."""
@@ -158,6 +171,7 @@ class Lowering:
                 exchanges.copy(team, source, moves[n][0])
         for source, result in moves:
             exchanges.copy(team, source, result)
+        self._refresh_pairs([result for _, result in moves])
         rebuilt(op, self._lower)
 
     def _unit_code(self, op: ir.Op) -> None:
@@ -219,13 +233,14 @@ class Lowering:
             self._made(op.result, share)
             return
         for staged in self.plan.stages_of(op):
-            stage, width = self._own_stage(staged), window.widest(self.plan.factors, team.target)
-            self._access(
-                {op.buffer},
-                {stage.buffer},
-                lambda: staging.from_window(team, window, stage, width),  # noqa: B023
-            )
-            stage.publish()
+            width = window.widest(self.plan.factors, team.target)
+            self.fill_own_stage(staged, partial(staging.from_window, team, window, width=width))
+
+    def fill_own_stage(self, staged: Staged, load: Callable[[Stage], None]) -> None:
+        stage = self._own_stage(staged)
+        assert staged.tile.op is not None
+        self._access({staged.tile.op.buffer}, {stage.buffer}, partial(load, stage))
+        stage.publish()
 
     def _own_stage(self, staged: Staged) -> Stage:
         self.stages[staged] = self.plan.slots[staged].memory[0]
@@ -239,17 +254,19 @@ class Lowering:
 
     def stage(self, tile: ir.Value, share: Share) -> None:
         """Fills the stages that the tile has of its own."""
-        for staged in self.plan.staged:
-            if staged.tile is tile:
-                stage = self._own_stage(staged)
-                self.team.touch(writes=[stage.buffer])
-                staging.from_share(self.team, share, stage)
-                stage.publish()
+        for staged in (x for x in self.plan.staged if x.tile is tile):
+            if fill := self.instead_of_staging.get(staged):
+                fill(share)
+                continue
+            stage = self._own_stage(staged)
+            self.team.touch(writes=[stage.buffer])
+            staging.from_share(self.team, share, stage)
+            stage.publish()
 
     def _store(self, op: ir.Op) -> None:
         tile, window = op.operands[0], Window.of(op)
         source = self.held(tile, self.plan.layout_for_memory(window, self.plan.layouts[tile]))
-        self._access(set(), {op.buffer}, lambda: windows.store(self.team, window, source))
+        self._access(set(), {op.buffer}, lambda: windows.store(self.team, window, source, adds(op)))
 
     def _take(self, op: ir.Op) -> None:
         source, result = self.share(op.operands[0]), self.share(op.result)
@@ -288,7 +305,9 @@ class Lowering:
         sums = self.held(op.operands[2], result.layout) if op.operands[2:] else None
         depth = multiplier.product.depth
         part = self._depth_that_fits(op) if self.plan.is_tight else depth
-        operands: list[Any] = [self.share(op.operands[0])] if self.plan.takes_registers(op) else []
+        operands: list[Any] = []
+        if self.plan.takes_registers(op):
+            operands += [self._pairs.get(self.homes[op.operands[0]]) or self.share(op.operands[0])]
         reads, borrowed = set[Hashable](), {}
         for n in range(len(operands), 2):
             stored, form = self.plan.forms(op, n, part)

@@ -50,9 +50,23 @@ class Plan:
         is_barred |= op.operands[0].type is not op.attributes["types"][0]
         return None if is_barred else self.multipliers[op].left_layout
 
+    def reads(self, product: ir.Op, staged: Staged) -> bool:
+        operands = range(self.takes_registers(product), 2)
+        return any(staged == (product.operands[n], self.forms(product, n)[0]) for n in operands)
+
+    def is_of_groups(self, op: ir.Op) -> bool:
+        return isinstance(self.multipliers.get(op), GroupMultiplier)
+
     @property
     def has_groups(self) -> bool:
-        return any(isinstance(x, GroupMultiplier) for x in self.multipliers.values())
+        return any(map(self.is_of_groups, self.multipliers))
+
+    def is_made_between_products(self, tile: ir.Value) -> bool:
+        """In a loop of several. With a stage of its own, they can run while the units go on."""
+        maker, graph = tile.op, self.graph
+        if maker is None or maker.regions or not graph.loops_around(maker):
+            return False
+        return sum(map(self.is_of_groups, graph.region[maker])) > 2
 
     @property
     def direct_loads(self) -> list[ir.Op]:
@@ -171,7 +185,8 @@ def _place_tiles(kernel: ir.Kernel, plan: Plan) -> None:
         needs.append(0)
         for operand in range(plan.takes_registers(op), 2):
             tile, form = op.operands[operand], plan.forms(op, operand)[0]
-            if tile in plan.never_held or _outlasts_a_loop(graph, tile, op):
+            is_kept = plan.is_made_between_products(tile) or _outlasts_a_loop(graph, tile, op)
+            if tile in plan.never_held or is_kept:
                 plan.staged += {Staged(tile, form)} - {*plan.staged}
             else:
                 needs[-1] += form.bytes

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 from cubelet import ir
 from cubelet.ir.layouts import Axis, Digit, Layout
+from cubelet.lang.dtypes import u32
+from cubelet.lang.maths import bitcast
+from cubelet.lang.memory import local
 from cubelet.lang.tensors import Tensor
-from cubelet.lang.values import DType, Value
+from cubelet.lang.values import DType, Value, line
 from cubelet.passes.tiles.control import all_of, counted
 
 LINE_BYTES = 16  # of the widest access
@@ -74,9 +77,17 @@ class Cell(NamedTuple):
 
 
 def cells(
-    layout: Layout, unit: Any, unrolls: bool, along: int = -1, width: int = 1
+    layout: Layout,
+    unit: Any,
+    unrolls: bool,
+    along: int = -1,
+    width: int = 1,
+    spells_out: bool = False,
 ) -> Iterator[Cell]:
-    """Builds a loop over a unit's share, in lines of `width` along one axis."""
+    """Builds a loop over a unit's share, in lines of `width` along one axis.
+
+    With `spells_out`, it is unrolled here, and not by the target's compiler.
+    """
     starts = [axis.start(unit) for axis in layout]
 
     def nested(registers: tuple[Any, ...], coordinates: tuple[Any, ...]) -> Iterator[Cell]:
@@ -84,9 +95,10 @@ def cells(
             yield Cell(registers, coordinates)
             return
         axis, run = layout[number], width if number == along % len(layout) else 1
-        for line in counted(axis.registers // run, unrolls):
-            position = starts[number] + axis.step(line * run)
-            yield from nested((*registers, line * run), (*coordinates, position))
+        count = axis.registers // run
+        for n in range(count) if spells_out else counted(count, unrolls):
+            position = starts[number] + axis.step(n * run)
+            yield from nested((*registers, n * run), (*coordinates, position))
 
     return nested((), ())
 
@@ -145,3 +157,26 @@ class Share:
     def set_line(self, cell: Cell, axis: int, values: Sequence[Any]) -> None:
         for lane, value in enumerate(values):
             self[cell.moved(axis, lane).registers] = value
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs(Share):
+    """A copy of a share of 16-bit elements, two to a word, to be read at constant registers.
+
+    One instruction rounds and packs a pair, but not if a loop hands the two on separately.
+    """
+
+    words: Tensor
+
+    @classmethod
+    def beside(cls, share: Share) -> Pairs:
+        words = local(len(share.memory) // 2, u32)
+        return cls(share.shape, share.layout, share.memory, share.is_interleaved, words)
+
+    def refresh(self) -> None:
+        for n in counted(len(self.words), unrolls=True):
+            self.words[n] = bitcast(line(self.memory[2 * n], self.memory[2 * n + 1]), u32)
+
+    def __getitem__(self, registers: Sequence[Any]) -> Value:
+        number, lane = divmod(self.place(registers), 4)
+        return bitcast(self.words.lines(2)[number], self.dtype)[lane]  # type: ignore[no-any-return]

@@ -38,13 +38,17 @@ def assign(
     lifetimes = {each: _lifetime(graph, each.tile) for each in staged}
     slots: dict[Staged, Slot] = {}
     ends: dict[tuple[Slot, bool], int] = {}
+    sources: dict[Slot, object] = {}
     for each, (start, end) in sorted(lifetimes.items(), key=lambda item: item[1]):
         free = (
             slot
             for (slot, is_apart), last in ends.items()
             if last < start and is_apart == (each in apart) and slot.form == each.form
         )
-        slots[each] = next(free, None) or Slot(each.form)
+        # Loads from one tensor stay in one ring, which is then deep enough for all of them.
+        source = each.tile.op and each.tile.op.buffers
+        slot = max(free, key=lambda x: sources[x] == source, default=None) or Slot(each.form)
+        slots[each], sources[slot] = slot, source
         ends[slots[each], each in apart] = end
     return slots
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from cubelet import ir
@@ -13,6 +13,8 @@ from cubelet.lang import maths, tracing
 from cubelet.lang.dtypes import index
 from cubelet.passes.tiles import shares
 from cubelet.passes.tiles.control import all_of, chosen, truth, when
+from cubelet.passes.tiles.multipliers import groups
+from cubelet.passes.tiles.multipliers.matrices import MatrixForm, MatrixStage
 from cubelet.passes.tiles.multipliers.parts import Form, Stage
 from cubelet.passes.tiles.shares import LINE_BYTES, Cell, Share
 from cubelet.passes.tiles.team import Team
@@ -39,16 +41,26 @@ def can_copy(window: Window, form: Form, width: int) -> bool:
     return is_alike and is_global and window.pads_with_zeros and width * form.element.bytes >= 4
 
 
-def from_window(team: Team, window: Window, stage: Stage, width: int, copies: bool = False) -> None:
-    """With `copies`, which `can_copy` must allow, most of it arrives later."""
+def from_window(
+    team: Team,
+    window: Window,
+    stage: Stage,
+    width: int,
+    copies: bool = False,
+    read_whole: Callable[[Cell, Any], list[Any]] | None = None,
+) -> None:
+    """With `copies`, which `can_copy` must allow, most of it arrives later.
+
+    `read_whole` stands in for the loads of lines that no edge cuts.
+    """
     form, axis = stage.form, window.fastest
     width = math.gcd(width, form.shape[axis])
     layout = shares.spread(form.shape, team.units, axis, width)
     is_vector = bool(team.target.vector_bytes)
 
-    def rolled(layout: Layout, *lines: int) -> Iterator[Cell]:
+    def rolled(layout: Layout, along: int, width: int) -> Iterator[Cell]:
         """Few launches have cut lines, whose code would be most of the kernel, if unrolled."""
-        return shares.cells(layout, team.unit, False, *lines)
+        return shares.cells(layout, team.unit, False, along, width)
 
     with when(team.is_first_holder(layout)):
         lines = window.lines(layout, width, team.cells, is_vector or copies, rolled)
@@ -58,7 +70,10 @@ def from_window(team: Team, window: Window, stage: Stage, width: int, copies: bo
                 if copies and len(accesses) == 1:
                     _copy(stage.element(at, width), accesses[0], is_cut)
                     continue
-                values = window.read(accesses)
+                if read_whole and len(accesses) == 1:
+                    values = read_whole(cell, *accesses)
+                else:
+                    values = window.read(accesses)
                 if not window.pads_with_zeros:
                     in_tile = shares.is_within(layout, window.shape, at)
                     values = [maths.select(in_tile, x, x.dtype(0)) for x in values]
@@ -80,6 +95,10 @@ def _copy(to: Any, source: Any, is_cut: Any) -> None:
 def from_share(team: Team, share: Share, stage: Stage, k_axis: int = 0, first_k: Any = 0) -> None:
     """The stage gets the part of the tile that starts at `first_k`."""
     form, axis, depth = stage.form, stage.form.contiguous_axis, share.shape[k_axis]
+    if isinstance(stage, MatrixStage) and _stores_matrices(team, share, stage.form):
+        for values, (top, left) in groups.planes_boxes(team, share, share.shape[1]):
+            stage.tile.store_sums(values, top, left)
+        return
     corner = [first_k if n == k_axis else 0 for n in range(len(share.shape))]
     overhangs = [n > extent for n, extent in zip(form.shape, share.shape, strict=True)]
     overhangs[k_axis] = bool(depth % form.shape[k_axis])
@@ -93,6 +112,19 @@ def from_share(team: Team, share: Share, stage: Stage, k_axis: int = 0, first_k:
             in_tile = shares.is_within(share.layout, share.shape, cell.coordinates)
             with when(all_of(in_tile, is_whole or (k >= 0) & (k < form.shape[k_axis]))):
                 _put(stage, at, axis, share.line(cell, axis, width))
+
+
+def _stores_matrices(team: Team, share: Share, form: MatrixForm) -> bool:
+    """Whether `stmatrix` can, which needs a quarter of the addresses."""
+    is_alike = form.shape == share.shape and form.element is share.dtype.element
+    is_along_rows = bool(form.layout.swizzle_bytes) and form.contiguous_axis == 1
+    if not (is_alike and is_along_rows and form.element.width == 16 and team.unrolls(share.layout)):
+        return False
+    rows, columns = share.shape
+    return (
+        share.layout == groups.sums_layout(rows, columns, team.units)
+        and share.layout[0].size == rows
+    )
 
 
 def to_share(team: Team, stage: Stage, share: Share) -> None:

@@ -33,7 +33,7 @@ class Team:
         self.target = tracing.current().target
         self.unit: Any = resolved(UNIT_POS)
         self._interleaves = has_groups
-        self._is_short_of_registers = False
+        self._is_short_of_registers = self._spells_out = False
         if has_groups:  # the broadcast shows the assembler that planes do not diverge
             self.group = plane_broadcast(self.unit // GROUP_DIM)
         self._loans = itertools.count(1)
@@ -46,6 +46,12 @@ class Team:
             GROUP_DIM,
             True,
         )
+        return other
+
+    def spelling_out(self) -> Team:
+        """The same units, whose `cells` builds no loops."""
+        other = copy.copy(self)
+        other._spells_out = True
         return other
 
     def note(self, text: str) -> None:
@@ -62,7 +68,7 @@ class Team:
         return fits and not (self.target.vector_bytes or self._is_short_of_registers)
 
     def cells(self, layout: Layout, along: int = -1, width: int = 1) -> Iterator[Cell]:
-        return shares.cells(layout, self.unit, self.unrolls(layout), along, width)
+        return shares.cells(layout, self.unit, self.unrolls(layout), along, width, self._spells_out)
 
     def is_first_holder(self, layout: Layout) -> Any:
         return holders(layout) == self.units or self.unit == first_holder(layout, self.unit)

@@ -10,7 +10,7 @@ from typing import Any
 from cubelet import ir
 from cubelet.ir import opcodes
 from cubelet.ir.layouts import Layout
-from cubelet.lang import maths, tracing
+from cubelet.lang import atomics, maths, tracing
 from cubelet.lang.dtypes import u32
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import Line, Value, is_run_time, line
@@ -41,9 +41,9 @@ class Window:
     strides: list[Value]
 
     @classmethod
-    def of(cls, op: ir.Op) -> Window:
+    def of(cls, op: ir.Op, operands: Sequence[ir.Value] = ()) -> Window:
         shape = (op.result if op.opcode is opcodes.TILE_LOAD else op.operands[0]).shape
-        pad, is_valid, offset, *rest = map(Value.of, op.operands)
+        pad, is_valid, offset, *rest = map(Value.of, operands or op.operands)
         parts = (rest[n : n + len(shape)] for n in range(0, len(rest), len(shape)))
         return cls(op.buffer, shape, pad, is_valid, offset, *parts)
 
@@ -167,10 +167,15 @@ def load(team: Team, window: Window, share: Share) -> None:
     arrival.finish()
 
 
-def store(team: Team, window: Window, share: Share) -> None:
-    width, has_fast_path = window.width_in(share.layout), bool(team.target.vector_bytes)
+def store(team: Team, window: Window, share: Share, adds: bool = False) -> None:
+    width = 1 if adds else window.width_in(share.layout)
+    has_fast_path = bool(team.target.vector_bytes)
     with when(team.is_first_holder(share.layout)):
         for cell, accesses, _ in window.lines(share.layout, width, team.cells, has_fast_path):
             values, count = share.line(cell, window.fastest, width), width // len(accesses)
             for n, access in enumerate(accesses):
-                access[()] = as_element(values[n * count : (n + 1) * count])
+                value = as_element(values[n * count : (n + 1) * count])
+                if adds:
+                    atomics.atomic_add(access, (), value)
+                else:
+                    access[()] = value

@@ -7,7 +7,7 @@ import math
 from cubelet import ir
 from cubelet.ir import opcodes
 from cubelet.lang.hardware import GROUP_DIM
-from cubelet.passes.tiles.graph import MAPS, Graph, tiles_of
+from cubelet.passes.tiles.graph import MAPS, Graph, handed_over, tiles_of
 from cubelet.passes.tiles.multipliers import fragments, groups, planes
 from cubelet.passes.tiles.multipliers.groups import BLOCK_ROWS
 from cubelet.passes.tiles.multipliers.parts import Multiplier, Product
@@ -66,7 +66,11 @@ def unit_count(graph: Graph, target: ir.Target, plane_count: int) -> int:
     wanted, most = max(map(math.prod, shapes)) // _ELEMENTS_PER_UNIT, _MOST_UNITS
     if products:
         sums = sum(math.prod((*x.batch, x.rows, x.columns)) for x in products)
-        wanted = max(sums // _SUMS_PER_UNIT, min(wanted, _USUAL_MULTIPLYING_UNITS))
+        # With no loads waiting in registers, a plane has room for a block of 64 by 64.
+        is_roomy = target.supports(ir.Feature.ASYNC_COPIES) and all(
+            x.sums.bytes == _WORD_BYTES and planes.instruction_for(x, target) for x in products
+        )
+        wanted = max(sums // (_SUMS_PER_UNIT << is_roomy), min(wanted, _USUAL_MULTIPLYING_UNITS))
         most = _MOST_MULTIPLYING_UNITS
     units = 1 << (max(wanted, _LEAST_UNITS, target.plane_dim) - 1).bit_length()
     return min(units, most, target.max_cube_dim)
@@ -81,6 +85,11 @@ def _fills_groups(rows: int, count: int) -> bool:
     return 2 * rows > count * BLOCK_ROWS
 
 
+def takes_groups(product: Product, target: ir.Target, units: int) -> bool:
+    is_filled = units % GROUP_DIM == 0 and _fills_groups(product.rows, units // GROUP_DIM)
+    return is_filled and groups.has_instruction(product, target)
+
+
 def multipliers(
     graph: Graph, target: ir.Target, units: int, notes: Notes
 ) -> dict[ir.Op, Multiplier]:
@@ -91,9 +100,9 @@ def multipliers(
 
     def best(op: ir.Op) -> Multiplier:
         product = product_of(op)
+        if takes_groups(product, target, units):
+            return groups.GroupMultiplier(product, units)
         if groups.has_instruction(product, target):
-            if units % GROUP_DIM == 0 and _fills_groups(product.rows, units // GROUP_DIM):
-                return groups.GroupMultiplier(product, units)
             notes.add(
                 op.location,
                 f"this product cannot use group MMA, which takes {BLOCK_ROWS} rows for four planes",
@@ -119,4 +128,8 @@ def follows_a_product(tile: ir.Value) -> bool:
         if op and op.opcode in MAPS and op not in seen:
             seen.add(op)
             pending += (source.op for source in tiles_of(op.operands))
+        elif op and op.regions and op not in seen:
+            seen.add(op)
+            handed = (x for jump in ir.walk([op]) for _, x in handed_over(jump))
+            pending += (source.op for source in handed if source.shape)
     return False

@@ -76,7 +76,9 @@ class FragmentMultiplier(Multiplier):
         down, across = divmod(team.unit // self._width, self._planes[1])
         tops = [(down * (last_row + 1) + i) * m for i in range(last_row + 1)]
         lefts = [(across * (last_column + 1) + j) * n for j in range(last_column + 1)]
-        for step in counted(a.form.shape[1] // k, unrolls=not team.target.confuses_barriers):
+        # Lavapipe, whose planes are vector registers, takes long to compile each product.
+        steps, is_rolled = a.form.shape[1] // k, team.target.confuses_barriers
+        for step in counted(steps, unrolls=False) if is_rolled else range(steps):
             first = step * k
             rights = [self._loaded("b", b, first, left) for left in lefts]
             for i, top in enumerate(tops):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from cubelet import ir
 from cubelet.ir import matrix_units
 from cubelet.ir.layouts import Axis, Digit, Layout
 from cubelet.lang import hardware as hw
+from cubelet.lang.hardware.shared_tiles import PLANE_ROWS
 from cubelet.lang.values import DType
 from cubelet.passes.tiles import exchanges
 from cubelet.passes.tiles.multipliers import matrices
@@ -42,16 +44,33 @@ def _most_columns(units: int) -> int:
     return min(columns - columns % _PANEL_COLUMNS, _MOST_COLUMNS)
 
 
+def sums_layout(rows: int, columns: int, units: int) -> Layout:
+    sums, groups = (
+        matrix_units.group_sums(ir.types.F32, 8),
+        Digit(units // hw.GROUP_DIM, hw.GROUP_DIM),
+    )
+    return Axis.of(*sums.rows.digits, groups).covering(rows), sums.columns.covering(columns)
+
+
+def planes_boxes(
+    team: Team, sums: Share, width: int
+) -> Iterator[tuple[list[Any], tuple[Any, int]]]:
+    """For each box of 16 by `width` in a plane's rows: this unit's values, and the corner."""
+    box, plane_dim = matrix_units.group_sums(sums.dtype.element, width), team.target.plane_dim
+    for block, top in enumerate(range(0, sums.shape[0], team.units // plane_dim * PLANE_ROWS)):
+        for along, left in enumerate(range(0, sums.shape[1], width)):
+            values = [sums[at] for at in matrices.registers_of(box, block, along)]
+            yield values, (top + team.unit // plane_dim * PLANE_ROWS, left)
+
+
 class GroupMultiplier(Multiplier):
     def __init__(self, product: Product, units: int) -> None:
         self.product, self._groups = product, units // hw.GROUP_DIM
         self.depth_step = _STEP_BYTES // product.operands[0].bytes
         columns = rounded_up(product.columns, 8 if product.sums.is_float else 16)
-        sums = matrix_units.group_sums(product.sums, 8)
-        rows = Axis.of(*sums.rows.digits, Digit(self._groups, hw.GROUP_DIM)).covering(product.rows)
-        self.layout: Layout = rows, sums.columns.covering(columns)
+        self.layout = sums_layout(product.rows, columns, units)
         self._left = matrix_units.group_a(product.operands[0])
-        self.left_layout = rows, self._left.columns.covering(product.depth)
+        self.left_layout = self.layout[0], self._left.columns.covering(product.depth)
 
     def form(self, operand: int, depth: int) -> MatrixForm:
         element = self.product.operands[operand]

@@ -17,14 +17,15 @@ from cubelet.passes.tiles.shares import Share
 class MatrixForm(NamedTuple):
     layout: hw.SharedLayout
     operand: int
+    is_vector: bool = False  # its tile has just the second axis
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.layout[:2][:: -1 if self.operand else 1]
+        return self.layout[:2][:: -1 if self.operand else 1][self.is_vector :]
 
     @property
     def contiguous_axis(self) -> int:
-        return int(self.layout.is_k_major != bool(self.operand))
+        return int(self.layout.is_k_major != bool(self.operand)) - self.is_vector
 
     @property
     def element(self) -> ir.ScalarType:
@@ -59,7 +60,7 @@ class MatrixStage:
         return MatrixStage(form, hw.SharedTile(self.tile.storage, form.layout))
 
     def element(self, coordinates: Sequence[Any], width: int = 1) -> Any:
-        row, k = coordinates[::-1] if self.form.operand else coordinates
+        row, k = (0, *coordinates)[-2:][:: -1 if self.form.operand else 1]
         return self.tile.at((row, k), width=width * (width > 1))
 
     def publish(self) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 from cubelet import ir
 from cubelet.ir.layouts import Layout
 from cubelet.lang import hardware as hw
 from cubelet.lang.values import DType
-from cubelet.passes.tiles.control import counted
+from cubelet.passes.tiles.control import counted, when
 from cubelet.passes.tiles.multipliers import matrices
 from cubelet.passes.tiles.multipliers.matrices import MatrixForm, MatrixStage
 from cubelet.passes.tiles.multipliers.parts import Multiplier, Product
@@ -35,6 +36,7 @@ class PlaneMultiplier(Multiplier):
         if keeps_rows and product.rows >= planes * instruction.shape[0]:
             down, across = planes, 1
         self._planes = down, across
+        self._interlude: Callable[[], None] | None = None
         self.layout: Layout = (
             matrices.over_planes(instruction.c.rows, product.rows, down, width * across),
             matrices.over_planes(instruction.c.columns, product.columns, across, width),
@@ -42,6 +44,11 @@ class PlaneMultiplier(Multiplier):
         if across == 1:
             rows = matrices.over_planes(instruction.a.rows, product.rows, down, width)
             self.left_layout = rows, instruction.a.columns.covering(product.depth)
+
+    def interrupt(self, interlude: Callable[[], None]) -> bool:
+        """Puts that code before the second step's instructions, and says whether there are any."""
+        self._interlude = interlude if self.product.depth > self.depth_step else None
+        return self._interlude is not None
 
     def form(self, operand: int, depth: int) -> MatrixForm:
         layout = hw.SharedLayout.for_planes(
@@ -69,6 +76,9 @@ class PlaneMultiplier(Multiplier):
             else:
                 lefts = a.tile.shares(instruction.a, down * height, step * k, height)
             rights = b.tile.shares(instruction.b.transposed(), across * width, step * k, width)
+            if self._interlude:
+                with when(step == 1):
+                    self._interlude()
             for i in rows:
                 # Back and forth, so that each instruction has an operand in common with the last.
                 for j in columns[:: -1 if i % 2 else 1]:

@@ -17,6 +17,7 @@ from cubelet.passes.tiles.shares import LINE_BYTES
 from cubelet.passes.tiles.windows import Window
 
 _MOST_AXES = 5
+_NOWHERE = -(1 << 30)  # a box from there is all zeros
 
 
 class MadeAtLaunch(NamedTuple):
@@ -31,7 +32,8 @@ class MadeAtLaunch(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Boxes:
     made: MadeAtLaunch
-    order: tuple[int, int]  # of the window's axes, the contiguous one last
+    order: tuple[int, ...]  # of the window's axes, the contiguous one last
+    has_sliced_rows: bool  # so the map does not know where the window's tensor ends
 
     @property
     def map(self) -> hw.TensorMap:
@@ -42,14 +44,24 @@ class Boxes:
     def is_valid(self) -> Value:
         return Value.of(self.made.is_valid)
 
+    def is_cut(self, window: Window) -> Any:
+        """Whether the tile reaches past the end of a slice, which the map would not pad."""
+        rows = self.order[0]
+        return self.has_sliced_rows and window.is_valid & (window.room()[rows] < window.shape[rows])
+
     def corner(self, window: Window, steps: Sequence[Any]) -> list[Any]:
         """`steps` are in the stored order. An axis that only repeats has one position in a map."""
         terms, strides = _terms(window.offset.ir) or {}, self.made.tensor.strides
-        leading = [
-            maths.select(strides[axis] == 0, 0, sum(terms.get(strides[axis].ir, []), index(0)))
-            for axis in self.made.axes[:-2]
-        ]
-        return [*leading, *(window.corner[n] + x for n, x in zip(self.order, steps, strict=True))]
+
+        def start(axis: int) -> Any:
+            return sum(terms.get(strides[axis].ir, []), index(0))
+
+        rank = len(self.order)
+        others, rows = self.made.axes[:-rank], self.made.axes[-rank]
+        leading = [maths.select(strides[axis] == 0, 0, start(axis)) for axis in others]
+        row, *rest = (window.corner[n] + x for n, x in zip(self.order, steps[-rank:], strict=True))
+        row += start(rows) if self.has_sliced_rows else 0
+        return [*leading, maths.select(window.is_valid, row, _NOWHERE), *rest]
 
 
 def describe(
@@ -59,7 +71,8 @@ def describe(
     arguments: Mapping[ir.Buffer, Tensor],
 ) -> Boxes | str:
     """Or why there can be no map."""
-    tensor, order = arguments.get(window.buffer), (1 - contiguous_axis, contiguous_axis)
+    tensor, rank = arguments.get(window.buffer), len(window.shape)
+    order = (1 - contiguous_axis, contiguous_axis)[-rank:]
     if tensor is None or tensor.ndim > _MOST_AXES:
         return f"a tensor map takes an argument of up to {_MOST_AXES} axes"
     if not window.is_contiguous(contiguous_axis):
@@ -69,20 +82,21 @@ def describe(
     axes = [
         (n.ir, index(stride).ir) for n, stride in zip(tensor.shape, tensor.strides, strict=True)
     ]
-    wanted = [(window.extents[n].ir, window.strides[n].ir) for n in order]
+    rows, *columns = ((window.extents[n].ir, window.strides[n].ir) for n in order)
+    whole_rows = next((axis for axis in axes if axis[1] is rows[1] and _is_stride(rows[1])), rows)
+    wanted, terms = [whole_rows, *columns], _terms(window.offset.ir)
     others = [n for n, axis in enumerate(axes) if axis not in wanted]
-    terms = _terms(window.offset.ir)
-    is_whole = len(others) == len(axes) - 2 and terms is not None
-    if not is_whole or not set(terms or ()) <= {axes[n][1] for n in others}:
-        return "a tensor map covers whole axes of an argument, and not slices of them"
-    box, name = (*[1] * len(others), *layout.box), window.buffer.name
+    steps = {rows[1], *(axes[n][1] for n in others)}
+    if len(others) != len(axes) - rank or terms is None or not set(terms) <= steps:
+        return "a tensor map cannot follow a step, a reshape, or a slice of the contiguous axis"
+    box, name = (*[1] * len(others), *layout.box[-rank:]), window.buffer.name
     made = MadeAtLaunch(
         ir.TensorMap(f"{name}.map", layout.dtype.element, box, layout.swizzle_bytes),
         ir.Param(ir.types.BOOL, f"{name}.has_map"),
         tensor,
         (*others, *map(axes.index, wanted)),
     )
-    return Boxes(made, order)
+    return Boxes(made, order, rows != whole_rows or rows[1] in terms)
 
 
 def _terms(offset: ir.Value) -> dict[ir.Value, list[Value]] | None:

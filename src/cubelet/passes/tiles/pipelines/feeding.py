@@ -18,6 +18,7 @@ from cubelet.passes.tiles.planning import Plan
 from cubelet.passes.tiles.windows import Window
 
 _USUAL_STAGES, _MOST_STAGES = 6, 16
+_ROW_PIECE_BYTES = 128
 
 
 class Feeding:
@@ -28,7 +29,7 @@ class Feeding:
     ) -> None:
         self._kernel, self._plan, self._arguments, self._notes = kernel, plan, arguments, notes
         self.feeds: list[Feed] = []
-        self.store: BoxStore | None = None
+        self.stores: list[BoxStore] = []
         if self._feed_operands():
             self._feed_registers()
         if self.feeds:
@@ -75,11 +76,14 @@ class Feeding:
         plan, hints = self._plan, self._kernel.hints or ir.Hints()
         # With no loop of its own, a cube's loads overlap the cube before it.
         deep = self._in_loops() or [plan.slots[feed.staged] for feed in self.feeds]
-        store = BoxStore.find(plan, self._arguments)
-        if store and store.bytes + slots.total_bytes(deep) <= plan.spare_bytes:
-            self.store = store
-            plan.room -= store.bytes
+        for store in BoxStore.find_all(plan, self._arguments):
+            if store.bytes + slots.total_bytes(deep) <= plan.spare_bytes:
+                self.stores.append(store)
+                plan.room -= store.bytes
         wanted = min(hints.stages, _MOST_STAGES) or _USUAL_STAGES
+        # The next cube's first loads can then start before this cube is done with its own.
+        for some in deep, [plan.slots[feed.staged] for feed in self.feeds]:
+            slots.deepen(some, min(wanted, 2), plan.spare_bytes)
         if slots.deepen(deep, wanted, plan.spare_bytes) == 1 < wanted and self._in_loops():
             in_a_loop = next(x for x in self.feeds if plan.graph.loops_around(x.load))
             self._notes.add(in_a_loop.load.location, slots.ONE_STAGE_NOTE)
@@ -98,13 +102,17 @@ class Feeding:
     def _of_held(self, op: ir.Op) -> Feed | str:
         """The consumers will read it from its stage into their registers."""
         window = Window.of(op)
-        if len(window.shape) != 2 or window.buffer.element.is_complex:
-            return "a tensor map serves tiles of real numbers, with two axes"
+        if len(window.shape) > 2 or window.buffer.element.is_complex:
+            return "a tensor map serves tiles of real numbers, with one or two axes"
         if self._plan.stages_of(op):
             return "it is needed both in registers and in shared memory"
-        rows, depth = window.shape[:: 1 if window.fastest else -1]
-        layout = hw.SharedLayout.in_panels(rows, depth, window.pad.dtype)
-        return layout.obstacle or self._feed(op, MatrixForm(layout, 1 - window.fastest), op)
+        depth, is_vector = window.shape[window.fastest], len(window.shape) == 1
+        rows, dtype = math.prod(window.shape) // depth, window.pad.dtype
+        layout = hw.SharedLayout(rows, depth, dtype, piece_bytes=_ROW_PIECE_BYTES)
+        if not layout.is_one_row:
+            layout = hw.SharedLayout.in_panels(rows, depth, dtype)
+        form = MatrixForm(layout, len(window.shape) - 1 - window.fastest, is_vector)
+        return layout.obstacle or self._feed(op, form, op)
 
     def _feed(self, op: ir.Op, form: MatrixForm, last_use: ir.Op) -> Feed | str:
         window = Window.of(op)
@@ -113,4 +121,6 @@ class Feeding:
         described = slices.obstacle(self._plan.graph, self._kernel.body, op) or boxes.describe(
             window, form.contiguous_axis, form.layout, self._arguments
         )
-        return described if isinstance(described, str) else Feed(op, form, described, last_use)
+        if isinstance(described, str):
+            return described
+        return Feed(slots.Staged(op.result, form), last_use, op, described)

@@ -22,12 +22,15 @@ from cubelet.passes.tiles import exchanges, shares, slots, staging, windows
 from cubelet.passes.tiles.control import Variable, counted, when
 from cubelet.passes.tiles.graph import rebuilt
 from cubelet.passes.tiles.lowering import Lowering
+from cubelet.passes.tiles.multipliers.planes import PlaneMultiplier
 from cubelet.passes.tiles.ordering import GLOBAL
 from cubelet.passes.tiles.pipelines import overlap, slices
+from cubelet.passes.tiles.pipelines.straight_loads import StraightLoad
 from cubelet.passes.tiles.planning import Plan
 from cubelet.passes.tiles.windows import Window
 
 _USUAL_STAGES = 4
+_SMALL_CUBE_UNITS = 128
 _MOST_WAITING_BYTES = 128  # of one load, in a unit's registers
 
 
@@ -47,13 +50,15 @@ class _Scout:
 
     def __init__(self, lowering: Lowering, loop: ir.Op, loads: list[ir.Op]) -> None:
         self._lowering, self._loads, self._slice = lowering, loads, slices.Slice([loop], loads)
+        lowering.instead |= dict.fromkeys(self._slice.taken_over(lowering.plan.graph), lambda: None)
 
     def start(self) -> None:
         starts = (Value.of(self._lowering.scalar(x)) for x in self._slice.body[0].operands)
         self._carried = [Variable(start.dtype, start) for start in starts]
         self._goes_on = Variable(bool_, True)
 
-    def step(self, load: Callable[[ir.Op, Window], None]) -> None:
+    def step(self, load: Callable[[ir.Op, ir.Op], None]) -> None:
+        """`load` gets each of the loads, and its copy in this step."""
         builder, cloner = tracing.current().builder, Cloner()
         with when(self._goes_on.value):
             cloner.values |= self._lowering.scalars
@@ -69,7 +74,7 @@ class _Scout:
                         variable.value = Value.of(value)
                     builder.jump(opcodes.EXIT, block)
                 elif originals[op] in self._loads:
-                    load(originals[op], Window.of(op))
+                    load(originals[op], op)
                 else:
                     rebuilt(op, rule)
 
@@ -92,7 +97,7 @@ def look_ahead(lowering: Lowering, loop: ir.Op, loads: list[ir.Op], stages: int)
     )
     own = [plan.slots[staged] for load in loads for staged in plan.stages_of(load)]
     running = overlap.summed_products(lowering, loop, loads)
-    wanted = stages or _USUAL_STAGES + bool(running)
+    wanted = stages or _usual_stages(plan, own) + bool(running)
     if can_copy and (count := slots.deepen(own, wanted, plan.spare_bytes)) > 1:
         _ThroughStages(lowering, loop, loads, count, running if count > 2 else [])
         return
@@ -105,6 +110,16 @@ def look_ahead(lowering: Lowering, loop: ir.Op, loads: list[ir.Op], stages: int)
             "rows, `pad=0` and operands that lie as the matrix unit reads them",
         )
     _ThroughRegisters(lowering, loop, loads)
+
+
+def _usual_stages(plan: Plan, own: list[slots.Slot]) -> int:
+    """One fewer, if a multiprocessor then holds two small cubes, which hide each other's waits."""
+    step_bytes = sum(slot.form.bytes for slot in set(own))
+    fitting = (
+        plan.target.multiprocessor_shared_bytes // 2 - plan.least_scratch_bytes
+    ) // step_bytes
+    is_small = plan.units <= _SMALL_CUBE_UNITS and not plan.has_groups
+    return _USUAL_STAGES - (is_small and fitting == _USUAL_STAGES - 1)
 
 
 class _ThroughStages:
@@ -120,12 +135,22 @@ class _ThroughStages:
             op: Window.of(op).widest(plan.factors, lowering.team.target) for op in loads
         }
         lowering.before[loop].append(self._start)
-        lowering.instead |= dict.fromkeys(loads, lambda: None) | {loads[0]: self._step}
+        lowering.instead[loads[0]] = self._step
         if running:
             lowering.unfinished.update(running)
             lowering.after[running[-1]].append(partial(overlap.wait_for_all_but, len(running)))
             lowering.after[loop].append(hw.mma_wait)
         lowering.after[loop].append(self._end)
+        # A cube that is alone has nothing else to run, so it refills while its first MMAs do.
+        first = next((op for op in loop.regions[0] if op in plan.multipliers), None)
+        self._refills_midway = (
+            plan.units > _SMALL_CUBE_UNITS
+            and count > 2
+            and first is not None
+            and isinstance(multiplier := plan.multipliers[first], PlaneMultiplier)
+            and overlap.is_straight(loop, loads[0], first)
+            and multiplier.interrupt(self._refill)
+        )
 
     @property
     def _buffers(self) -> list[ir.Buffer]:
@@ -141,9 +166,13 @@ class _ThroughStages:
         for stage in counted(self._lead, unrolls=False):
             self._copy(stage)
         self._free = Variable(index, self._lead)
+        if self._refills_midway:
+            hw.wait_copies(self._lead - 1)
+            sync_cube()
 
     def _copy(self, stage: Value | int) -> None:
-        def load(op: ir.Op, window: Window) -> None:
+        def load(op: ir.Op, copy: ir.Op) -> None:
+            window = Window.of(copy)
             for staged in self._lowering.plan.stages_of(op):
                 destination, width = self._slots[staged].memory[stage], self._widths[op]
                 staging.from_window(self._lowering.team, window, destination, width, copies=True)
@@ -154,13 +183,18 @@ class _ThroughStages:
     def _following(self, stage: Value) -> Any:
         return maths.select(stage == self._count - 1, 0, stage + 1)
 
-    def _step(self) -> None:
-        """The barrier says both that the oldest stage is full, and that another is free."""
-        hw.wait_copies(self._lead - 1)
+    def _refill(self) -> None:
+        hw.wait_copies(self._lead - 1 - self._refills_midway)
         if self._lowering.plan.has_groups:
             hw.fence_async()
         sync_cube()
-        self._copy(free := self._free.value)
+        self._copy(self._refilled)
+
+    def _step(self) -> None:
+        """The barrier says both that the oldest stage is full, and that another is free."""
+        free = self._refilled = self._free.value
+        if not self._refills_midway:
+            self._refill()
         self._free.value = oldest = self._following(free)
         if self._lead < self._count - 1:
             oldest = self._following(oldest)
@@ -171,17 +205,35 @@ class _ThroughStages:
 class _ThroughRegisters:
     def __init__(self, lowering: Lowering, loop: ir.Op, loads: list[ir.Op]) -> None:
         self._lowering, self._scout, team = lowering, _Scout(lowering, loop, loads), lowering.team
-        self._arrivals = {}
+        self._arrivals: dict[ir.Op, windows.Arrival] = {}
+        self._straight: dict[ir.Op, StraightLoad] = {}
         for op in loads:
-            window = Window.of(op)
-            width = window.widest(lowering.plan.factors, team.target)
-            layout = shares.spread(window.shape, team.units, window.fastest, width)
-            layout = lowering.plan.layouts.get(op.result, layout)
-            share = team.share(window.shape, layout, op.result.type)
-            self._arrivals[op] = windows.Arrival(team, window, share)
-            lowering.instead[op] = partial(self._arrive, op)
+            self._plan(op)
+        lowering.before[loop] += [load.begin for load in self._straight.values()]
         lowering.before[loop] += [partial(team.touch, [GLOBAL]), self._scout.start, self._load]
-        lowering.after[loads[-1]].append(self._load)
+        staged = [x for op in loads for x in lowering.plan.stages_of(op)]
+        lowering.after[loads[-1]] += [partial(self._pass_barrier, staged), self._load]
+
+    def _plan(self, op: ir.Op) -> None:
+        lowering, window = self._lowering, Window.of(op)
+        plan, team = lowering.plan, lowering.team
+        width, staged = window.widest(plan.factors, team.target), plan.stages_of(op)
+        is_direct = op.result in plan.never_held and len(staged) == 1
+        if is_direct and team.target.waits_where_branches_join and not team.target.is_simulated:
+            load = StraightLoad(team, op, staged[0].form, width)
+            if load.is_possible:
+                self._straight[op] = load
+                lowering.instead[op] = partial(lowering.fill_own_stage, staged[0], load.finish)
+                return
+        layout = shares.spread(window.shape, team.units, window.fastest, width)
+        share = team.share(window.shape, plan.layouts.get(op.result, layout), op.result.type)
+        self._arrivals[op] = windows.Arrival(team, window, share)
+        lowering.instead[op] = partial(self._arrive, op)
+
+    def _pass_barrier(self, staged: list[slots.Staged]) -> None:
+        """If the product's barrier came after the next loads, it might wait for them."""
+        stages = self._lowering.stages
+        self._lowering.team.touch(reads=[stages[x].buffer for x in staged if x in stages])
 
     def _arrive(self, op: ir.Op) -> None:
         lowering, share = self._lowering, self._arrivals[op].finish()
@@ -191,4 +243,12 @@ class _ThroughRegisters:
             exchanges.copy(lowering.team, share, lowering.share(op.result))
 
     def _load(self) -> None:
-        self._scout.step(lambda op, window: self._arrivals[op].start(window))
+        def aim(op: ir.Op, copy: ir.Op) -> None:
+            if op in self._straight:
+                self._straight[op].aim(copy)
+            else:
+                self._arrivals[op].start(Window.of(copy))
+
+        self._scout.step(aim)
+        for load in self._straight.values():
+            load.start()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
 from cubelet import ir
 from cubelet.ir import opcodes
@@ -11,18 +10,15 @@ from cubelet.lang import maths, tracing
 from cubelet.lang.dtypes import index
 from cubelet.lang.topology import CUBE_COUNT_X, CUBE_POS_X
 from cubelet.lang.values import Value
-from cubelet.passes import dead_code
 from cubelet.passes.rewriting import rewrite
 from cubelet.passes.tiles import ordering
-
-_BAND = 16  # rows of cubes
+from cubelet.passes.tiles.pipelines import cube_orders, dividing
 
 
 def repeat_for_each_cube(kernel: ir.Kernel, loads: Collection[ir.Op]) -> list[ir.Param]:
     """Wraps the kernel's body. Returns the new parameters, which are the cube counts."""
     params = [ir.Param(kernel.index_type, f"cubes_{axis}", is_extent=True) for axis in "xyz"]
     counts, builder = list(map(Value.of, params)), tracing.current().builder
-    shares_both_ways = {(0,), (1,)} <= {_axes_followed(kernel.body, load) for load in loads}
     wrapped: ir.Region = []
     with builder.inside(wrapped):
         resident, own, total = (
@@ -37,7 +33,7 @@ def repeat_for_each_cube(kernel: ir.Kernel, loads: Collection[ir.Op]) -> list[ir
             wave = Value.of(loop.params[0])
             number = wave * resident + maths.select(wave % 2 == 0, own, resident - 1 - own)
             _leave_if(number >= total, loop)
-            positions = _position(number, counts, shares_both_ways)
+            positions = cube_orders.position(kernel.body, loads, number, counts, resident)
             answers = {opcodes.CUBE_POS: positions, opcodes.CUBE_COUNT: counts}
             rewrite(
                 kernel,
@@ -49,6 +45,7 @@ def repeat_for_each_cube(kernel: ir.Kernel, loads: Collection[ir.Op]) -> list[ir
             builder.region += kernel.body
             builder.jump(opcodes.REPEAT, loop, [(wave + 1).ir])
     kernel.body = wrapped
+    dividing.use_reciprocals(kernel)
     return params
 
 
@@ -58,20 +55,3 @@ def _leave_if(condition: Value, loop: ir.Op) -> None:
     for region, target in zip(test.regions, (loop, test), strict=True):
         with builder.inside(region):
             builder.jump(opcodes.EXIT, target)
-
-
-def _axes_followed(body: ir.Region, load: ir.Op) -> tuple[int, ...]:
-    needed = dead_code.needed_by(body, [load])
-    reads = (op for op in ir.walk(body) if op.opcode is opcodes.CUBE_POS and op in needed)
-    return tuple(sorted({op.attributes["axis"] for op in reads} - {2}))
-
-
-def _position(number: Any, counts: list[Value], in_bands: bool) -> list[Any]:
-    """In bands, the cubes that run together make a block, whose operands fit the L2 cache."""
-    width, height, _ = counts
-    z, number = divmod(number, width * height)
-    if not in_bands:
-        return [number % width, number // width, z]
-    band, number = divmod(number, _BAND * width)
-    x, y = divmod(number, maths.minimum(height - band * _BAND, _BAND))
-    return [x, band * _BAND + y, z]

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 from cubelet import ir
 from cubelet.lang import hardware as hw
-from cubelet.lang import maths
 from cubelet.lang.dtypes import i32
 from cubelet.lang.memory import sync_plane
 from cubelet.passes.tiles import staging
-from cubelet.passes.tiles.control import Variable, when
+from cubelet.passes.tiles.control import Variable, sides, when
 from cubelet.passes.tiles.lowering import Lowering
 from cubelet.passes.tiles.multipliers.matrices import MatrixForm, MatrixStage
 from cubelet.passes.tiles.pipelines.boxes import Boxes
@@ -21,7 +20,7 @@ from cubelet.passes.tiles.slots import Staged
 from cubelet.passes.tiles.team import Team
 from cubelet.passes.tiles.windows import Window
 
-_NOWHERE = -(1 << 30)  # a box from there is all zeros
+_PRODUCERS_BARRIER = 2
 
 
 class Cursor:
@@ -41,21 +40,39 @@ class Cursor:
 
 
 @dataclass(eq=False)
-class Feed:
-    load: ir.Op
-    form: MatrixForm
-    boxes: Boxes
-    last_use: ir.Op  # in the load's own region
+class Passage:
+    """A tile's way through a ring."""
+
+    staged: Staged
+    last_use: ir.Op  # in the region that makes the tile
     cursor: Cursor = field(init=False)
-    current: Any = None  # the number of the stage that the consumers have
+    current: Any = field(init=False)  # the number of the stage that the consumers have
+    _parity: Any = field(init=False)
 
     @property
-    def staged(self) -> Staged:
-        return Staged(self.load.result, self.form)
+    def form(self) -> MatrixForm:
+        return cast(MatrixForm, self.staged.form)
 
     @property
     def ring(self) -> hw.Ring:
         return self.cursor.ring
+
+    def _take_current(self) -> None:
+        self.current, self._parity = self.ring.stage, self.ring.parity
+
+    def wait_until_full(self) -> None:
+        self.ring.full[self.current].wait(self._parity)
+
+    def release(self) -> None:
+        self.ring.release(self.current)
+
+
+@dataclass(eq=False)
+class Feed(Passage):
+    """A load, which the producer makes."""
+
+    load: ir.Op
+    boxes: Boxes
 
     @property
     def stages(self) -> int:
@@ -64,32 +81,46 @@ class Feed:
     def load_boxes(self, window: Window) -> None:
         """One unit does this."""
         with self.cursor.step() as stage:
-            full = self.ring.acquire(self.form.bytes)
-            for place, steps in stage.tile.boxes():
-                *others, row, column = self.boxes.corner(window, steps)
-                corner = *others, maths.select(window.is_valid, row, _NOWHERE), column
-                self.boxes.map.load(place, corner, full)
+            self._by_map(window, stage)
 
-    def load_elements(self, window: Window, team: Team, barrier: hw.NamedBarrier) -> None:
-        """For arguments that turn out, at the launch, to have no map."""
+    def load_either_way(self, window: Window, team: Team, width: int, has_maps: Any) -> None:
+        """A whole group does this. It loads by itself a tile that no map serves."""
         with self.cursor.step() as stage:
-            full = self.ring.acquire()
-            staging.from_window(team, window, stage, 1)
-            hw.fence_async()
-            barrier.sync()
-            with when(team.unit == 0):
-                full.arrive()
+            for by_map in sides(has_maps and self.boxes.is_cut(window) == 0):
+                if not by_map:
+                    self._by_units(window, stage, team, width)
+                    continue
+                with when(team.unit == 0):
+                    self._by_map(window, stage)
+
+    def _by_map(self, window: Window, stage: MatrixStage) -> None:
+        full = self.ring.acquire(self.form.bytes)
+        for place, steps in stage.tile.boxes():
+            self.boxes.map.load(place, self.boxes.corner(window, steps), full)
+
+    def _by_units(self, window: Window, stage: MatrixStage, team: Team, width: int) -> None:
+        """Only the first unit has kept in step with the ring, so it waits for all."""
+        barrier = hw.NamedBarrier(_PRODUCERS_BARRIER, team.units)
+        with when(team.unit == 0):
+            self.ring.acquire()
+        barrier.sync()
+        copies = staging.can_copy(window, self.form, width)
+        staging.from_window(team, window, stage, width, copies)
+        if copies:
+            hw.commit_copies()
+            hw.wait_copies()
+        hw.fence_async()
+        barrier.sync()
+        with when(team.unit == 0):
+            self.ring.full[self.ring.stage].arrive()
 
     def wait(self, lowering: Lowering) -> None:
         with self.cursor.step() as stage:
             self.ring.wait()
-            self.current = self.ring.stage
+            self._take_current()
         if self.load.result in lowering.plan.never_held:
             lowering.use_stage(self.staged, stage)
         else:
             staging.to_share(lowering.team, stage, lowering.share(self.load.result))
             hw.fence_async()  # or the next box could overtake those reads
             sync_plane()  # one lane releases the stage for all
-
-    def release(self) -> None:
-        self.ring.release(self.current)

@@ -11,6 +11,9 @@ from cubelet.ir.nodes import written
 from cubelet.passes import dead_code
 from cubelet.passes.tiles.graph import Graph
 from cubelet.passes.tiles.ordering import GLOBAL, memory_of
+from cubelet.passes.tiles.summing import adds
+
+_MASKS = opcodes.CHECK_BOUNDS, opcodes.AND
 
 
 def writes_global_memory(op: ir.Op) -> bool:
@@ -22,7 +25,8 @@ def obstacle(graph: Graph, scope: ir.Region, load: ir.Op) -> str | None:
     inside = list(ir.walk(scope))
     if load.buffer.space is not ir.Space.GLOBAL:
         return "it is not from global memory"
-    if any(writes_global_memory(op) and graph.may_precede(op, load) for op in inside):
+    ordered = (op for op in inside if not adds(op) or op.buffer is load.buffer)
+    if any(writes_global_memory(op) and graph.may_precede(op, load) for op in ordered):
         return "a store may come before it, and arguments may overlap"
     if any(_may_hear_from_other_cubes(op) and graph.may_precede(op, load) for op in inside):
         return "an atomic or a barrier before it may be waiting for another cube's stores"
@@ -55,7 +59,7 @@ class Slice:
     """A copy of `scope`, with only what those loads need."""
 
     def __init__(self, scope: ir.Region, loads: Collection[ir.Op]) -> None:
-        cloner = Cloner()
+        self._loads, cloner = loads, Cloner()
         self.body = cloner.region(scope)
         needed = dead_code.needed_by(self.body, [cloner.targets[load] for load in loads])
         dead_code.keep_only(self.body, needed)
@@ -65,3 +69,12 @@ class Slice:
         """Another copy, and the original of each of its operations."""
         body = cloner.region(self.body)
         return body, {cloner.targets[copy]: op for copy, op in self.originals.items()}
+
+    def taken_over(self, graph: Graph) -> set[ir.Op]:
+        """The loads, with the checks and masks that only they need. The copy reports faults."""
+        found = set(self._loads)
+        for op in reversed(self.originals.values()):
+            users = graph.uses[op.result] if op.opcode in _MASKS else []
+            if users and found.issuperset(users):
+                found.add(op)
+        return found

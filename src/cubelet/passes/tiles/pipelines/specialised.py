@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -18,28 +19,28 @@ from cubelet.passes.tiles.graph import rebuilt
 from cubelet.passes.tiles.lowering import Lowering
 from cubelet.passes.tiles.multipliers.groups import MOST_GROUPS_WITH_PRODUCER
 from cubelet.passes.tiles.notes import Notes
-from cubelet.passes.tiles.pipelines import boxes, overlap, slices
+from cubelet.passes.tiles.pipelines import boxes, overlap, registers, slices
 from cubelet.passes.tiles.pipelines.feeding import Feeding
+from cubelet.passes.tiles.pipelines.handovers import Handover
 from cubelet.passes.tiles.pipelines.rings import Cursor, Feed
+from cubelet.passes.tiles.pipelines.turns import Turns
 from cubelet.passes.tiles.pipelines.writing import BoxStore
 from cubelet.passes.tiles.planning import Plan
 from cubelet.passes.tiles.windows import Window
 
-_CONSUMERS_BARRIER, _PRODUCERS_BARRIER = 1, 2
-# By the number of consumer groups: the producer's registers, and each consumer's.
-_REGISTERS = {1: None, 2: (40, 232), 3: (32, 160), 4: (24, 112)}
-# For two groups whose sums leave few registers over. The producer may then spill a little.
-_MANY_SUMS, _REGISTERS_FOR_MANY_SUMS = 176, (24, 240)
+_CONSUMERS_BARRIER = 1
 
 
 class Specialised:
-    def __init__(self, plan: Plan, feeds: list[Feed], store: BoxStore | None) -> None:
-        self._plan, self._feeds, self._store = plan, feeds, store
+    def __init__(self, plan: Plan, feeds: list[Feed], stores: list[BoxStore]) -> None:
+        self._plan, self._feeds, self._stores = plan, feeds, stores
+        self._handovers = Handover.find_all(plan)
         self.loads = [feed.load for feed in feeds]
-        self._registers = _REGISTERS[plan.units // hw.GROUP_DIM]
-        sums = sum(shares.register_count(x.layout) for x in plan.multipliers.values())
-        if plan.units == 2 * hw.GROUP_DIM and sums > _MANY_SUMS:
-            self._registers = _REGISTERS_FOR_MANY_SUMS
+        sums = Counter[ir.Op | None]()  # by the construct that the products are in
+        for op, multiplier in plan.multipliers.items():
+            sums[plan.graph.parent.get(op)] += shares.register_count(multiplier.layout)
+        self._has_slices = any(feed.boxes.has_sliced_rows for feed in feeds)
+        self._registers = registers.budget(plan.units, max(sums.values()), self._has_slices)
         self.is_alone = self._registers is not None  # on its multiprocessor
 
     @classmethod
@@ -50,30 +51,33 @@ class Specialised:
         if not (kernel.hints and plan.has_groups and has_room):
             return None
         feeding = Feeding(kernel, plan, arguments, notes)
-        return cls(plan, feeding.feeds, feeding.store) if feeding.feeds else None
+        return cls(plan, feeding.feeds, feeding.stores) if feeding.feeds else None
 
     @property
     def maps(self) -> list[boxes.MadeAtLaunch]:
-        loaded = [feed.boxes.made for feed in self._feeds]
-        return [*loaded, self._store.boxes.made] if self._store else loaded
+        moved = [feed.boxes for feed in self._feeds] + [store.boxes for store in self._stores]
+        return [each.made for each in moved]
 
     def build(self, kernel: ir.Kernel, lowering: Lowering) -> None:
         team, ahead = lowering.team, slices.Slice(kernel.body, self.loads)
         cursors = {}
-        for feed in self._feeds:
-            if (slot := self._plan.slots[feed.staged]) not in cursors:
-                cursors[slot] = Cursor(feed.form, slot.stages)
-            feed.cursor = cursors[slot]
+        for passage in *self._feeds, *self._handovers:
+            if (slot := self._plan.slots[passage.staged]) not in cursors:
+                cursors[slot] = Cursor(passage.form, slot.stages)
+            passage.cursor = cursors[slot]
+        planes = team.units // team.target.plane_dim
         with when(team.unit == 0):
-            for cursor in cursors.values():
-                cursor.ring.init(team.units // team.target.plane_dim)
+            for cursor in dict.fromkeys(feed.cursor for feed in self._feeds):
+                cursor.ring.init(planes)
+            for handover in self._handovers:
+                handover.ring.init(planes, arrivals=planes)
             hw.fence_barrier_init()
         sync_cube()
         for is_producer in sides(team.group == team.units // hw.GROUP_DIM):
             if self._registers and is_producer:
-                hw.set_registers(shrink_to=self._registers[0])
+                hw.set_registers(shrink_to=self._registers.producer)
             elif self._registers:
-                hw.set_registers(grow_to=self._registers[1])
+                hw.set_registers(grow_to=self._registers.consumer)
             if is_producer:
                 self._produce(lowering, ahead)
             else:
@@ -81,15 +85,20 @@ class Specialised:
 
     def _produce(self, lowering: Lowering, ahead: slices.Slice) -> None:
         team = lowering.team.next_group()
-        barrier = hw.NamedBarrier(_PRODUCERS_BARRIER, hw.GROUP_DIM)
         described = [feed.boxes for feed in self._feeds]
+
+        def either_way(feed: Feed, window: Window, has_maps: bool) -> None:
+            width = Window.of(feed.load).widest(self._plan.factors, team.target)
+            feed.load_either_way(window, team, width if has_maps else 1, has_maps)
+
         for has_maps in sides(all_of(*(each.is_valid for each in described))):
-            if not has_maps:
-                self._run(ahead, partial(Feed.load_elements, team=team, barrier=barrier))
-                continue
-            with when(team.unit == 0):
+            with when(has_maps and team.unit == 0):
                 for each in described:
                     each.map.prefetch()
+            if not has_maps or self._has_slices:
+                self._run(ahead, partial(either_way, has_maps=has_maps))
+                continue
+            with when(team.unit == 0):
                 self._run(ahead, Feed.load_boxes)
 
     def _run(self, ahead: slices.Slice, fill: Callable[[Feed, Window], None]) -> None:
@@ -107,25 +116,28 @@ class Specialised:
             rule(op)
 
     def _consume(self, kernel: ir.Kernel, lowering: Lowering, ahead: slices.Slice) -> None:
-        graph, loads, turns = self._plan.graph, set(self.loads), None
-        lowering.instead |= dict.fromkeys(_only_for(ahead, graph.uses, loads), lambda: None)
+        graph, turns = self._plan.graph, None
+        lowering.instead |= dict.fromkeys(ahead.taken_over(graph), lambda: None)
         for feed in self._feeds:
             lowering.instead[feed.load] = partial(feed.wait, lowering)
+        for handover in self._handovers:
+            handover.attach(lowering)
         for region in {id(region): region for region in graph.region.values()}.values():
             feeds = [feed for feed in self._feeds if graph.region[feed.last_use] is region]
+            handovers = [x for x in self._handovers if graph.region[x.last_use] is region]
             loop = graph.parent.get(region[0])
             if feeds and loop and loop.opcode is opcodes.LOOP:
                 if overlap.overlap_steps(lowering, loop, feeds):
                     continue
-                if overlap.Turns.suit(lowering, loop, feeds):
-                    turns = turns or overlap.Turns(lowering)
-                    turns.add(loop)
-            overlap.finish_late(lowering, region, feeds)
-        if self._store:
-            self._store.attach(lowering)
+                if Turns.suit(lowering, loop, feeds):
+                    turns = turns or Turns(lowering)
+                    turns.add(loop, [x.staged.tile.op for x in handovers])
+            overlap.finish_late(lowering, region, [*feeds, *handovers])
+        for store in self._stores:
+            store.attach(lowering)
         lowering.run(kernel.body)
-        if self._store:
-            self._store.finish()
+        for store in self._stores:
+            store.finish()
         region = tracing.current().builder.region
         ordering.place_barriers(region)
         if turns:
@@ -134,15 +146,3 @@ class Specialised:
             if op.opcode.convergence is ir.Scope.CUBE:
                 op.opcode, op.attributes = opcodes.NAMED_SYNC, {"units": self._plan.units}
                 op.operands = [ir.Constant(ir.types.I32, _CONSUMERS_BARRIER)]
-
-
-def _only_for(
-    ahead: slices.Slice, uses: Mapping[ir.Value, list[ir.Op]], loads: set[ir.Op]
-) -> set[ir.Op]:
-    """The loads, with the checks and masks that only they need. The producer reports faults."""
-    found = set(loads)
-    for op in reversed(ahead.originals.values()):
-        is_mask = op.opcode in (opcodes.CHECK_BOUNDS, opcodes.AND)
-        if is_mask and uses.get(op.result) and found.issuperset(uses[op.result]):
-            found.add(op)
-    return found

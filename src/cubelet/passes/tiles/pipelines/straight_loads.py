@@ -1,0 +1,87 @@
+"""An operand's early loads, for drivers that wait for a load wherever two branches join.
+
+So each load is made whether it is wanted or not. Edges are dealt with once it has arrived.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from cubelet import ir
+from cubelet.lang import maths
+from cubelet.lang.dtypes import u32
+from cubelet.lang.tensors import Tensor
+from cubelet.lang.values import Value, line
+from cubelet.passes.tiles import shares, staging
+from cubelet.passes.tiles.control import Variable
+from cubelet.passes.tiles.multipliers.parts import Form, Stage
+from cubelet.passes.tiles.shares import Cell
+from cubelet.passes.tiles.team import Team
+from cubelet.passes.tiles.windows import Window, lanes
+
+_MOST_LINES = 16  # of a unit
+_IS_VALID = 1  # among a load's operands. It is false until a step aims the load.
+
+
+class StraightLoad:
+    def __init__(self, team: Team, load: ir.Op, form: Form, width: int) -> None:
+        self._team, self._load, self._axis = team.spelling_out(), load, Window.of(load).fastest
+        self._width = math.gcd(width, form.shape[self._axis])
+        self._layout = shares.spread(form.shape, team.units, self._axis, self._width)
+        self._operands: dict[int, Variable] = {}  # of the load, where they may change
+        count = self._width * load.result.type.bytes // u32.itemsize
+        self._lines = defaultdict[Any, list[Variable]](
+            lambda: [Variable(u32) for _ in range(count)]
+        )
+
+    @property
+    def is_possible(self) -> bool:
+        element, lines = self._load.result.type, shares.register_count(self._layout) // self._width
+        is_plain = element.width == 8 * element.bytes and not element.is_complex
+        return is_plain and self._width * element.bytes >= u32.itemsize and lines <= _MOST_LINES
+
+    def begin(self) -> None:
+        for n, operand in enumerate(self._load.operands):
+            if operand.op or n == _IS_VALID:
+                self._operands[n] = Variable(Value.of(operand).dtype)
+
+    def aim(self, load: ir.Op) -> None:
+        """At the window of that copy of the load."""
+        for n, variable in self._operands.items():
+            variable.value = Value.of(load.operands[n])
+
+    def start(self) -> None:
+        def none(*_: Any) -> Iterator[Cell]:
+            return iter(())
+
+        width = self._width
+        for cell, (access,), _ in self._window().lines(
+            self._layout, width, self._team.cells, False, none
+        ):
+            # Even an empty tensor has a first line, in memory that its driver provides.
+            offset = maths.select(access.is_valid, access.offset, 0) // width * width
+            values = lanes(replace(access, offset=offset, is_valid=True)[()])
+            words = lanes(maths.bitcast(line(*values), u32))
+            for variable, word in zip(self._lines[cell.registers], words, strict=True):
+                variable.value = word
+
+    def finish(self, stage: Stage) -> None:
+        window = self._window()
+
+        def read(cell: Cell, access: Tensor) -> list[Value]:
+            pads = lanes(maths.bitcast(line([window.pad] * self._width), u32))
+            pairs = zip(self._lines[cell.registers], pads, strict=True)
+            words = [maths.select(access.is_valid, word.value, pad) for word, pad in pairs]
+            return lanes(maths.bitcast(line(words), window.pad.dtype))
+
+        staging.from_window(self._team, window, stage, self._width, read_whole=read)
+
+    def _window(self) -> Window:
+        operands = [*self._load.operands]
+        for n, variable in self._operands.items():
+            operands[n] = variable.value.ir
+        return Window.of(self._load, operands)
