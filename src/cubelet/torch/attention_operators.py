@@ -131,6 +131,7 @@ def _run_backward(
         options["grad_mask"] = grad_mask
     if sinks is not None:
         options["grad_sinks"] = grad_sinks
+    options["deterministic"] = torch.are_deterministic_algorithms_enabled()
     found = _gradients(grad, grad_lse, out, lse, q, k, v, mask, scale, **options)
     return *found, grad_mask, grad_sinks
 
@@ -143,7 +144,7 @@ def _gradients(
     grad_q, grad_k, grad_v = (_like(x, x.shape[3]) for x in (q, k, v))
     return ops.attention_backward(
         grad, q, k, v, out, lse, mask=mask, scale=scale, **options,
-        deterministic=True, grad_lse=grad_lse, grad_q=grad_q, grad_k=grad_k, grad_v=grad_v,
+        grad_lse=grad_lse, grad_q=grad_q, grad_k=grad_k, grad_v=grad_v,
     )  # fmt: skip
 
 

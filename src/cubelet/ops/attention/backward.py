@@ -1,6 +1,7 @@
-"""The backward pass. Each kernel computes the weights anew, and each sum has one owner.
+"""The backward pass, which computes the weights anew.
 
-So there are no atomics, results repeat bit for bit, and no store stands in the way of early loads.
+With `of_queries` and `of_keys`, each sum has one owner, so results repeat bit for bit. That takes
+seven products. With `QuerySums`, `of_keys` makes all three gradients in five.
 """
 
 import math
@@ -32,10 +33,41 @@ class Rows:
     slot: cl.Const[int]  # a multiple of each kernel's tile of queries
 
     def load(self, x: cl.Tensor, sequence: Sequence, head: Any, i: Any, count: int) -> Any:
-        rows, first = sequence.query_rows, i * count
-        if rows is not None:
-            first += (rows.start // self.slot + sequence.number) * self.slot
-        return x[sequence.entry, head].strided((count,), (1,), first).tiles(count)[0]
+        first = _first_slot(sequence, self.slot) * (self.slot // count)
+        return x[sequence.entry, head].tiles(count)[first + i]
+
+
+def _first_slot(sequence: Sequence, slot: int) -> Any:
+    rows = sequence.query_rows
+    return 0 if rows is None else rows.start // slot + sequence.number
+
+
+@record
+class QuerySums:
+    """The queries' gradients in f32, to which each tile of keys adds, in no fixed order.
+
+    A slot's tile is contiguous. Its longer side comes first, since groups share out the rows.
+    """
+
+    array: Any  # (batch, heads, slots * rows, columns)
+    tiling: cl.Const[Tiling]
+
+    @staticmethod
+    def shape_for(tiling: Tiling) -> tuple[int, int]:
+        return max(tiling.queries, tiling.depth), min(tiling.queries, tiling.depth)
+
+    def slots(self, entry: Any, head: Any) -> Any:
+        return self.array[entry, head].tiles(self.shape_for(self.tiling))
+
+    def add(self, of_products: Any, keys: Any, sequence: Sequence, head: Any, i: Any) -> None:
+        is_transposed = self.tiling.depth > self.tiling.queries
+        part = keys.T @ of_products if is_transposed else of_products.T @ keys
+        slot = _first_slot(sequence, self.tiling.queries) + i
+        cl.atomic_add(self.slots(sequence.entry, head), (slot, 0), part)
+
+    def total(self, entry: Any, head: Any, slot: Any) -> Any:
+        total = self.slots(entry, head)[slot, 0]
+        return total.T if self.tiling.depth > self.tiling.queries else total
 
 
 @cl.kernel(checked=False, dependent_launch=True)
@@ -45,6 +77,7 @@ def prepare(
     lse: cl.Tensor,
     grad_lse: cl.Tensor | None,
     rows: Rows,
+    query_sums: QuerySums | None,
     batch: Batch,
     unit: cl.Const[float],
     tiling: cl.Const[Tiling],
@@ -66,22 +99,60 @@ def prepare(
         means = cl.select(sums == HIDDEN, 0, means)
     rows.levels[entry, head].tiles(rows.slot)[slot] = levels
     rows.means[entry, head].tiles(rows.slot)[slot] = means
+    if query_sums is not None:
+        query_sums.slots(entry, head)[slot, 0] = 0
 
 
-def _weights(products: Any, levels: Any, patch: Patch, is_masked: Any, scoring: Scoring) -> Any:
-    """The softmax's weights, and those times the slopes of their logits."""
-    logits, slopes = scoring.logits(products, patch), scoring.slopes(products, patch)
-    p = scoring.weights(scoring.hide(logits, patch, is_masked), levels)
-    if scoring.score is not None:  # whose slope may be anything where it is hidden
-        return p, cl.select(p == 0, 0, p * slopes)
-    return p, p if slopes is None else p * slopes
+@cl.kernel(checked=False, dependent_launch=True)
+def finish(sums: QuerySums, grad_q: cl.Tensor, batch: Batch, scale: float) -> None:
+    tiling = sums.tiling
+    entry, head, slot = unravelled(cl.CUBE_POS_X, (*grad_q.shape[:2], batch.slots(tiling)))
+    block = batch.block(entry, slot, tiling)
+    if block.is_real:
+        grid = block.sequence.queries(grad_q, head).tiles((tiling.queries, tiling.depth))
+        grid[block.number, 0] = sums.total(entry, head, slot) * cl.f32(scale)
 
 
-def _centred(of_weights: Any, means: Any, patch: Patch, dropout: Dropout | None) -> Any:
-    """Times its weight, each is the gradient of a logit."""
-    if dropout is not None:
-        return dropout.apply(of_weights, patch) * dropout.gain(means.dtype) - means
-    return of_weights - means
+@record
+class _Weights:
+    """The softmax's, on a patch. Those that are dropped are negated, which takes no registers."""
+
+    signed: Any
+    slopes: Any  # of the logits, or None where all are 1
+    scoring: Scoring
+    dropout: Dropout | None
+
+    @classmethod
+    def of(
+        cls,
+        products: Any,
+        levels: Any,
+        patch: Patch,
+        is_masked: Any,
+        scoring: Scoring,
+        dropout: Dropout | None,
+    ) -> "_Weights":
+        logits, slopes = scoring.logits(products, patch), scoring.slopes(products, patch)
+        p = scoring.weights(scoring.hide(logits, patch, is_masked), levels)
+        signed = p if dropout is None else dropout.apply(p, patch, negates=True)
+        return cls(signed, slopes, scoring, dropout)
+
+    @property
+    def kept(self) -> Any:
+        return self.signed if self.dropout is None else cl.maximum(self.signed, 0)
+
+    def of_logits(self, of_weights: Any, means: Any) -> Any:
+        """Their gradients, given those of the weights."""
+        if self.dropout is None:
+            return self.signed * (of_weights - means)
+        of_kept = cl.select(self.signed > 0, of_weights, 0)
+        return abs(self.signed) * (of_kept * self.dropout.gain(means.dtype) - means)
+
+    def of_products(self, of_logits: Any) -> Any:
+        """But for the scale."""
+        if self.scoring.score is not None:  # whose slope may be anything where it is hidden
+            return cl.select(self.signed == 0, 0, of_logits * self.slopes)
+        return of_logits if self.slopes is None else of_logits * self.slopes
 
 
 def of_queries(
@@ -100,8 +171,8 @@ def of_queries(
 ) -> None:
     """A cube keeps a tile of queries, as in the forward pass."""
     slots, wide = batch.slots(tiling), sums_of(q.dtype)
-    entry, head, slot = unravelled(cl.CUBE_POS_X, (*q.shape[:2], slots))
-    block = batch.block(entry, slots - 1 - slot, tiling)
+    entry, head = divmod(cl.CUBE_POS_Y, q.shape[1])
+    block = batch.block(entry, slots - 1 - cl.CUBE_POS_X, tiling)
     if not block.is_real:
         return
     sequence, i, key_head = block.sequence, block.number, head // (q.shape[1] // k.shape[1])
@@ -119,11 +190,11 @@ def of_queries(
     for step in range(steps.first, steps.end):
         j, is_masked = steps[step]
         patch, key = Patch(sequence, head, i, j, tiling), keys[j, 0]
-        p, sloped = _weights(queries @ key.T, levels, patch, is_masked, scoring)
-        centred = _centred(grads @ values[j, 0].T, means, patch, dropout)
-        total = plus_product(total, q.dtype(sloped * centred), key)
+        weights = _Weights.of(queries @ key.T, levels, patch, is_masked, scoring, dropout)
+        of_logits = weights.of_logits(grads @ values[j, 0].T, means)
+        total = plus_product(total, q.dtype(weights.of_products(of_logits)), key)
         if grad_mask is not None:
-            scores_of(grad_mask, sequence, head).tiles(p.shape)[i, j] = p * centred
+            scores_of(grad_mask, sequence, head).tiles(of_logits.shape)[i, j] = of_logits
     grid(grad_q, tiling.depth)[i, 0] = total * wide(scoring.scale)
 
 
@@ -135,6 +206,7 @@ def of_keys(
     rows: Rows,
     grad_k: cl.Tensor | None,
     grad_v: cl.Tensor | None,
+    query_sums: QuerySums | None,
     batch: Batch,
     scoring: Scoring,
     dropout: Dropout | None,
@@ -143,8 +215,8 @@ def of_keys(
 ) -> None:
     """A cube keeps a tile of keys. Scores are transposed, so that they multiply from registers."""
     group, wide = q.shape[1] // k.shape[1], sums_of(q.dtype)
-    entry, key_head, slot = unravelled(cl.CUBE_POS_X, (*k.shape[:2], batch.slots(tiling)))
-    block = batch.block(entry, slot, tiling)
+    entry, key_head = divmod(cl.CUBE_POS_Y, k.shape[1])
+    block = batch.block(entry, cl.CUBE_POS_X, tiling)
     if not block.is_real:
         return
     sequence, j = block.sequence, block.number
@@ -163,17 +235,20 @@ def of_keys(
         for step in range(steps.first, steps.end):
             i, is_masked = steps[step]
             patch = Patch(sequence, head, i, j, tiling)
+            query = queries[i, 0]
+            products, given = keys @ query.T, grads[i, 0]
+            of_weights = None if grad_k is None else values @ given.T
             levels = rows.load(rows.levels, sequence, head, i, tiling.queries)
-            query, given = queries[i, 0], grads[i, 0]
-            p, sloped = _weights(keys @ query.T, levels, patch, is_masked, scoring)
-            if grad_k is not None:  # first, so that no f32 tile outlasts the two products
-                means = rows.load(rows.means, sequence, head, i, tiling.queries)
-                of_logits = q.dtype(sloped * _centred(values @ given.T, means, patch, dropout))
-            if grad_v is not None:
-                kept = p if dropout is None else dropout.apply(p, patch)
-                of_v = plus_product(of_v, q.dtype(kept), given)
+            weights = _Weights.of(products, levels, patch, is_masked, scoring, dropout)
             if grad_k is not None:
-                of_k = plus_product(of_k, of_logits, query)
+                means = rows.load(rows.means, sequence, head, i, tiling.queries)
+                of_products = q.dtype(weights.of_products(weights.of_logits(of_weights, means)))
+            if grad_v is not None:
+                of_v = plus_product(of_v, q.dtype(weights.kept), given)
+            if grad_k is not None:
+                of_k = plus_product(of_k, of_products, query)
+            if query_sums is not None:
+                query_sums.add(of_products, keys, sequence, head, i)
     if grad_v is not None:
         gain = 1 if dropout is None else dropout.gain(wide)
         sequence.keys(grad_v, key_head).tiles(of_v.shape)[j, 0] = of_v * gain

@@ -1,4 +1,8 @@
-"""Which weights are dropped. It depends only on the seed and the place, so all passes agree."""
+"""Which weights are dropped. It depends only on the seed and the place, so all passes agree.
+
+Each query and each key gets a random odd word, and their product decides. That makes the weights
+of a row independent, and those of a column too, for a tenth of what Philox would cost for each.
+"""
 
 from typing import Any
 
@@ -6,7 +10,8 @@ import cubelet as cl
 from cubelet.ops.attention.scoring import Patch
 from cubelet.ops.records import record
 
-_LEVELS = 1 << 16  # each weight gets half a word
+_LEVELS = 1 << 24  # of a probability
+_MIXERS = 0x85EBCA6B, 0xC2B2AE35  # MurmurHash3's
 
 
 @record
@@ -14,21 +19,20 @@ class Dropout:
     probability: float
     seed: Any  # two words, or a tensor of one integer
 
-    def apply(self, weights: Any, patch: Patch) -> Any:
-        """Without the `gain` of those that are kept."""
+    def apply(self, weights: Any, patch: Patch, negates: bool = False) -> Any:
+        """Clears the dropped ones, or negates them. The others still lack their `gain`."""
         seed = self.seed if isinstance(self.seed, tuple) else self.seed[0]
-        threshold = cl.u32(cl.rint(self.probability * _LEVELS))
-
-        def dropped(weight: Any, head: Any, i: Any, j: Any) -> Any:
-            # A unit holds the rows 8 apart, and the columns 1 and 8 apart, of a matrix
-            # instruction's sums. Those share a counter, so one call of Philox serves them all.
-            words = cl.philox(seed, (j & ~9, i & ~8, head, patch.sequence.number))
-            left, right = (cl.select(i & 8 == 0, words[n], words[n + 2]) for n in range(2))
-            word = cl.select(j & 8 == 0, left, right)
-            sample = cl.select(j & 1 == 0, word & _LEVELS - 1, word >> 16)
-            return cl.select(sample >= threshold, weight, 0)
-
-        return weights.map(dropped, *patch.positions())
+        number, (head, i, j) = patch.sequence.number, patch.positions()
+        of_queries = _odd_words(i, cl.philox(seed, (number, head, 0)))
+        of_keys = _odd_words(j, cl.philox(seed, (number, 0, 1)))
+        least = cl.u32(cl.minimum(cl.rint(self.probability * _LEVELS), _LEVELS - 1)) << 8
+        return cl.select(of_queries * of_keys >= least, weights, -weights if negates else 0)
 
     def gain(self, dtype: cl.DType) -> Any:
         return dtype(cl.select(self.probability < 1, 1 / (1 - self.probability), 0))
+
+
+def _odd_words(positions: Any, key: Any) -> Any:
+    words = (cl.u32(positions) ^ key[0]) * cl.u32(_MIXERS[0])
+    words = (words ^ words >> 15 ^ key[1]) * cl.u32(_MIXERS[1])
+    return words ^ words >> 16 | 1

@@ -89,7 +89,7 @@ def attention_backward(
     """The gradients of `q`, `k` and `v`, given that of `out` and the options of the forward call.
 
     `grad_lse` is read. The other `grad_` arrays are written, and the last two only if they are
-    given. Results repeat bit for bit, which `deterministic` makes a promise.
+    given. With `deterministic`, the gradient of `q` too repeats bit for bit, at some cost in speed.
     """
     if isinstance(k, Paged) or isinstance(v, Paged):
         raise cl.ArgumentError("Paged keys and values have no gradient; pass plain arrays")
@@ -118,7 +118,7 @@ def attention_backward(
             raise cl.ArgumentError("argument `grad_mask` needs an array of floats as `mask`")
         results.add("grad_mask", grad_mask, mask, stated.scores_shape)
     if out.size:
-        running.differentiate(stated, grad, out, lse, grad_lse, results.arrays)
+        running.differentiate(stated, grad, out, lse, grad_lse, results.arrays, deterministic)
     else:
         for result in results.arrays.values():
             running.fill(result, 0.0)

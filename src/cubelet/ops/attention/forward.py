@@ -4,7 +4,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.attention.dropout import Dropout
-from cubelet.ops.attention.plans import Tiling
+from cubelet.ops.attention.plans import LINE, Tiling
 from cubelet.ops.attention.scoring import HIDDEN, Patch, Scoring
 from cubelet.ops.attention.sequences import Batch
 from cubelet.ops.attention.walks import walk
@@ -37,15 +37,17 @@ def attend(
 ) -> None:
     """A cube takes a tile of queries. With `splits`, the results have a batch for each split."""
     rows, stacked, wide = tiling.queries, tiling.stacked, sums_of(q.dtype)
+    for x in (q, k, v, out) if tiling.has_whole_lines else ():
+        getattr(x, "pages", x).lines(LINE)
     slots, stacks = batch.slots(tiling), q.shape[1] // stacked
-    place, stack, slot = unravelled(cl.CUBE_POS_X, (len(out), stacks, slots))
+    place, stack = divmod(cl.CUBE_POS_Y, stacks)
     split, entry = (0, place) if splits is None else divmod(place, q.shape[0])
     # The last queries go first, since under a causal mask they have the most to do.
-    block, head = batch.block(entry, slots - 1 - slot, tiling), stack * stacked
+    block, head = batch.block(entry, slots - 1 - cl.CUBE_POS_X, tiling), stack * stacked
     if not block.is_real:
         return
     sequence, i = block.sequence, block.number
-    queries = sequence.queries(q, head, stacked).tiles((rows, tiling.depth))[i, 0]
+    queries = sequence.query_tile(q, head, i, tiling)
     keys = sequence.key_tiles(k, head // group, tiling.depth, tiling)
     values = sequence.key_tiles(v, head // group, tiling.value_depth, tiling)
     steps = walk(block, head, scoring.band, visits, tiling)
@@ -75,9 +77,9 @@ def attend(
         most, weight, share = new, weight * decay + scoring.power(sink - new), share * decay
     if lse is not None:
         sums = cl.select(weight == 0, HIDDEN, most / scoring.unit + cl.log(weight))
-        sequence.queries(lse, head, stacked, place).tiles((rows, 1))[i, 0] = sums
+        sequence.stack(lse, place, head, tiling).tiles((rows, 1))[i, 0] = sums
     total *= cl.select(weight == 0, 0, share / weight)
-    sequence.queries(out, head, stacked, place).tiles(total.shape)[i, 0] = total
+    sequence.stack(out, place, head, tiling).tiles(total.shape)[i, 0] = total
 
 
 @cl.kernel(checked=False, dependent_launch=True)

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.attention.plans import Tiling
 from cubelet.ops.records import record
-
-LEAST_TILE = 16  # keys. Pages that are no multiple of this are gathered row by row.
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,18 +26,30 @@ class PagedGrid:
     pages: cl.Tensor  # (count, page length, depth)
     table: cl.Tensor
     length: Any
-    shape: cl.Const[tuple[int, int]]
-    gathers: cl.Const[bool]  # since a tile may cross from one page to the next
+    depth: cl.Const[int]
+    tiling: cl.Const[Tiling]
 
     def __getitem__(self, cell: tuple[Any, Any]) -> Any:
-        _, page_length, depth = self.pages.shape
-        if self.gathers:
-            return self.pages.view((self.length, depth), self._place).tiles(self.shape)[cell]
-        page, first = divmod(cell[0] * self.shape[0], page_length)
-        real = self.pages[self.table[page], first : self.length - page * page_length]
-        return real.tiles(self.shape)[0, cell[1]]
+        shape = self.tiling.keys, self.depth
+        if self.tiling.gathers_pages:
+            return self.pages.view((self.length, self.pages.shape[2]), self._place).tiles(shape)[
+                cell
+            ]
+        page, first = divmod(cell[0] * shape[0], self._page_length)
+        real = self.pages[self._listed(page), first : self.length - page * self._page_length]
+        return real.tiles(shape)[0, cell[1]]
+
+    @property
+    def _page_length(self) -> Any:
+        return self.tiling.page_length or self.pages.shape[1]
 
     def _place(self, key: Any, column: Any) -> tuple[Any, ...]:
         # The table may hold anything past the sequence's last page.
-        page, row = divmod(cl.minimum(key, self.length - 1), self.pages.shape[1])
-        return self.table[page], row, column
+        page, row = divmod(cl.minimum(key, self.length - 1), self._page_length)
+        return self._listed(page), row, column
+
+    @cl.func
+    def _listed(self, page: Any) -> Any:
+        number, count = self.table[page], len(self.pages)
+        assert 0 <= number < count, f"the table lists page {number}, but there are {count} pages"
+        return cl.clip(number, 0, count - 1)

@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 import cubelet as cl
 from cubelet.ops import axes
-from cubelet.ops.attention import paged
 from cubelet.ops.interning import interned
 
 MOST_SPLITS = 128
+LINE = 8  # elements of 16 bits
 _PLANE_ROWS = 16  # of a matrix instruction
+_GROUP_ROWS = 64
 _MOST_STACKED_QUERIES = 64
+_DECODING_STAGES = 3
+_LEAST_TILE_IN_A_PAGE = 16  # keys. Pages that are no multiple of this are gathered row by row.
 _LEAST_KEYS_IN_A_SPLIT = 128
 _CUBES_OF_A_CPU = 16  # not from its threads, whose number must not change a result
 _RESIDENT_PLANES = 4  # of a multiprocessor. Their stages then fill its shared memory.
@@ -26,8 +29,11 @@ class Tiling:
     depth: int  # rounded up
     value_depth: int
     stacked: int = 1  # heads whose queries take turns in the rows of one tile
+    has_one_query: bool = False  # so stacked heads are evenly spaced
     keeps_keys: bool = False
-    gathers_pages: bool = False
+    page_length: int = 0  # where keys and values have the same
+    gathers_pages: bool = False  # since a tile may cross from one page to the next
+    has_whole_lines: bool = False  # so no code is needed for a line that a row's end cuts
     planes: int = 0  # 0 leaves it to the compiler
     stages: int = 0
 
@@ -53,8 +59,11 @@ class Problem(NamedTuple):
     value_depth: int
     group: int  # query heads for each head of keys
     queries: int  # of a usual sequence
+    is_packed: bool
     page_lengths: tuple[int, ...]
     drops: bool  # the random numbers take registers
+    has_functions: bool  # of the user's, or a mask, which do too
+    has_band: bool  # `causal` or a window
 
     @property
     def depths(self) -> tuple[int, int]:
@@ -79,7 +88,7 @@ def forward(problem: Problem) -> Tiling:
     if target.vector_bytes:
         rows, keys = 256, 256
     elif problem.has_groups:
-        rows, keys = 128, 128 if depth + value_depth <= 256 else 64
+        rows, keys = _group_rows(problem), 128 if depth + value_depth <= 256 else 64
     elif problem.has_matrix_unit:
         rows, keys = _fitted(problem, 128, 64 if value_depth <= 128 else 32)
     else:
@@ -87,20 +96,42 @@ def forward(problem: Problem) -> Tiling:
     stacked = int(problem.group) if problem.queries <= _MOST_STACKED_QUERIES else 1
     least = 1 if target.vector_bytes else _PLANE_ROWS
     rows = min(max(axes.covering(problem.queries * stacked, rows), least), rows)
-    tiling = Tiling(rows, keys, depth, value_depth, stacked, planes=_planes(problem, rows))
+    has_one = stacked > 1 and not problem.is_packed and bool(problem.queries == 1)
+    tiling = Tiling(rows, keys, depth, value_depth, stacked, has_one, planes=_planes(problem, rows))
+    if problem.has_matrix_unit and problem.depth % LINE == problem.value_depth % LINE == 0:
+        tiling = replace(tiling, has_whole_lines=True)
     if target.vector_bytes and rows <= _PLANE_ROWS:  # so that a tile of keys stays in the L1 cache
         tiling = replace(tiling, keys=64)
     elif problem.has_matrix_unit and rows <= 2 * _PLANE_ROWS:
-        # Memory is the limit. Each plane has whole rows, so none waits for another's scores.
-        keys = min(keys, 32 if depth + value_depth > 128 else 64)
-        tiling = replace(tiling, keys=keys, planes=rows // _PLANE_ROWS, stages=3)
+        tiling = _for_decoding(tiling, problem)
     return interned(_within_pages(tiling, problem))
+
+
+def _for_decoding(tiling: Tiling, problem: Problem) -> Tiling:
+    """Memory is the limit. Where a tile of keys can be long, four planes share it."""
+    bytes_of_a_key = (tiling.depth + tiling.value_depth) * problem.dtype.itemsize
+    fitting = problem.target.max_shared_bytes // (_DECODING_STAGES * bytes_of_a_key)
+    keys = math.gcd(min(axes.covering(fitting + 1, 512) // 2, 128), *problem.page_lengths)
+    if keys >= 4 * _PLANE_ROWS and problem.target.matrix_instructions:
+        return replace(tiling, keys=keys, planes=4, stages=_DECODING_STAGES)
+    # Each plane has whole rows, so none waits for another's scores.
+    keys = min(tiling.keys, 32 if bytes_of_a_key > 256 else 64)
+    return replace(tiling, keys=keys, planes=tiling.queries // _PLANE_ROWS, stages=_DECODING_STAGES)
+
+
+def _group_rows(problem: Problem) -> int:
+    """At small depths the softmax outweighs the products, so a third group helps if it has work."""
+    two, three = (n * _GROUP_ROWS for n in (2, 3))
+    wasted = -problem.queries % three + problem.has_band * three
+    has_room = max(problem.depths) <= 64 and not (problem.drops or problem.has_functions)
+    return three if has_room and 10 * wasted <= problem.queries else two
 
 
 def _within_pages(tiling: Tiling, problem: Problem) -> Tiling:
     """A tile that lies in one page is a plain load, which is made ahead of its step."""
-    keys = math.gcd(tiling.keys, *problem.page_lengths)
-    if keys < paged.LEAST_TILE:
+    keys, lengths = math.gcd(tiling.keys, *problem.page_lengths), set(problem.page_lengths)
+    tiling = replace(tiling, page_length=lengths.pop() if len(lengths) == 1 else 0)
+    if keys < _LEAST_TILE_IN_A_PAGE:
         return replace(tiling, keys=min(tiling.keys, 64), gathers_pages=True)
     return replace(tiling, keys=keys, stages=min(tiling.stages * tiling.keys // keys, 6))
 
@@ -118,6 +149,14 @@ def key_gradients(problem: Problem) -> tuple[Tiling, bool]:
     walked = min(walked, query_gradient(problem).queries)  # see `backward.Rows`
     tiling = Tiling(walked, kept, *problem.depths, keeps_keys=True, planes=_planes(problem, kept))
     return interned(tiling), is_one_pass
+
+
+def all_gradients(problem: Problem) -> Tiling | None:
+    """For one kernel that also adds to the queries' gradients, where registers and groups allow."""
+    depth, value_depth = problem.depths
+    if not problem.has_groups or depth not in (64, 128) or value_depth > depth:
+        return None
+    return interned(Tiling(128 * 64 // depth, 128, depth, value_depth, keeps_keys=True))
 
 
 def _backward_shape(problem: Problem, sums: int) -> tuple[int, int]:
@@ -167,7 +206,7 @@ def splits(device: cl.Device, tiling: Tiling, cubes: Any, keys: Any) -> Any:
     wanted = device.multiprocessors
     if device.target.vector_bytes:
         wanted = _CUBES_OF_A_CPU
-    elif tiling.queries <= 2 * _PLANE_ROWS:
+    elif tiling.queries <= 2 * _PLANE_ROWS and tiling.planes < _RESIDENT_PLANES:
         wanted *= _RESIDENT_PLANES
     least_keys = max(_LEAST_KEYS_IN_A_SPLIT, 4 * tiling.keys)
     return max(min(wanted // cubes, keys // least_keys, MOST_SPLITS), 1)

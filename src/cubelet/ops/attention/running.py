@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import cubelet as cl
 from cubelet.ops import axes
 from cubelet.ops.attention import backward, forward, plans, walks
 from cubelet.ops.attention.statement import Statement
+from cubelet.ops.interning import interned
 
 _TILE_ELEMENTS = 4096  # of the merging kernel
 
@@ -18,9 +20,10 @@ def _kernel(function: Callable[..., None], is_narrow: bool, is_checked: bool) ->
     return cl.kernel(fast_math=is_narrow, checked=is_checked, dependent_launch=True)(function)
 
 
-def _launcher(function: Any, stated: Statement, tiling: plans.Tiling, cubes: Any) -> Any:
+def _launcher(function: Any, stated: Statement, tiling: plans.Tiling, rows: Any) -> Any:
+    """Each of so many rows of cubes takes one head, or one stack of them."""
     kernel = _kernel(function, stated.q.dtype.bits == 16, stated.has_users_indices)
-    return kernel.cubes(cubes, **tiling.hints)
+    return kernel.cubes((stated.batch.slots(tiling), rows), **tiling.hints)
 
 
 @cl.kernel(checked=False, dependent_launch=True)
@@ -36,15 +39,15 @@ def fill(x: cl.Array, value: float) -> None:
 def attend(stated: Statement, out: cl.Array, lse: cl.Array | None) -> None:
     q, batch, band = stated.q, stated.batch, stated.scoring.band
     tiling, (entries, heads, length, depth) = plans.forward(stated.problem), out.shape
-    cubes, keys = entries * (heads // tiling.stacked) * batch.slots(tiling), batch.key_count
+    rows, keys = entries * (heads // tiling.stacked), batch.key_count
     if band.before is not None:
         keys = min(keys, band.before + length)
-    splits = plans.splits(q.device, tiling, cubes, keys)
+    splits = plans.splits(q.device, tiling, rows * batch.slots(tiling), keys)
     visits = walks.survey(q, batch, stated.scoring, tiling)
     lse = None if lse is None else lse[..., None]
 
     def launch(out: cl.Array, lse: cl.Array | None, splits: Any) -> None:
-        _launcher(forward.attend, stated, tiling, cubes if splits is None else cubes * splits)(
+        _launcher(forward.attend, stated, tiling, rows if splits is None else rows * splits)(
             q, stated.k, stated.v, out, lse, stated.sinks, stated.group, splits,
             batch, stated.scoring, stated.dropout, visits, tiling,
         )  # fmt: skip
@@ -69,6 +72,7 @@ def differentiate(
     lse: cl.Array,
     grad_lse: cl.Array | None,
     results: dict[str, cl.Array],
+    deterministic: bool,
 ) -> None:
     """`results` has `grad_q`, `grad_k` and `grad_v`, and perhaps `grad_sinks` and `grad_mask`."""
     q, k, batch, scoring = stated.q, stated.k, stated.batch, stated.scoring
@@ -76,28 +80,41 @@ def differentiate(
     if wide is cl.f64:  # for which an f32 is too coarse
         lse = cl.empty(lse.shape, wide, like=q)
         attend(stated, cl.empty(out.shape, wide, like=q), lse)
-    by_queries, (by_keys, is_one_pass) = plans.query_gradient(problem), plans.key_gradients(problem)
-    slots = batch.slots(by_queries)
+    is_ordered = deterministic or "grad_mask" in results
+    at_once = None if is_ordered else plans.all_gradients(problem)
+    by_queries = (
+        interned(replace(at_once, keeps_keys=False)) if at_once else plans.query_gradient(problem)
+    )
+    slots, query_sums = batch.slots(by_queries), None
     levels, means = (
         cl.empty((entries, heads, slots * by_queries.queries), wide, like=q) for _ in range(2)
     )
     rows = backward.Rows(levels, means, by_queries.queries)
+    if at_once:
+        height, width = backward.QuerySums.shape_for(at_once)
+        array = cl.empty((entries, heads, slots * height, width), wide, like=q)
+        query_sums = backward.QuerySums(array, by_queries)
     backward.prepare.cubes(entries * heads * slots)(
-        grad, out, lse, grad_lse, rows, batch, scoring.unit, by_queries
+        grad, out, lse, grad_lse, rows, query_sums, batch, scoring.unit, by_queries
     )
     if "grad_sinks" in results:
         backward.of_sinks.cubes(heads)(stated.sinks, rows, results["grad_sinks"], scoring.unit)
     if "grad_mask" in results:  # of which hidden tiles are never visited
         fill(results["grad_mask"], 0.0)
 
-    def launch(function: Any, tiling: plans.Tiling, heads: Any, *passes: tuple[Any, Any]) -> None:
+    def launch(function: Any, tiling: plans.Tiling, heads: Any, *passes: tuple[Any, ...]) -> None:
         visits = walks.survey(q, batch, scoring, tiling)
         for written in passes:
-            _launcher(function, stated, tiling, entries * heads * batch.slots(tiling))(
+            _launcher(function, stated, tiling, entries * heads)(
                 grad, q, k, stated.v, rows, *written, batch, scoring, stated.dropout, visits, tiling
             )
 
-    launch(backward.of_queries, by_queries, heads, (results["grad_q"], results.get("grad_mask")))
-    of_k, of_v = results["grad_k"], results["grad_v"]
+    of_q, of_k, of_v = (results[name] for name in ("grad_q", "grad_k", "grad_v"))
+    if at_once:
+        launch(backward.of_keys, at_once, k.shape[1], (of_k, of_v, query_sums))
+        backward.finish.cubes(entries * heads * slots)(query_sums, of_q, batch, scoring.scale)
+        return
+    launch(backward.of_queries, by_queries, heads, (of_q, results.get("grad_mask")))
+    by_keys, is_one_pass = plans.key_gradients(problem)
     passes = [(of_k, of_v)] if is_one_pass else [(of_k, None), (None, of_v)]
-    launch(backward.of_keys, by_keys, k.shape[1], *passes)
+    launch(backward.of_keys, by_keys, k.shape[1], *((*written, None) for written in passes))

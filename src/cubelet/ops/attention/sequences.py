@@ -19,14 +19,31 @@ class Sequence:
     key_rows: slice | None  # all that it owns, which may be more than are real
     is_padded: cl.Const[bool]
 
-    def queries(self, x: cl.Tensor, head: Any, stacked: int = 1, entry: Any = None) -> Any:
-        """The matrix of one head. With `stacked`, the rows take that many heads in turn."""
-        heads = x[self.entry if entry is None else entry]
-        heads = heads if self.query_rows is None else heads[:, self.query_rows]
+    def queries(self, x: cl.Tensor, head: Any) -> Any:
+        """The matrix of one head."""
+        return self._heads(x, self.entry)[head]
+
+    def stack(self, x: cl.Tensor, entry: Any, head: Any, tiling: Tiling) -> Any:
+        """A matrix whose rows take `tiling.stacked` heads in turn."""
+        heads, stacked = self._heads(x, entry), tiling.stacked
         if stacked == 1:
             return heads[head]
+        if tiling.has_one_query:
+            return heads[head : head + stacked, 0]
         shape = self.query_count * stacked, x.shape[3]
         return heads.view(shape, lambda row, n: (head + row % stacked, row // stacked, n))
+
+    def query_tile(self, q: cl.Tensor, head: Any, i: Any, tiling: Tiling) -> Any:
+        shape, stacked = (tiling.queries, tiling.depth), tiling.stacked
+        if stacked == 1 or tiling.has_one_query:
+            return self.stack(q, self.entry, head, tiling).tiles(shape)[i, 0]
+        # A view's bounds checks would make each element wait for the last.
+        rows, columns = cl.indices(shape)
+        query, turn = divmod(i * tiling.queries + rows, stacked)
+        return self._heads(q, self.entry).get((head + turn, query, columns))
+
+    def _heads(self, x: cl.Tensor, entry: Any) -> Any:
+        return x[entry] if self.query_rows is None else x[entry, :, self.query_rows]
 
     def keys(self, x: cl.Tensor, head: Any) -> Any:
         return x[self.entry, head] if self.key_rows is None else x[self.entry, head, self.key_rows]
@@ -36,7 +53,7 @@ class Sequence:
         shape = tiling.keys, depth
         if isinstance(x, Paged):
             pages, table = x.pages[:, head], x.table[self.number]
-            return PagedGrid(pages, table, self.key_count, shape, tiling.gathers_pages)
+            return PagedGrid(pages, table, self.key_count, depth, tiling)
         rows = self.keys(x, head)
         return (rows[: self.key_count] if self.is_padded else rows).tiles(shape)
 

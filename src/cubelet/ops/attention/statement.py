@@ -95,21 +95,25 @@ class Statement:
 
     @property
     def has_users_indices(self) -> bool:
-        """Whether a page table or a user's function may lead to a stray access."""
+        """Whether a user's function may lead to a stray access."""
         mask = self.scoring.mask
         functions = self.scoring.score, None if mask is None else mask.function
-        is_paged = isinstance(self.k, Paged) or isinstance(self.v, Paged)
-        return is_paged or any(x is not None for x in functions)
+        return any(x is not None for x in functions)
 
     @property
     def problem(self) -> Problem:
         pages = tuple(int(x.pages.shape[2]) for x in (self.k, self.v) if isinstance(x, Paged))
         q, queries = self.q, self.q.shape[2]
-        if self.batch.query_starts is not None:
+        if is_packed := self.batch.query_starts is not None:
             queries = queries // self.sequences
         depths = q.shape[3], self.result_shape[3]
-        drops = self.dropout is not None
-        return Problem(q.device.target, q.dtype, *depths, self.group, queries, pages, drops)
+        scoring = self.scoring
+        return Problem(
+            q.device.target, q.dtype, *depths, self.group, queries, is_packed, pages,
+            drops=self.dropout is not None,
+            has_functions=scoring.score is not None or scoring.mask is not None,
+            has_band=scoring.band.before is not None or scoring.band.after is not None,
+        )  # fmt: skip
 
     def array(self, name: str, value: Any, dtypes: Any, shape: tuple[Any, ...] | None) -> cl.Array:
         """In `shape`, a word stands for any extent."""
@@ -134,6 +138,8 @@ class Statement:
         table = self.array(f"{name}.table", x.table, _INDICES, (self.sequences, "pages"))
         if not pages.shape[2]:
             raise cl.ArgumentError(f"argument `{name}.pages` has a page length of 0")
+        if table.size and not pages.shape[0]:
+            raise cl.ArgumentError(f"argument `{name}.table` lists pages, but there are none")
         room = table.shape[1] * pages.shape[2]
         if not _matches((room,), (length,)):
             raise cl.ArgumentError(
