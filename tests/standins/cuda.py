@@ -134,7 +134,7 @@ class Driver:
         """It refuses what the driver's manual says that it does."""
         shape, pitches = read("Q", shape, rank), read("Q", pitches, rank - 1)
         box, swizzle_bytes = read("I", box, rank), (0, 32, 64, 128)[swizzle]
-        row_bytes = box[0] * {0: 1, 1: 2, 2: 4, 4: 8, 11: 4}[kind]
+        row_bytes = box[0] * {0: 1, 1: 2, 2: 4, 4: 8, 7: 4, 11: 4}[kind]
         is_valid = (
             not (room % 64 or address % 16 or row_bytes % 16)
             and all(0 < extent <= 2**32 for extent in shape)
