@@ -61,8 +61,7 @@ class Layer:
     qkv: Any  # each matrix is (outputs, inputs), and may be quantised
     output: Any
     mlp_norm: cl.Array
-    gate: Any
-    up: Any
+    gate_up: Any
     down: Any
 
 
@@ -130,8 +129,9 @@ def draw(logits, candidates, length, token, temperature: float, seed):
             break
 
 
-def silu_times(up, gate):
-    return up * cl.f32(gate) * cl.sigmoid(cl.f32(gate))
+def swiglu(gate, up):
+    wide = cl.f32(gate)
+    return gate.dtype(wide * cl.sigmoid(wide) * cl.f32(up))
 
 
 class Llama:
@@ -171,7 +171,8 @@ class Llama:
                 matrix(load(*(f"{layer}.self_attn.{part}_proj" for part in "qkv"))),
                 matrix(load(f"{layer}.self_attn.o_proj")),
                 load(f"{layer}.post_attention_layernorm"),
-                *(matrix(load(f"{layer}.mlp.{part}_proj")) for part in ("gate", "up", "down")),
+                matrix(load(f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj")),
+                matrix(load(f"{layer}.mlp.down_proj")),
             )
             for layer in (f"model.layers.{n}" for n in range(config.num_hidden_layers))
         ]
@@ -191,10 +192,9 @@ class Llama:
         for n, layer in enumerate(self.layers):
             qkv = ops.matmul(ops.rms_norm(x, layer.attention_norm, eps=eps), layer.qkv.T)
             x = ops.matmul(self.attend(qkv, n), layer.output.T, c=x, beta=1)
-            normal = ops.rms_norm(x, layer.mlp_norm, eps=eps)
-            gate = ops.matmul(normal, layer.gate.T)
-            inner = ops.matmul(normal, layer.up.T, epilogue=silu_times, epilogue_args=(gate,))
-            x = ops.matmul(inner, layer.down.T, c=x, beta=1)
+            both = ops.matmul(ops.rms_norm(x, layer.mlp_norm, eps=eps), layer.gate_up.T)
+            halves = both.reshape(len(x), 2, -1)
+            x = ops.matmul(ops.map(swiglu, halves[:, 0], halves[:, 1]), layer.down.T, c=x, beta=1)
         last = ops.rms_norm(x[-1:], self.norm, eps=eps)
         return ops.matmul(last, self.head.T, out_dtype=cl.f32)[0]
 
