@@ -42,9 +42,8 @@ class Accesses:
             self._has_quads |= op.opcode in _FRAGMENT_MOVES or (
                 is_quad and op.buffer.space is ir.Space.SHARED
             )
-            self._orders_buffers |= (
-                op.opcode is opcodes.SYNC_STORAGE or op.attributes.get("order") in _ORDERS
-            )
+            # A release must cover what other units wrote before a barrier. That makes all slow.
+            self._orders_buffers |= op.attributes.get("order") in _ORDERS
         self.handlers: dict[ir.Opcode, Callable[..., list[str]]] = {
             opcodes.ARGUMENT: self._argument,
             opcodes.LOAD: self._element,
