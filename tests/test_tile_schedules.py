@@ -163,3 +163,24 @@ def test_groups_hand_an_operand_over_with_no_barrier(name):
     np.testing.assert_array_equal(of_q, k.T @ scores)
     steps = compiled("sm_90a", both_sides, k, q, of_k, of_q).ir
     assert "named_arrive" in steps  # turns, which a barrier in the loop would rule out
+
+
+def two_results(a, b, steps, out, negated):
+    total = cl.tile((64, 16), cl.f32)
+    for step in range(3):
+        total += a.tiles((64, 16))[0, step] @ b.tiles((16, 16))[step, 0]
+        steps.tiles((64, 16))[step, 0] = total
+    out.tiles((64, 16))[0, 0], negated.tiles((64, 16))[0, 0] = total, -total
+
+
+@pytest.mark.parametrize("name", [*HOPPER, "sim:sm_80"])
+def test_restrict_lets_loads_and_stores_pass_each_other(name):
+    a, b, kernel = small(64, 48), small(48, 16), cl.kernel(restrict=True)(two_results)
+    steps, negated = np.zeros((192, 16), np.float32), np.zeros((64, 16), np.float32)
+    out = run(name, kernel, 1, a, b, steps, None, negated, out=(64, 16))
+    expected = [exact(a[:, :n]) @ exact(b[:n]) for n in (16, 32, 48)]
+    np.testing.assert_array_equal(steps, np.concatenate(expected))
+    np.testing.assert_array_equal([out, -negated], [expected[-1]] * 2)
+    code = compiled("sm_90a", kernel, a, b, steps, out, negated).ir
+    mapped = [x for x in ("a", "b", "steps", "out", "negated") if f"@{x}.map" in code]
+    assert mapped == ["a", "b", "out", "negated"]

@@ -260,6 +260,7 @@ class Kernel:
     checked: bool = True
     fast_math: bool = False
     dependent_launch: bool = False  # is asked for; the target may lack it
+    restrict: bool = False  # no argument that it writes overlaps another
     is_independent: bool = False  # launched by `over`
     hints: Hints | None = None  # if launched by `cubes`, whose cube dim `passes/tiles` chooses
     cubes_at_once: int = 1  # along x; see `interleave`

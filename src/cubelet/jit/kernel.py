@@ -323,7 +323,11 @@ def _flattener(signature: Signature) -> Callable[[Any, dict[str, Any]], Any]:
 def kernel(function: Callable[..., None], /) -> Kernel: ...
 @overload
 def kernel(
-    *, checked: bool = True, fast_math: bool = False, dependent_launch: bool = False
+    *,
+    checked: bool = True,
+    fast_math: bool = False,
+    dependent_launch: bool = False,
+    restrict: bool = False,
 ) -> Callable[[Callable[..., None]], Kernel]: ...
 def kernel(
     function: Callable[..., None] | None = None,
@@ -332,19 +336,22 @@ def kernel(
     checked: bool = True,
     fast_math: bool = False,
     dependent_launch: bool = False,
+    restrict: bool = False,
 ) -> Any:
     """Marks a kernel.
 
     `checked=False` drops its bounds checks, except on the simulator. `fast_math=True` allows
     approximate division and maths functions, and subnormal numbers that flush to 0.
     `dependent_launch=True` lets it start while the kernel before it finishes, where the target can.
+    `restrict=True` promises that no argument which it writes overlaps another.
     """
     enclosing = sys._getframe(1).f_locals
 
     def mark(function: Callable[..., None]) -> Kernel:
         plain = function.function if isinstance(function, DeviceFunction) else function
         return Kernel(
-            DeviceFunction(plain, enclosing), Options(checked, fast_math, dependent_launch)
+            DeviceFunction(plain, enclosing),
+            Options(checked, fast_math, dependent_launch, restrict),
         )
 
     return mark if function is None else mark(function)

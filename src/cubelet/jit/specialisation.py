@@ -32,6 +32,7 @@ class Options(NamedTuple):
     checked: bool
     fast_math: bool
     dependent_launch: bool = False  # which older pickles lack
+    restrict: bool = False
 
 
 @dataclass

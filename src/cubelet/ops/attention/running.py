@@ -17,7 +17,8 @@ _TILE_ELEMENTS = 4096  # of the merging kernel
 @functools.cache
 def _kernel(function: Callable[..., None], is_narrow: bool, is_checked: bool) -> Any:
     """What an approximate `exp2` loses is far less than a 16-bit weight's rounding."""
-    return cl.kernel(fast_math=is_narrow, checked=is_checked, dependent_launch=True)(function)
+    mark = cl.kernel(fast_math=is_narrow, checked=is_checked, dependent_launch=True, restrict=True)
+    return mark(function)
 
 
 def _launcher(function: Any, stated: Statement, tiling: plans.Tiling, rows: Any) -> Any:

@@ -67,7 +67,7 @@ def survey(q: cl.Array, batch: Batch, scoring: Scoring, tiling: Tiling) -> Any:
     states = cl.empty((entries, heads, slots, tiles), cl.i32, like=q)
     visits = cl.empty((rows, 1 + tiles), cl.i32, like=q)
     wide = cl.f64 if q.dtype is cl.f64 else cl.f32
-    _classify.cubes(rows * tiles)(states, batch, mask, scoring.band, tiling, wide)
+    _classify.cubes(rows * tiles, planes=4)(states, batch, mask, scoring.band, tiling, wide)
     _list_visits[rows, _LISTING_UNITS](states.reshape((rows, tiles)), visits)
     shape = slots, 1 + tiles
     return visits.reshape((entries, heads, *shape)).broadcast_to((*whole, *shape))

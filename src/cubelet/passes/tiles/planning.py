@@ -32,6 +32,7 @@ class Plan:
     units: int  # that hold tiles
     multipliers: dict[ir.Op, Multiplier]
     room: int  # bytes of shared memory, for slots and scratch
+    restrict: bool
     staged: list[Staged] = field(default_factory=list)
     slots: dict[Staged, Slot] = field(default_factory=dict)
     never_held: set[ir.Value] = field(default_factory=set)  # loads that go straight to a stage
@@ -130,7 +131,14 @@ def make_plan(kernel: ir.Kernel, target: ir.Target, notes: Notes) -> Plan:
     )
     for is_tight in False, True:
         plan = Plan(
-            target, graph, Factors(kernel), units, multipliers, free_bytes, is_tight=is_tight
+            target,
+            graph,
+            Factors(kernel),
+            units,
+            multipliers,
+            free_bytes,
+            kernel.restrict,
+            is_tight=is_tight,
         )
         _place_tiles(kernel, plan)
         if plan.spare_bytes >= 0:

@@ -132,7 +132,8 @@ class Bench:
 
         torch, length, heads = self._torch, case.queries, case.heads
         slopes = torch.exp2(-8 * torch.arange(1, heads + 1, device=self._place) / heads)
-        cuts = torch.randint(length, (_DOCUMENTS - 1, 1), device=self._place)
+        seeded = torch.Generator().manual_seed(0)
+        cuts = torch.randint(length, (_DOCUMENTS - 1, 1), generator=seeded).to(self._place)
         documents = (torch.arange(length, device=self._place) >= cuts).sum(0).int()
 
         def is_seen(batch: Any, head: Any, i: Any, j: Any) -> Any:

@@ -77,9 +77,10 @@ class Feeding:
         # With no loop of its own, a cube's loads overlap the cube before it.
         deep = self._in_loops() or [plan.slots[feed.staged] for feed in self.feeds]
         for store in BoxStore.find_all(plan, self._arguments):
-            if store.bytes + slots.total_bytes(deep) <= plan.spare_bytes:
+            more_bytes = 0 if store.layout in (x.layout for x in self.stores) else store.bytes
+            if more_bytes + slots.total_bytes(deep) <= plan.spare_bytes:
                 self.stores.append(store)
-                plan.room -= store.bytes
+                plan.room -= more_bytes
         wanted = min(hints.stages, _MOST_STAGES) or _USUAL_STAGES
         # The next cube's first loads can then start before this cube is done with its own.
         for some in deep, [plan.slots[feed.staged] for feed in self.feeds]:
@@ -118,7 +119,7 @@ class Feeding:
         window = Window.of(op)
         if not window.pads_with_zeros:
             return "a tensor map pads with zeros"
-        described = slices.obstacle(self._plan.graph, self._kernel.body, op) or boxes.describe(
+        described = slices.obstacle(self._plan, self._kernel.body, op) or boxes.describe(
             window, form.contiguous_axis, form.layout, self._arguments
         )
         if isinstance(described, str):

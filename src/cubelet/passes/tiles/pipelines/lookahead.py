@@ -42,7 +42,7 @@ def obstacle(plan: Plan, load: ir.Op) -> str | None:
     tile_bytes = math.prod(load.result.shape) * load.result.type.bytes
     if load.result not in plan.never_held and tile_bytes > _MOST_WAITING_BYTES * plan.units:
         return "it is too large to wait in registers"
-    return slices.obstacle(plan.graph, [loop], load)
+    return slices.obstacle(plan, [loop], load)
 
 
 class _Scout:

@@ -11,6 +11,7 @@ from cubelet.ir.nodes import written
 from cubelet.passes import dead_code
 from cubelet.passes.tiles.graph import Graph
 from cubelet.passes.tiles.ordering import GLOBAL, memory_of
+from cubelet.passes.tiles.planning import Plan
 from cubelet.passes.tiles.summing import adds
 
 _MASKS = opcodes.CHECK_BOUNDS, opcodes.AND
@@ -20,13 +21,15 @@ def writes_global_memory(op: ir.Op) -> bool:
     return not op.regions and GLOBAL in memory_of(written([op]))
 
 
-def obstacle(graph: Graph, scope: ir.Region, load: ir.Op) -> str | None:
+def obstacle(plan: Plan, scope: ir.Region, load: ir.Op) -> str | None:
     """Why the load cannot be made early, anywhere in `scope`."""
-    inside = list(ir.walk(scope))
+    graph, inside = plan.graph, list(ir.walk(scope))
     if load.buffer.space is not ir.Space.GLOBAL:
         return "it is not from global memory"
-    ordered = (op for op in inside if not adds(op) or op.buffer is load.buffer)
-    if any(writes_global_memory(op) and graph.may_precede(op, load) for op in ordered):
+    stores = [op for op in inside if writes_global_memory(op) and graph.may_precede(op, load)]
+    if load.buffer in written(stores):
+        return "a store to its tensor may come before it"
+    if not (plan.restrict or all(map(adds, stores))):
         return "a store may come before it, and arguments may overlap"
     if any(_may_hear_from_other_cubes(op) and graph.may_precede(op, load) for op in inside):
         return "an atomic or a barrier before it may be waiting for another cube's stores"

@@ -24,7 +24,7 @@ from cubelet.passes.tiles.pipelines.feeding import Feeding
 from cubelet.passes.tiles.pipelines.handovers import Handover
 from cubelet.passes.tiles.pipelines.rings import Cursor, Feed
 from cubelet.passes.tiles.pipelines.turns import Turns
-from cubelet.passes.tiles.pipelines.writing import BoxStore
+from cubelet.passes.tiles.pipelines.writing import BoxStore, attach_writers
 from cubelet.passes.tiles.planning import Plan
 from cubelet.passes.tiles.windows import Window
 
@@ -133,11 +133,10 @@ class Specialised:
                     turns = turns or Turns(lowering)
                     turns.add(loop, [x.staged.tile.op for x in handovers])
             overlap.finish_late(lowering, region, [*feeds, *handovers])
-        for store in self._stores:
-            store.attach(lowering)
+        writers = attach_writers(self._stores, lowering)
         lowering.run(kernel.body)
-        for store in self._stores:
-            store.finish()
+        for writer in writers:
+            writer.finish()
         region = tracing.current().builder.region
         ordering.place_barriers(region)
         if turns:

@@ -28,16 +28,15 @@ class BoxStore:
     def __init__(
         self, op: ir.Op, layout: hw.SharedLayout, described: boxes.Boxes, planes: int
     ) -> None:
-        self._op, self._layout, self.boxes, self._planes = op, layout, described, planes
+        self._op, self.layout, self.boxes = op, layout, described
         self.bytes = planes * hw.BoxWriter.BUFFERS * layout.bytes
 
     @classmethod
     def find_all(cls, plan: Plan, arguments: Mapping[ir.Buffer, Tensor]) -> list[BoxStore]:
-        """Nothing orders such a store with later accesses, so it is a cube's last, or a sum."""
-        graph = plan.graph
-        stores = list(filter(slices.writes_global_memory, graph.ops))
-        ops = [op for op in stores if adds(op) and _is_only_added_to(graph, op.buffer)]
-        ops += [op for op in stores[-1:] if op not in ops and _ends_its_cube(graph, op)]
+        """Nothing orders such a store with later accesses, so none may meet it."""
+        stores = list(filter(slices.writes_global_memory, plan.graph.ops))
+        ops = [op for op in stores if _meets_nothing(plan, op)]
+        ops += [op for op in stores[-1:] if op not in ops and _ends_its_cube(plan.graph, op)]
         return list(filter(None, (cls._of(op, plan, arguments) for op in ops)))
 
     @classmethod
@@ -54,19 +53,15 @@ class BoxStore:
         planes = plan.units // plan.target.plane_dim
         return None if isinstance(described, str) else cls(op, box, described, planes)
 
-    def attach(self, lowering: Lowering) -> None:
-        self._writer = hw.BoxWriter(self._layout.dtype, self._planes, self._layout.swizzle_bytes)
-        self._next_box = Variable(index)
+    def attach(self, lowering: Lowering, writer: hw.BoxWriter, next_box: Variable) -> None:
+        self._writer, self._next_box = writer, next_box
         lowering.instead[self._op] = lambda: self._store(lowering)
-
-    def finish(self) -> None:
-        self._writer.finish()
 
     def _store(self, lowering: Lowering) -> None:
         team, window = lowering.team, Window.of(self._op)
         share, plane = lowering.share(self._op.operands[0]), team.unit // team.target.plane_dim
         graph, is_sum = lowering.plan.graph, adds(self._op)
-        if not (is_sum and _is_only_added_to(graph, window.buffer)):
+        if not _meets_nothing(lowering.plan, self._op):
             if sum(map(slices.writes_global_memory, graph.ops)) > 1:
                 tracing.emit(opcodes.FENCE_ASYNC, covers_global=True)
             team.touch(writes=[GLOBAL])
@@ -76,10 +71,22 @@ class BoxStore:
                 continue
             with when(window.is_valid):
                 self._writer.next_box = self._next_box.value
-                for values, steps in planes_boxes(team, share, self._layout.depth):
+                for values, steps in planes_boxes(team, share, self.layout.depth):
                     box, corner = self._writer.fill(plane, values), self.boxes.corner(window, steps)
                     self._writer.store(box, self.boxes.map, corner, is_sum)
                 self._next_box.value = self._writer.next_box
+
+
+def attach_writers(stores: list[BoxStore], lowering: Lowering) -> list[hw.BoxWriter]:
+    """Stores whose boxes are alike share one."""
+    planes = lowering.team.units // lowering.team.target.plane_dim
+    writers = {
+        layout: (hw.BoxWriter(layout.dtype, planes, layout.swizzle_bytes), Variable(index))
+        for layout in dict.fromkeys(store.layout for store in stores)
+    }
+    for store in stores:
+        store.attach(lowering, *writers[store.layout])
+    return [writer for writer, _ in writers.values()]
 
 
 def _ends_its_cube(graph: Graph, op: ir.Op) -> bool:
@@ -89,9 +96,14 @@ def _ends_its_cube(graph: Graph, op: ir.Op) -> bool:
     return op.opcode is opcodes.TILE_STORE and not (is_read_later or graph.loops_around(op))
 
 
-def _is_only_added_to(graph: Graph, buffer: ir.Buffer) -> bool:
-    others = (op for op in graph.ops if not (op.regions or adds(op)))
-    return not any(buffer in _read(op) or buffer in written([op]) for op in others)
+def _meets_nothing(plan: Plan, store: ir.Op) -> bool:
+    """Whether its order with the cube's other accesses makes no difference."""
+    graph = plan.graph
+    if store.opcode is not opcodes.TILE_STORE or not (plan.restrict or adds(store)):
+        return False
+    others = (op for op in graph.ops if not (op.regions or (adds(op) and adds(store))))
+    alike = [op for op in others if store.buffer in (*_read(op), *written([op]))]
+    return not any(graph.may_precede(op, store) or graph.may_precede(store, op) for op in alike)
 
 
 def _read(op: ir.Op) -> Collection[ir.Buffer]:
