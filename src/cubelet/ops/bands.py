@@ -72,6 +72,7 @@ class Tiling:
         size: int = _TILE_SIZE,
         share: int = 16,
         splits: bool = True,
+        least_units: int = _LEAST_UNITS,
     ) -> Tiling:
         """Tiles of about `size` elements, or of one row of up to `longest`. A unit holds `share`.
 
@@ -82,7 +83,7 @@ class Tiling:
         if splits and count > 1 and 0 < abs(strides[-2]) < abs(strides[-1]):
             width = min(width, size // axes.covering(count, _ROWS_SIDE_BY_SIDE))
         rows = axes.covering(count, max(size // axes.covering(width), 1))
-        return cls.with_shape(x, rows, width, share)
+        return cls.with_shape(x, rows, width, share, least_units)
 
     @classmethod
     def streaming(cls, x: cl.Array, least_steps: int = _LEAST_STREAMED_VECTORS) -> Tiling | None:
@@ -94,9 +95,11 @@ class Tiling:
         return cls.with_shape(x, 1, target.plane_dim)
 
     @classmethod
-    def with_shape(cls, x: cl.Array, rows: int, width: int, share: int = 16) -> Tiling:
+    def with_shape(
+        cls, x: cl.Array, rows: int, width: int, share: int = 16, least_units: int = _LEAST_UNITS
+    ) -> Tiling:
         target, length = x.device.target, x.shape[-1]
-        units = axes.covering(max(rows * width // share, _LEAST_UNITS), _MOST_UNITS)
+        units = axes.covering(max(rows * width // share, least_units), _MOST_UNITS)
         planes = None if target.vector_bytes else max(units // target.plane_dim, 1)
         has_whole_lines = bool(planes and length % _LINE_WIDTH == 0)
         return interned(cls(int(rows), int(width), bool(length <= width), planes, has_whole_lines))

@@ -10,9 +10,11 @@ from cubelet.ops.elementwise.plans import fill
 from cubelet.ops.norms import kernels
 from cubelet.ops.reductions import entry as reductions
 
-# Of rows that stay in a cube's registers. The backward pass holds five tiles.
-_LONGEST_FORWARDS, _LONGEST_BACKWARDS = 32768, 8192
-_CUBES_PER_MULTIPROCESSOR = 6  # whole waves, whether one, two or three cubes fit
+# Of rows that stay in a cube's registers. Going backwards, a bias's gradient takes some too.
+_LONGEST_FORWARDS, _LONGEST_BACKWARDS, _LONGEST_WITH_A_BIAS = 32768, 16384, 12288
+_SHARE, _OTHER_REGISTERS = 32, 32
+_SIZE_FORWARDS, _SIZE_BACKWARDS = 2048, 1024  # of a tile of short rows, which few planes then sum
+_REGISTERS, _LEAST_REGISTERS = 65536, 128  # of a multiprocessor, and of a unit that goes backwards
 _LEAST_STREAMED_VECTORS = 2  # of a CPU's backward pass
 _PART_SIZE = 4096
 _LEAST_BANDS_OF_A_CPU = 32  # in a group, to repay the zeroing and the summing of its share
@@ -35,8 +37,7 @@ def forward(
         return
     x, residual, out, summed, statistics = as_rows([x, residual, out, summed, statistics])
     source, moments = kernels.Source(x, residual, summed), None
-    longest = _LONGEST_FORWARDS * 4 // source.wide.itemsize
-    tiling = Tiling.streaming(x) or Tiling.of(x, longest=longest, share=32)
+    tiling = Tiling.streaming(x) or _tiling(x, _SIZE_FORWARDS, _LONGEST_FORWARDS, source.wide)
     part_steps, parts = tiling.cut(x)
     cubes = tiling.bands(x) * parts
     if parts > 1:
@@ -67,16 +68,15 @@ def backward(
         return
     x, grad, statistics, of_x = as_rows([x, grad, statistics, of_x])
     saved, wide = kernels.Saved(grad, x, weight, statistics, centres), statistics.dtype
-    device, longest = x.device, _LONGEST_BACKWARDS * 4 // wide.itemsize
-    tiling = Tiling.streaming(x, _LEAST_STREAMED_VECTORS) or Tiling.of(x, longest=longest)
+    device, longest = x.device, _LONGEST_WITH_A_BIAS if wanted[1:] else _LONGEST_BACKWARDS
+    streaming = Tiling.streaming(x, _LEAST_STREAMED_VECTORS)
+    tiling = streaming or _tiling(x, _SIZE_BACKWARDS, longest, wide)
     groups, part_steps, parts, sums = tiling.bands(x), None, 1, None
     if not tiling.holds_rows and (not device.target.vector_bytes or tiling.cut(x)[1] > 1):
         part_steps = max(_PART_SIZE // (tiling.rows * tiling.width), 1)
         parts, sums = axes.pieces(tiling.steps(x), part_steps), _row_sums(saved, tiling)
     if wanted:
-        on_gpu = _CUBES_PER_MULTIPROCESSOR * device.multiprocessors
-        on_cpu = min(_CUBES_OF_A_CPU, axes.pieces(groups * parts, _LEAST_BANDS_OF_A_CPU))
-        cubes = on_cpu if device.target.vector_bytes else on_gpu
+        cubes = _cubes_with_shares(device, tiling, len(wanted), groups * parts)
         groups = min(groups, max(cubes // parts, 1))
     make = cl.empty if tiling.holds_rows or part_steps == 1 else cl.zeros
     shares = tuple(
@@ -88,6 +88,24 @@ def backward(
     for share, result in zip(shares, of_parameters, strict=True):
         if result is not None:
             reductions.sum(share, 0, dtype=result.dtype if wide is cl.f32 else None, out=result)
+
+
+def _tiling(x: cl.Array, size: int, longest: int, wide: cl.DType) -> Tiling:
+    """`longest` is for rows that are summed in f32."""
+    longest = longest * 4 // wide.itemsize
+    size = size if x.shape[-1] <= longest and x.strides[-1] == 1 else _PART_SIZE
+    return Tiling.of(x, longest=longest, size=size, share=_SHARE, least_units=1)
+
+
+def _cubes_with_shares(device: cl.Device, tiling: Tiling, count: int, most: int) -> int:
+    """A GPU gets one wave of cubes, since each adds `count` shares to be summed."""
+    if tiling.planes is None:
+        return min(_CUBES_OF_A_CPU, int(axes.pieces(most, _LEAST_BANDS_OF_A_CPU)))
+    units = tiling.planes * device.target.plane_dim
+    held = (
+        2 + count
+    ) * tiling.rows * tiling.width // units + _OTHER_REGISTERS  # by a unit, roughly
+    return max(_REGISTERS // (units * max(held, _LEAST_REGISTERS)), 1) * device.multiprocessors
 
 
 def _row_sums(saved: kernels.Saved, tiling: Tiling) -> Any:
