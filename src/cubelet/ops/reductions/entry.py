@@ -98,7 +98,7 @@ def reduce(
     if is_empty:
         fill(result, first)
     else:
-        _reduce_into(result, is_new, source, reduced, rules.quickest(rule), initial=first)
+        _reduce_into(result, is_new, source, reduced, rule.quickest, initial=first)
     return out
 
 

@@ -106,6 +106,15 @@ class Ordered:
     accumulator: cl.DType
     identity: float = 0  # which the function never meets
 
+    @property
+    def is_sum(self) -> bool:
+        """Then it may take its terms in any order, which is quicker."""
+        return self.function is operator.add and self.accumulator.bits >= 32
+
+    @property
+    def quickest(self) -> Rule:
+        return interned(Fold(operator.add, self.accumulator, 0)) if self.is_sum else self
+
     def start(self) -> State:
         return self.accumulator(0), cl.bool_(False)
 
@@ -136,12 +145,6 @@ def padding(rule: Rule) -> Any:
 def widened(dtype: cl.DType) -> cl.DType:
     """The type of at least 32 bits that holds every value."""
     return dtype if dtype.bits >= 32 else cl.f32 if dtype.is_float else cl.i32
-
-
-def quickest(rule: Ordered) -> Rule:
-    """A sum may take its terms in any order."""
-    is_sum = rule.function is operator.add and rule.accumulator.bits >= 32
-    return interned(Fold(operator.add, rule.accumulator, 0)) if is_sum else rule
 
 
 @functools.cache

@@ -3,12 +3,8 @@
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.bands import Band, Tiling
+from cubelet.ops.bands import Tiling
 from cubelet.ops.reductions.rules import Ordered
-
-
-def scanned_tile(x: cl.Tensor, tiling: Tiling, band: Band, step: Any, rule: Ordered) -> Any:
-    return rule.accumulator(tiling.repeating_tile(x, band, step)).scan(rule.join, 1)
 
 
 def prepended(earlier: Any, tile: Any, rule: Ordered) -> Any:
@@ -37,7 +33,7 @@ def scan_parts(
     if so_far is not None and part.number > 0:
         carry = tiling.repeating_column(so_far, band, part.number - 1)
     for step in range(part.first, part.end):
-        scanned = scanned_tile(x, tiling, band, step, rule)
+        scanned = rule.accumulator(tiling.repeating_tile(x, band, step)).scan(rule.join, 1)
         if not tiling.holds_rows:
             if step > 0:
                 scanned = prepended(carry, scanned, rule)

@@ -11,7 +11,7 @@ import cubelet as cl
 from cubelet.ops.axes import pieces
 from cubelet.ops.bands import Tiling
 from cubelet.ops.reductions.rules import Ordered
-from cubelet.ops.scans.kernels import prepended, scanned_tile
+from cubelet.ops.scans.kernels import prepended
 
 _POSTED = 1 << 32  # a slot holds this flag and 32 bits of a total, so that no fence is needed
 _MOST_LEVELS = 32
@@ -47,10 +47,13 @@ def scan_in_one_pass(
     ticket = cl.index(cl.atomic_add(tickets, 0, 1)) if cl.UNIT_POS == 0 else 0
     number, step = divmod(cl.uniform(ticket), tiling.steps(x))
     band = tiling.band(x, number)
-    scanned = scanned_tile(x, tiling, band, step, rule)
-    total = scanned.reduce(lambda earlier, later: later, None)
+    tile = rule.accumulator(tiling.repeating_tile(x, band, step))
+    # Later cubes wait for the total. Only a sum's is quick to find without the scan.
+    scanned = None if rule.is_sum else tile.scan(rule.join, 1)
+    total = tile.sum() if scanned is None else scanned.reduce(lambda earlier, later: later, None)
     if cl.PLANE_POS == 0:
         total = _all_before(trees[number], step, tiling.steps(x), total, rule)
+    scanned = tile.scan(rule.join, 1) if scanned is None else scanned
     before = cl.uniform(total)
     if step > 0:
         scanned = prepended(before, scanned, rule)

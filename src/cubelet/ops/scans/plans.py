@@ -4,10 +4,10 @@ import cubelet as cl
 from cubelet.ops import axes
 from cubelet.ops.bands import Tiling
 from cubelet.ops.reductions import plans as reductions
-from cubelet.ops.reductions.rules import Ordered, quickest
+from cubelet.ops.reductions.rules import Ordered
 from cubelet.ops.scans import kernels, lookback
 
-_TILE_BYTES, _SHARE_BYTES = 32768, 128
+_TILE_BYTES, _SHARE_BYTES = 16384, 128
 _LEAST_PART_SIZE = 32768
 _MOST_STEPS_IN_A_PART = 1024  # rounding errors grow with each
 
@@ -22,7 +22,7 @@ def scan(x: cl.Array, out: cl.Array, rule: Ordered) -> None:
         shape, length = (*x.shape[:-1], parts - 1), part_steps * tiling.width
         so_far = cl.empty(shape, rule.accumulator, like=x)
         earlier = x[..., : (parts - 1) * length].reshape((*shape, length))
-        reductions.reduce(earlier, so_far[..., None], [x.ndim], quickest(rule))
+        reductions.reduce(earlier, so_far[..., None], [x.ndim], rule.quickest)
         scan(so_far, so_far, rule)
     launch = kernels.scan_parts.cubes(tiling.bands(x) * parts, planes=tiling.planes)
     launch(x, out, so_far, part_steps, rule, tiling)
