@@ -15,8 +15,12 @@ from cubelet.ops.reductions.sweeps import Sweep
 _CUBE_DIM = 256
 _CUBES_PER_MULTIPROCESSOR = 32
 _CUBES_OF_A_CPU = 512  # not from its threads, whose number must not change a result
-_STEPS, _SCALAR_STEPS, _MOST_STEPS = 4, 8, 16
+_STEPS, _SCALAR_STEPS = 4, 8
 _BYTES_IN_FLIGHT = 32  # of each unit, to keep memory busy
+_MOST_SPREAD, _LEAST_ACROSS = 4, 8
+_LEAST_TEAM, _SECTOR_BYTES = 8, 32
+_CHUNKS_OF_A_ROW = 4  # a team that makes that many wastes little of its last
+_HELD_TERMS = 32  # of a softmax, by each unit
 _CPU_ACROSS, _CPU_SPREAD = 1024, 4
 _CACHE_LINE_BYTES = 128
 _MOST_CHUNKS_IN_A_PART = 1024  # rounding errors grow with each
@@ -125,32 +129,63 @@ def _cubes_wanted(device: cl.Device) -> int:
 
 
 def _sweep(x: cl.Array, outer_rank: int, arrays: list[cl.Array], may_split: bool = True) -> Sweep:
-    target, columns, length = x.device.target, x.shape[outer_rank], x.shape[-1]
-    is_cpu, lines_are_columns = bool(target.vector_bytes), columns > 1
-    cube_dim = target.plane_dim if is_cpu else _CUBE_DIM
-    if lines_are_columns:
-        order = [*range(outer_rank), *range(outer_rank + 1, x.ndim), outer_rank]
-        arrays = [y.transpose(*order) for y in arrays]
-    most = 1 if is_cpu else 4 if lines_are_columns else 16  # each column takes registers
-    width = min(operands.line_width(y, most) for y in arrays)
-    across, spread, steps = 1, 1, _STEPS if width > 1 or lines_are_columns else _SCALAR_STEPS
-    if lines_are_columns and not is_cpu:
-        steps = min(max(_BYTES_IN_FLIGHT // (width * x.dtype.itemsize), steps), _MOST_STEPS)
-    loads = length if lines_are_columns else length // width
-    team = axes.covering(axes.pieces(loads, steps), _CPU_ACROSS if is_cpu else cube_dim)
-    if lines_are_columns and is_cpu:
-        across = axes.covering(columns, _CPU_ACROSS if may_split else _CPU_ACROSS // 2)
-        cube_dim = max(cube_dim, across)
-        spread = axes.covering(columns // across, _CPU_SPREAD if may_split else 1)
-    elif lines_are_columns:
-        if may_split:  # merging costs more than loads do, so teams only make up for few results
-            lines = math.prod(x.shape[: outer_rank + 1]) // width
-            enough = axes.covering(axes.pieces(_cubes_wanted(x.device) * cube_dim, lines))
-            team = min(team, max(enough, target.plane_dim // axes.covering(columns // width)))
-        narrowest = _CACHE_LINE_BYTES // (width * x.dtype.itemsize)
-        widest = max(cube_dim // team, narrowest, target.plane_dim * may_split)
-        across = axes.covering(columns // width, widest)
-    team = min(team, cube_dim // across)
+    is_cpu, lines_are_columns = bool(x.device.target.vector_bytes), x.shape[outer_rank] > 1
+    if not lines_are_columns:
+        width = min(operands.line_width(y, 1 if is_cpu else 16) for y in arrays)
+        return interned(_along_rows(x, outer_rank, width, may_split))
+    if is_cpu:
+        return interned(_down_columns_of_a_cpu(x, outer_rank, may_split))
+    order = [*range(outer_rank), *range(outer_rank + 1, x.ndim), outer_rank]
+    width = min(operands.line_width(y.transpose(*order), 4) for y in arrays)  # for few registers
+    return interned(_down_columns(x, outer_rank, width, may_split))
+
+
+def _along_rows(x: cl.Array, outer_rank: int, width: int, may_split: bool) -> Sweep:
+    target, loads = x.device.target, x.shape[-1] // width
+    cube_dim = target.plane_dim if target.vector_bytes else _CUBE_DIM
+    steps = _STEPS if width > 1 else _SCALAR_STEPS
+    team = axes.covering(axes.pieces(loads, steps), cube_dim)
+    if not target.vector_bytes:
+        if may_split:
+            least = max(_SECTOR_BYTES // (width * x.dtype.itemsize), _LEAST_TEAM)
+            share = steps * _CHUNKS_OF_A_ROW
+        else:
+            least, share = target.plane_dim, max(_HELD_TERMS // width, steps)
+        enough = _team_for(math.prod(x.shape[:outer_rank]), x.device)
+        team = min(team, max(enough, least, axes.covering(axes.pieces(loads, share))))
     steps = axes.covering(axes.pieces(loads, team), steps)
-    sweep = Sweep(outer_rank, cube_dim, across, team, steps, spread, width, lines_are_columns)
-    return interned(sweep)
+    return Sweep(outer_rank, cube_dim, 1, team, steps, 1, width, False)
+
+
+def _down_columns(x: cl.Array, outer_rank: int, width: int, may_split: bool) -> Sweep:
+    plane_dim, length = x.device.target.plane_dim, x.shape[-1]
+    columns, line_bytes = x.shape[outer_rank] // width, width * x.dtype.itemsize
+    loads, spread = max(_BYTES_IN_FLIGHT // line_bytes, _STEPS), 1
+    if may_split:  # loads side by side share the arithmetic of their address
+        spread = min(loads // axes.covering(length, _STEPS), _MOST_SPREAD)
+        spread = min(spread, max(axes.covering(columns) // _LEAST_ACROSS, 1))
+    steps, columns = min(loads // spread, 16), axes.pieces(columns, spread)
+    team = axes.covering(axes.pieces(length, steps), _CUBE_DIM)
+    if may_split:
+        enough = _team_for(math.prod(x.shape[:outer_rank]) * columns, x.device)
+        team = min(team, max(enough, plane_dim // axes.covering(columns)))
+    widest = max(_CUBE_DIM // team, _CACHE_LINE_BYTES // line_bytes, plane_dim * may_split)
+    across = axes.covering(columns, widest)
+    team = min(team, _CUBE_DIM // across)
+    steps = axes.covering(axes.pieces(length, team), steps)
+    return Sweep(outer_rank, _CUBE_DIM, across, team, steps, spread, width, True)
+
+
+def _down_columns_of_a_cpu(x: cl.Array, outer_rank: int, may_split: bool) -> Sweep:
+    columns, length = x.shape[outer_rank], x.shape[-1]
+    across = axes.covering(columns, _CPU_ACROSS if may_split else _CPU_ACROSS // 2)
+    cube_dim = max(x.device.target.plane_dim, across)
+    spread = axes.covering(columns // across, _CPU_SPREAD if may_split else 1)
+    team = axes.covering(axes.pieces(length, _STEPS), cube_dim // across)
+    steps = axes.covering(axes.pieces(length, team), _STEPS)
+    return Sweep(outer_rank, cube_dim, across, team, steps, spread, 1, True)
+
+
+def _team_for(teams: int, device: cl.Device) -> int:
+    """Merging costs more than loads do, so a team only makes up for there being few."""
+    return axes.covering(axes.pieces(_cubes_wanted(device) * _CUBE_DIM, teams))
