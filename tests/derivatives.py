@@ -123,8 +123,8 @@ class Writer:
             self.block(indent + 1, choose([1, 2, 3]), is_in_loop=True)
 
 
-def check_random_function(seed):
-    """Its slopes by both arguments, and for every other seed its second derivatives too."""
+def random_function(seed):
+    """Its source, and the names that this defines for Cubelet and for PyTorch."""
     source, filename = "\n".join(Writer(seed).lines) + "\n", f"<function {seed}>"
     linecache.cache[filename] = len(source), None, source.splitlines(True), filename
     ours, theirs = (
@@ -133,6 +133,12 @@ def check_random_function(seed):
     )
     for names in ours, theirs:
         exec(compile(source, filename, "exec"), names)
+    return source, ours, theirs
+
+
+def check_random_function(seed):
+    """Its slopes by both arguments, and for every other seed its second derivatives too."""
+    source, ours, theirs = random_function(seed)
     points, order = np.random.default_rng(seed).uniform(-2, 2, (2, 24)), 1 + seed % 2
     function = cl.grad(ours["function"]) if order == 2 else ours["function"]
     out = poisoned(points.shape, np.float64)

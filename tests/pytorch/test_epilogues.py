@@ -1,4 +1,4 @@
-"""`cubelet.torch.linear` with an epilogue, against PyTorch in float64."""
+"""`cubelet.torch.linear` and `conv` with an epilogue, against PyTorch in float64."""
 
 import pytest
 
@@ -71,6 +71,43 @@ def test_under_autocast_it_compiles_to_one_graph(place):
     assert_close(*found, rtol=0.02, atol=0.02)
 
 
+def fused_conv(x, weight, bias, gate):
+    options = {"epilogue": lambda v, g, n: cl.tanh(v / n) * g, "epilogue_args": (gate, 16)}
+    return ct.conv(x, weight, bias, 2, 1, **options)
+
+
+def unfused_conv(x, weight, bias, gate):
+    return torch.tanh(functional.conv2d(x, weight, bias, 2, 1) / 16) * gate
+
+
+@pytest.mark.cover(at_most=0)
+@for_each("images, gate, dtype", [
+    ((2,), (16, 1, 1), torch.float32), ((2,), (2, 16, 3, 4), torch.bfloat16),
+    ((), (), torch.float32),
+])  # fmt: skip
+def test_a_convolution(place, images, gate, dtype):
+    shapes = (*images, 8, 6, 7), (16, 8, 3, 3), (16,), gate
+    x, *others = (leaf(place, *shape, dtype=dtype) for shape in shapes)
+    x = x.contiguous(memory_format=torch.channels_last) if images else x
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        check(fused_conv, unfused_conv, x, *others)
+        with torch.no_grad():
+            plain = fused_conv(x, *others)
+        assert plain.equal(fused_conv(x, *others)) and (not images or plain.stride(1) == 1)
+
+
+@pytest.mark.cover(at_most=0)
+def test_a_convolution_compiles_to_one_graph(place):
+    inputs = [leaf(place, *shape) for shape in ((2, 8, 6, 7), (16, 8, 3, 3), (16,), (16, 1, 1))]
+    inputs[1] = inputs[1].contiguous(memory_format=torch.channels_last)
+
+    def block(x, weight, bias, gate):
+        return ct.conv(x, weight, bias, epilogue=gated, epilogue_args=(0.125, gate, gate > 0))
+
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager")
+    assert_close(*(torch.autograd.grad(f(*inputs).sum(), inputs) for f in (block, compiled)))
+
+
 def test_bad_calls():
     x = torch.zeros(2, 2)
     for words, options in [
@@ -82,3 +119,5 @@ def test_bad_calls():
     ]:
         with pytest.raises(cl.ArgumentError, match=words):
             ct.linear(x, x, **options)
+        with pytest.raises(cl.ArgumentError, match=words):
+            ct.conv(x[None], x[:, :, None], **options)

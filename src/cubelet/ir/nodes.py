@@ -225,6 +225,12 @@ def leaves(ops: Region) -> bool:
     return any(op.target and op.target not in inside for op in inside)
 
 
+def taken_from_outside(region: Region) -> list[Value]:
+    ops = list(walk(region))
+    own = {value for op in ops for value in (*op.results, *op.params)}
+    return list(dict.fromkeys(x for op in ops for x in op.operands if x not in own))
+
+
 def regions(body: Region) -> list[Region]:
     """`body`, and every region below it."""
     return [body, *(inner for op in walk(body) for inner in op.regions)]
@@ -263,6 +269,7 @@ class Kernel:
     restrict: bool = False  # no argument that it writes overlaps another
     is_independent: bool = False  # launched by `over`
     hints: Hints | None = None  # if launched by `cubes`, whose cube dim `passes/tiles` chooses
+    resident_units: int = 0  # registers must leave room for so many on a multiprocessor
     cubes_at_once: int = 1  # along x; see `interleave`
     shared_offsets: dict[Buffer, int] = field(default_factory=dict)  # bytes; see `memory_layout`
     params: list[Param | Buffer | TensorMap] = field(default_factory=list)

@@ -136,6 +136,7 @@ ARCSIN, ARCCOS, ARCTAN = map(_maths, ("arcsin", "arccos", "arctan"))
 SINH, COSH, TANH = map(_maths, ("sinh", "cosh", "tanh"))
 ARCSINH, ARCCOSH, ARCTANH = map(_maths, ("arcsinh", "arccosh", "arctanh"))
 ERF, ERFC = _maths("erf", semantics.erf), _maths("erfc", semantics.erfc)
+SIGMOID = _maths("sigmoid", semantics.sigmoid)
 
 COMPLEX = Opcode("complex", "F F -> _", semantics.make_complex)
 REAL, IMAG = Opcode("real", "F -> _", np.real), Opcode("imag", "F -> _", np.imag)
@@ -272,14 +273,18 @@ TILE_TAKE = _on_tiles("take", "A I -> A")  # (tile, a tile of row-major position
 # (a, b), and perhaps the sums to add to. The two may first be `transposed`, and cast to `types`.
 TILE_PRODUCT = _on_tiles("product")
 # (tiles..., scalars...), along an `axis`. Its `function`, which perhaps `commutes`, takes an
-# element of each tile, a later one of each, and the scalars. A reduction leaves an extent of 1.
+# element of each tile, a later one of each, and the scalars. A reduction leaves an extent of 1,
+# and one along several axes is a chain, in which each later one `continues`.
 TILE_REDUCE, TILE_SCAN = _on_tiles("reduce"), _on_tiles("scan")
 TILE_ITEMS = _on_tiles("items", "A -> A*")  # every element, as a scalar
 TILE_SHARE = _on_tiles("share", "E ->", Effect.WRITES)  # to units in turn, into a buffer
+# (tile, slot) and (slot). The local buffer has so many `slots`, in the layout of the first tile.
+TILE_KEEP = _on_tiles("keep", "E I ->", Effect.WRITES)
+TILE_RECALL = _on_tiles("recall", "I -> E", Effect.READS)
 ON_TILES = frozenset(
     {
         *(TILE_MAP, TILE_VISIT, TILE_LOAD, TILE_STORE, TILE_TAKE, TILE_PRODUCT),
-        *(TILE_REDUCE, TILE_SCAN, TILE_ITEMS, TILE_SHARE),
+        *(TILE_REDUCE, TILE_SCAN, TILE_ITEMS, TILE_SHARE, TILE_KEEP, TILE_RECALL),
     }
 )
 

@@ -177,6 +177,11 @@ erf = np.frompyfunc(math.erf, 1, 1)
 erfc = np.frompyfunc(math.erfc, 1, 1)
 
 
+def sigmoid(x: Array) -> Array:
+    small = np.exp(-np.abs(x))
+    return np.asarray(np.where(x < 0, small, 1) / (1 + small))
+
+
 def cbrt(x: Array) -> Array:
     """Adds a Newton step, since without AVX-512 NumPy's is glibc's, which errs by over 3 ULP."""
     root = np.cbrt(x)

@@ -176,6 +176,9 @@ class Launchable:
         binding = self._bind(args, kwargs)
         if counts is not None:
             binding.add_cube_count(counts)
+        self._launch_bound(binding, geometry)
+
+    def _launch_bound(self, binding: Binding, geometry: Geometry) -> None:
         device = launching.choose_device(binding)
         geometry.require_fit(device.target)
         variant = self._variant(device, binding, geometry)
@@ -234,6 +237,17 @@ class Kernel(Launchable):
         geometry = geometry_of(cube_dim, cluster_dim, over, {x: kwargs.pop(x) for x in names})
         binding = self._bind(args, kwargs)
         return compile_ahead(self._function, self._options, binding, geometry, target)
+
+    @functools.cached_property
+    def backward(self) -> Kernel:
+        """The kernel that works out this one's gradients, with the same launch and arguments.
+
+        It also takes `grad_NAME` for each float tensor of interest. It reads the gradients of the
+        tensors that this kernel writes, and adds to those of the tensors that it reads.
+        """
+        from cubelet.jit.backward.kernel import Backward
+
+        return Backward(self)
 
     def __reduce__(self) -> Any:
         return by_name(self, self._function.function) or (Kernel, (self._function, self._options))

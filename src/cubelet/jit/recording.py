@@ -16,6 +16,7 @@ from cubelet.runtime.device import Converter, Device, Dim3, Program
 from cubelet.runtime.memory import View
 
 if TYPE_CHECKING:
+    from cubelet.frontend import Guards
     from cubelet.jit.specialisation import Specialisation
 
 Variant: TypeAlias = "tuple[Program, Specialisation]"
@@ -59,6 +60,7 @@ class Recorder:
     """An array's place counts among the call's own, and then among those that it allocates."""
 
     is_dry = False
+    minds_any_overlap = False  # and not only that with what the call writes
 
     def __init__(self, arrays: list[Any], roots: list[int], addresses: list[int]) -> None:
         self.arrays, self.roots, self.addresses = arrays, roots, addresses
@@ -69,6 +71,7 @@ class Recorder:
         self.launches: list[Launch] = []
         self.written: set[int] = set()  # places
         self.conditions: list[Formula] = []
+        self.guards: list[Guards] = []  # beside those of the kernels
 
     def allocated(self, array: Any, maker: Maker) -> None:
         self.arrays.append(array)  # which keeps its root from being used again

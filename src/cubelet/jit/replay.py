@@ -59,8 +59,8 @@ class _ReplayWriter(Writer):
         for condition in *recorder.conditions, *overlaps:
             if not self.is_constant(condition):
                 self.require(self.spelled(condition))
-        for launch in recorder.launches:
-            self.require_guards(launch.variant[1].guards)
+        for guards in *recorder.guards, *(launch.variant[1].guards for launch in recorder.launches):
+            self.require_guards(guards)
         for place, maker in enumerate(recorder.makers, count):
             name, address_of = f"array{place}", maker.address_of
             address = f"{known(address_of)}({name})" if address_of else f"{name}._view.address"
@@ -90,7 +90,8 @@ class _ReplayWriter(Writer):
     def _like_overlap(self, views: list[View]) -> Iterator[Formula]:
         """Arrays that were one, or overlapped, must lie as they did. Others must stay apart."""
         roots, identities = self._recorder.roots, self._replay.identities
-        watched = self._recorder.written if self._replay.is_ours else range(len(views))
+        minds_all = self._recorder.minds_any_overlap or not self._replay.is_ours
+        watched = range(len(views)) if minds_all else self._recorder.written
         for a, b in itertools.combinations(range(len(views)), 2):
             if identities[a] == identities[b]:
                 yield Formula(f"array{a} is array{b}")

@@ -19,8 +19,9 @@ from cubelet.jit.persistent import MapSource, Persistence, PersistentProgram
 from cubelet.jit.specs import Parameters, constants
 from cubelet.lang import topology
 from cubelet.lang.functions import DeviceFunction
+from cubelet.lang.tensors import Tensor
 from cubelet.lang.tracing import Divisibility, Trace
-from cubelet.lang.values import describe, unwrap
+from cubelet.lang.values import Value, describe, unwrap
 from cubelet.runtime.device import Device, Program
 from cubelet.runtime.executable import Executable
 
@@ -75,6 +76,60 @@ def index_type(binding: Binding, geometry: Geometry) -> ir.ScalarType:
     return INDEX[64 if binding.has_large_indices or geometry.unit_count >= INDEX32_LIMIT else 32]
 
 
+class Derived(DeviceFunction):
+    """Stands for a kernel whose body is made from another function's."""
+
+    def compile_body(self, start: Start) -> Any:
+        raise NotImplementedError
+
+
+class Start(NamedTuple):
+    """A kernel that has its parameters, and no body yet."""
+
+    kernel: ir.Kernel
+    trace: Trace
+    tensors: dict[ir.Buffer, Tensor]
+    arguments: dict[str, Any]
+    constants: list[Any]
+    dependencies: frontend.Dependencies
+    may_choose_units: bool = False
+
+    @classmethod
+    def of(cls, binding: Binding, geometry: Geometry, target: ir.Target, options: Options) -> Start:
+        index, units = index_type(binding, geometry), math.prod(geometry.cube_dim)
+        kernel = ir.Kernel(
+            binding.kernel_name, target, index, units, geometry.cluster_dim, *options
+        )
+        kernel.hints = geometry.hints
+        kernel.checked |= target.is_simulated
+        kernel.is_independent = bool(geometry.extents) and not geometry.needs_folding(target)
+        parameters = Parameters(kernel, binding.float_type, iter(binding.alignments))
+        arguments = {name: spec.declare(name, parameters) for name, spec in binding.specs.items()}
+        extents = [parameters.scalar("units", is_extent=True) for _ in geometry.extents or ()]
+        trace = Trace(
+            target,
+            ir.Builder(kernel.body),
+            index,
+            binding.float_type,
+            geometry.cube_dim,
+            geometry.cluster_dim,
+            tuple(extent.ir for extent in extents) or None,
+            kernel.checked,
+            runs_cubes=geometry.hints is not None,
+        )
+        given = constants(binding.specs.values())
+        return cls(kernel, trace, parameters.tensors, arguments, given, frontend.Dependencies())
+
+    def compile_call(self, function: DeviceFunction) -> Any:
+        """With those of the arguments that it takes."""
+        from cubelet.frontend.interpreter import compile_call
+
+        call = inspect.BoundArguments(function.signature, self.arguments)
+        return compile_call(
+            self.trace, function, call.args, call.kwargs, self.dependencies, self.constants
+        )
+
+
 def specialise(
     function: DeviceFunction,
     binding: Binding,
@@ -86,43 +141,21 @@ def specialise(
     """With `may_choose_units`, a tile kernel that names no units is made as for `kernel.cubes`."""
     # A process that finds all its kernels on disk never loads the compiler.
     from cubelet import passes
-    from cubelet.frontend.interpreter import compile_call
     from cubelet.passes import fold_grid
 
-    index, units = index_type(binding, geometry), math.prod(geometry.cube_dim)
-    kernel = ir.Kernel(binding.kernel_name, target, index, units, geometry.cluster_dim, *options)
-    kernel.hints = geometry.hints
-    kernel.checked |= target.is_simulated
-    kernel.is_independent = bool(geometry.extents) and not geometry.needs_folding(target)
-    parameters = Parameters(kernel, binding.float_type, iter(binding.alignments))
-    arguments = {name: spec.declare(name, parameters) for name, spec in binding.specs.items()}
-    counts = arguments.pop(CUBE_COUNT, None)
-    extents = [parameters.scalar("units", is_extent=True) for _ in geometry.extents or ()]
-    trace = Trace(
-        target,
-        ir.Builder(kernel.body),
-        index,
-        binding.float_type,
-        geometry.cube_dim,
-        geometry.cluster_dim,
-        tuple(extent.ir for extent in extents) or None,
-        kernel.checked,
-        runs_cubes=geometry.hints is not None,
-    )
+    start = Start.of(binding, geometry, target, options)._replace(may_choose_units=may_choose_units)
+    kernel, trace, counts = start.kernel, start.trace, start.arguments.get(CUBE_COUNT)
     with trace.active():
         is_wanted: ir.Value = ir.Constant(BOOL, True)
-        for axis, extent in enumerate(extents):
-            is_inside = unwrap(topology.absolute_pos(axis) < extent)
+        for axis, extent in enumerate(trace.extents or ()):
+            is_inside = unwrap(topology.absolute_pos(axis) < Value.of(extent))
             assert isinstance(is_inside, ir.Value)
             is_wanted = trace.builder.compute(ir.opcodes.AND, is_wanted, is_inside)
-    call, dependencies = (
-        inspect.BoundArguments(function.signature, arguments),
-        frontend.Dependencies(),
-    )
     with trace.builder.when(is_wanted):
-        result = compile_call(
-            trace, function, call.args, call.kwargs, dependencies, constants(binding.specs.values())
-        )
+        if isinstance(function, Derived):
+            result = function.compile_body(start)
+        else:
+            result = start.compile_call(function)
     if result is not None:
         code = function.function.__code__
         message = f"a kernel cannot return {describe(result)}; store results in a tensor argument"
@@ -137,14 +170,14 @@ def specialise(
     if has_tiles or kernel.hints:
         from cubelet.passes.tiles import lower_tiles
 
-        tiling = lower_tiles(kernel, parameters.tensors)
+        tiling = lower_tiles(kernel, start.tensors)
     else:
         passes.check(kernel)
     if counts is not None and tiling and tiling.resident_cubes:
         fold_grid.count_persistent_cubes_on_device(kernel, counts)
     elif counts is not None:
         fold_grid.count_cubes_on_device(kernel, counts)
-    return kernel, _summarise(kernel, positions, trace, dependencies.guards(), tiling)
+    return kernel, _summarise(kernel, positions, trace, start.dependencies.guards(), tiling)
 
 
 def _summarise(

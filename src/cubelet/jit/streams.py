@@ -54,6 +54,13 @@ class Stream:
             self._spare.append(self.handle)
 
 
+class BorrowedStream(Stream):
+    """Another library's, which must last as long as the process."""
+
+    def __init__(self, device: Device, handle: int) -> None:
+        self.device, self.handle, self._spare = device, handle, []
+
+
 def current(device: Device) -> int:
     for stream in reversed(_entered.get()):
         if stream.device is device:

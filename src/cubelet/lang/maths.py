@@ -11,7 +11,7 @@ import numpy as np
 from cubelet import ir
 from cubelet.errors import ArgumentError, CompileError
 from cubelet.ir import opcodes as op
-from cubelet.ir.types import F32, F64, UNSIGNED
+from cubelet.ir.types import F64, UNSIGNED
 from cubelet.lang import arithmetic, promotion, tracing
 from cubelet.lang.promotion import Scalar, rounded
 from cubelet.lang.values import (
@@ -72,7 +72,7 @@ sin, cos, tan = map(_float_function, (op.SIN, op.COS, op.TAN))
 arcsin, arccos, arctan = map(_float_function, (op.ARCSIN, op.ARCCOS, op.ARCTAN))
 sinh, cosh, tanh = map(_float_function, (op.SINH, op.COSH, op.TANH))
 arcsinh, arccosh, arctanh = map(_float_function, (op.ARCSINH, op.ARCCOSH, op.ARCTANH))
-erf, erfc = map(_float_function, (op.ERF, op.ERFC))
+erf, erfc, sigmoid = map(_float_function, (op.ERF, op.ERFC, op.SIGMOID))
 arctan2, hypot, copysign = map(_float_function, (op.ARCTAN2, op.HYPOT, op.COPYSIGN))
 floor, ceil, trunc, rint = (
     _float_function(opcode, arithmetic.typed) for opcode in (op.FLOOR, op.CEIL, op.TRUNC, op.RINT)
@@ -177,17 +177,6 @@ def logaddexp(a: Any, b: Any) -> Any:
         greater, less = select(a < b, b, a), select(a < b, a, b)
         return greater + log1p(exp(select((a == b) & isinf(a), 0, less - greater)))
     return maximum(a, b) + log1p(exp(select(a == b, 0, -abs(a - b))))
-
-
-def sigmoid(value: Any) -> Any:
-    """1 / (1 + exp(-value)), with no overflow and no lost digits at either end."""
-    value = value * 1.0
-    dtype = getattr(value, "dtype", None)
-    if isinstance(dtype, DType) and dtype.bits < 32:
-        return dtype(sigmoid(DType.of(F32)(value)))
-    is_negative = value < 0
-    small = exp(select(is_negative, value, -value))  # abs() would give it no slope at 0
-    return select(is_negative, small, 1.0) / (1 + small)
 
 
 def ceil_div(dividend: Any, divisor: Any) -> Any:

@@ -287,9 +287,14 @@ class Tensor(DeviceSequence):
 
     def _is_known_contiguous(self) -> bool:
         scalars = self._scalars()
-        if self.layout or any(map(is_run_time, scalars.shape + scalars.strides)):
+        if self.layout:
             return False
+        if any(map(is_run_time, scalars.shape + scalars.strides)):
+            return scalars._sizes() in tracing.current().row_major_layouts
         return scalars.strides == row_major_strides(scalars.shape)
+
+    def _sizes(self) -> tuple[Any, ...]:
+        return tuple(x.ir if isinstance(x, Value) else x for x in self.shape + self.strides)
 
     def _element(self, key: Any, is_checked: bool) -> Tensor:
         element = self._view(key, is_checked)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -43,6 +43,8 @@ class Trace:
     in_element: bool = False  # in a function that runs for each element of a tile
     locals: list[ir.Buffer] = field(default_factory=list)
     derivative_order: int = 0  # how many times the code being recorded will be differentiated
+    # The extents and then the strides of each argument that is known to be dense and row-major.
+    row_major_layouts: Container[tuple[Any, ...]] = ()
     tables: dict[Any, Any] = field(default_factory=dict)  # by their contents
     divisibilities: list[Divisibility] = field(default_factory=list)
     # The front end supplies these. They compile a marked function's body in place, say whether

@@ -37,7 +37,7 @@ def keep_only(body: ir.Region, live: set[ir.Op | ir.Value]) -> None:
     sweep(body)
 
 
-def needed_by(body: ir.Region, roots: Iterable[ir.Op]) -> set[ir.Op | ir.Value]:
+def needed_by(body: ir.Region, roots: Iterable[ir.Op | ir.Value]) -> set[ir.Op | ir.Value]:
     """Those operations, with all in `body` that decides their operands or whether they run."""
     needs: defaultdict[ir.Op | ir.Value, list[ir.Op | ir.Value]] = defaultdict(list)
     pending: list[ir.Op | ir.Value] = list(roots)

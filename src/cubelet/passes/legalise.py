@@ -93,6 +93,8 @@ class _Legaliser:
             return self.inline(polyfill)
         if opcode in _INTEGER_POLYFILLS:
             return self.inline(_INTEGER_POLYFILLS[opcode])
+        if opcode is opcodes.SIGMOID:
+            return self.inline(floats.sigmoid)
         if opcode is opcodes.ERF and type is F32 and self.supports(Feature.EXP2_INSTRUCTION):
             return self.inline(exponentials.erf_by_exp2)
         is_provided = self.supports(Feature.MATHS_LIBRARY) and (opcode, type) not in _DISTRUSTED

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from cubelet.lang.functions import func
-from cubelet.lang.maths import copysign, isinf, isnan, select, sqrt
+from cubelet.lang.maths import copysign, exp, isinf, isnan, select, sqrt
 from cubelet.lang.values import DType
 from cubelet.polyfills import machine
 from cubelet.polyfills.precision import bias
@@ -23,6 +23,12 @@ def saturate(value: Any, dtype: DType) -> Any:
     is_low, is_high = value <= float(lowest), value >= float(highest + 1)
     inside = machine.truncate(select(is_low | is_high | isnan(value), 0, value), dtype)
     return select(is_high, highest, select(is_low, lowest, inside))
+
+
+def sigmoid(x: Any) -> Any:
+    """With no overflow, and no lost digits at either end."""
+    small = exp(-abs(x))
+    return select(x < 0, small, 1) / (1 + small)
 
 
 def rsqrt(x: Any) -> Any:

@@ -1,10 +1,11 @@
 """Cubelet's library, and users' kernels, as PyTorch operators."""
 
 from cubelet.torch.attending import attention, scaled_dot_product_attention
-from cubelet.torch.convolutions import conv, conv_transpose
+from cubelet.torch.convolutions import conv_transpose
 from cubelet.torch.elementwise import rope, swiglu
 from cubelet.torch.epilogues import linear
 from cubelet.torch.experts import grouped_matmul
+from cubelet.torch.fused_convolutions import conv
 from cubelet.torch.kernels import operator
 from cubelet.torch.losses import cross_entropy, linear_cross_entropy
 from cubelet.torch.models import accelerate, coverage

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 import cubelet as cl
+from cubelet.interop.narrow_sums import NarrowSumError
 from cubelet.torch import python_passes, schemas
 from cubelet.torch.eager import Rule
 from cubelet.torch.forward import Forward, listed, returned
 from cubelet.torch.guarded import GuardedKernel
 from cubelet.torch.registry import register
 from cubelet.torch.schemas import REQUIRED, Parameter
-from cubelet.torch.sums import NarrowSumError
 
 
 class Backward:

@@ -19,7 +19,7 @@ from cubelet.torch import eager
 from cubelet.torch.eager import Rule, is_transformed, saving_hooks
 from cubelet.torch.registry import precision, register, require_one_float_type
 
-_GEOMETRY = "int[] stride, int[] before, int[] after, int[] dilation, int groups"
+GEOMETRY = "int[] stride, int[] before, int[] after, int[] dilation, int groups"
 
 
 def conv(
@@ -34,13 +34,16 @@ def conv(
     """`torch.nn.functional.conv1d`, `conv2d` or `conv3d`, and the same on more axes."""
     if isinstance(x, Proxy) or isinstance(weight, Proxy) or not 2 < weight.ndim == x.ndim:
         return _unusual(conv, "K, C", x, weight, bias, stride, padding, dilation, groups)
-    rank = weight.ndim - 2
-    given = rank, stride, padding, dilation, weight.shape[2:] if padding == "same" else ()
+    return unfused(x, weight, bias, *geometry_of(weight, stride, padding, dilation), groups)
+
+
+def geometry_of(weight: Any, stride: Any, padding: Any, dilation: Any) -> tuple[Any, ...]:
+    taps = weight.shape[2:] if padding == "same" else ()
+    given = weight.ndim - 2, stride, padding, dilation, taps
     try:
-        axes = _along_axes(*given) if is_compiling() else _remembered_along_axes(*given)
+        return _along_axes(*given) if is_compiling() else _remembered_along_axes(*given)
     except TypeError:  # a list is no key
-        axes = _along_axes(*given)
-    return _conv(x, weight, bias, *axes, groups)
+        return _along_axes(*given)
 
 
 def conv_transpose(
@@ -85,10 +88,16 @@ def _unusual(function: Any, channels: str, x: Any, weight: Any, *rest: Any) -> t
     for operand in x, weight:
         if isinstance(operand, Proxy):  # it has no shape to read, so record the whole call
             return operand.tracer.create_proxy("call_function", function, (x, weight, *rest), {})
-    if 2 < weight.ndim == x.ndim + 1:
-        return function(x[None], weight, *rest)[0]
-    shapes = f"`x` has shape {tuple(x.shape)}, and `weight` {tuple(weight.shape)}"
-    raise cl.ArgumentError(f"argument {shapes}; expected (N, C, *sizes) and ({channels}, *taps)")
+    require_images(x, weight, channels)
+    return function(x[None], weight, *rest)[0]
+
+
+def require_images(x: Any, weight: Any, channels: str) -> None:
+    if weight.ndim < 3 or weight.ndim - x.ndim not in (0, 1):
+        shapes = f"`x` has shape {tuple(x.shape)}, and `weight` {tuple(weight.shape)}"
+        raise cl.ArgumentError(
+            f"argument {shapes}; expected (N, C, *sizes) and ({channels}, *taps)"
+        )
 
 
 def _along_axes(
@@ -137,7 +146,7 @@ def _new_result(shape: Sequence[int], first: Any, second: Any) -> Any:
     return cl.empty(shape, first.dtype, like=first, order=order)
 
 
-def _options(
+def options_of(
     precision: str, stride: Any, before: Any, after: Any, dilation: Any, groups: int
 ) -> dict[str, Any]:
     return {
@@ -159,18 +168,18 @@ def _result_shape(x: Any, weight: Any, bias: Any, *geometry: Any) -> list[int]:
     return [x.shape[0], weight.shape[0], *sizes]
 
 
-def _fake_conv(x: Any, weight: Any, bias: Any, *geometry: Any) -> Any:
+def fake(x: Any, weight: Any, bias: Any, *geometry: Any) -> Any:
     return _fake_result(_result_shape(x, weight, bias, *geometry), x, weight)
 
 
 @cl.replayed
 def _convolve(precision: str, x: Any, weight: Any, bias: Any, *geometry: Any) -> Any:
     out = _new_result(_result_shape(x, weight, bias, *geometry), x, weight)
-    _require_bias(bias, weight.shape[0])
-    return ops.conv(x, weight, bias=bias, out=out, **_options(precision, *geometry))
+    require_bias(bias, weight.shape[0])
+    return ops.conv(x, weight, bias=bias, out=out, **options_of(precision, *geometry))
 
 
-def _require_bias(bias: Any, channels: int) -> None:
+def require_bias(bias: Any, channels: int) -> None:
     if bias is not None and bias.shape != (channels,):
         shape = tuple(bias.shape)
         raise cl.ArgumentError(f"argument `bias` has shape {shape}; expected ({channels},)")
@@ -186,9 +195,9 @@ def _transpose(
     precision: str, x: Any, weight: Any, bias: Any, shape: Sequence[int], *geometry: Any
 ) -> Any:
     require_one_float_type(["x", "weight", "bias"], x, weight, bias)
-    _require_bias(bias, shape[1])
+    require_bias(bias, shape[1])
     out = _new_result(shape, x, weight)
-    return ops.conv_dgrad(x, weight, shape, bias=bias, out=out, **_options(precision, *geometry))
+    return ops.conv_dgrad(x, weight, shape, bias=bias, out=out, **options_of(precision, *geometry))
 
 
 def _fake_gradient(grad: Any, operand: Any, shape: Sequence[int], *geometry: Any) -> Any:
@@ -219,7 +228,7 @@ def _gradient(
 ) -> Any:
     require_one_float_type(["grad", "operand"], grad, operand)
     out = _new_result(shape, grad, operand)
-    return op(grad, operand, shape, out=out, **_options(precision, *geometry))
+    return op(grad, operand, shape, out=out, **options_of(precision, *geometry))
 
 
 def _with_precision(function: Any) -> Any:
@@ -227,7 +236,7 @@ def _with_precision(function: Any) -> Any:
     return lambda *args: function(precision(args[0], "conv"), *args)
 
 
-def _flops(result_shape: Sequence[int], weight_shape: Sequence[int]) -> int:
+def flops(result_shape: Sequence[int], weight_shape: Sequence[int]) -> int:
     return 2 * math.prod(result_shape) * math.prod(weight_shape[1:])
 
 
@@ -241,7 +250,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _conv_backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
-    (x, weight), needs, geometry = ctx.saved_tensors, ctx.needs_input_grad, ctx.geometry
+    x, weight = ctx.saved_tensors
+    return gradients(grad, x, weight, ctx.shapes, ctx.needs_input_grad, ctx.geometry)
+
+
+def gradients(
+    grad: Any, x: Any, weight: Any, shapes: Any, needs: Any, geometry: Any
+) -> tuple[Any, ...]:
+    """One for each argument of `cubelet::conv`. `shapes` are those of `x` and `weight`."""
     rest = grad.sum([0, *range(2, grad.ndim)]) if needs[2] else None, *[None] * len(geometry)
     if needs[0] and needs[1] and eager.is_usual_backward(grad, x, weight):
         arguments = precision(grad, "conv"), grad, x, weight, *geometry
@@ -251,8 +267,8 @@ def _conv_backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
     if is_transformed(grad) and geometry[1] == geometry[2] and grad.ndim <= 5:
         dgrad, wgrad = _dgrad_by_pytorch, _wgrad_by_pytorch
     return (
-        dgrad(grad, weight, ctx.shapes[0], *geometry) if needs[0] else None,
-        wgrad(grad, x, ctx.shapes[1], *geometry) if needs[1] else None,
+        dgrad(grad, weight, shapes[0], *geometry) if needs[0] else None,
+        wgrad(grad, x, shapes[1], *geometry) if needs[1] else None,
         *rest,
     )
 
@@ -274,7 +290,7 @@ def _gradient_by_pytorch(wanted: int, grad: Any, x: Any, weight: Any, geometry: 
 def _dgrad_backward(ctx: Any, like_x: Any) -> tuple[Any, ...]:
     (grad, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
     return (
-        _conv(like_x, weight, None, *ctx.geometry) if needs[0] else None,
+        unfused(like_x, weight, None, *ctx.geometry) if needs[0] else None,
         _wgrad(grad, like_x, ctx.shapes[1], *ctx.geometry) if needs[1] else None,
         *[None] * (1 + len(ctx.geometry)),
     )
@@ -293,29 +309,29 @@ def _transposed_backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
 def _wgrad_backward(ctx: Any, like_weight: Any) -> tuple[Any, ...]:
     (grad, x), needs = ctx.saved_tensors, ctx.needs_input_grad
     return (
-        _conv(x, like_weight, None, *ctx.geometry) if needs[0] else None,
+        unfused(x, like_weight, None, *ctx.geometry) if needs[0] else None,
         _dgrad(grad, like_weight, ctx.shapes[1], *ctx.geometry) if needs[1] else None,
         *[None] * (1 + len(ctx.geometry)),
     )
 
 
-_conv = register(
-    f"conv(Tensor x, Tensor weight, Tensor? bias, {_GEOMETRY}) -> Tensor",
-    _with_precision(_convolve), _fake_conv, Rule(_save, _conv_backward),
-    flops=lambda x, weight, *_, out_shape: _flops(out_shape, weight),
+unfused = register(
+    f"conv(Tensor x, Tensor weight, Tensor? bias, {GEOMETRY}) -> Tensor",
+    _with_precision(_convolve), fake, Rule(_save, _conv_backward),
+    flops=lambda x, weight, *_, out_shape: flops(out_shape, weight),
 )  # fmt: skip
 _dgrad = register(
-    f"conv_dgrad(Tensor grad, Tensor weight, SymInt[] input_shape, {_GEOMETRY}) -> Tensor",
+    f"conv_dgrad(Tensor grad, Tensor weight, SymInt[] input_shape, {GEOMETRY}) -> Tensor",
     _with_precision(_data_gradient), _fake_gradient,
-    Rule(_save, _dgrad_backward), flops=lambda grad, weight, *_, out_shape: _flops(grad, weight),
+    Rule(_save, _dgrad_backward), flops=lambda grad, weight, *_, out_shape: flops(grad, weight),
 )  # fmt: skip
 _wgrad = register(
-    f"conv_wgrad(Tensor grad, Tensor x, SymInt[] weight_shape, {_GEOMETRY}) -> Tensor",
+    f"conv_wgrad(Tensor grad, Tensor x, SymInt[] weight_shape, {GEOMETRY}) -> Tensor",
     _with_precision(_weight_gradient), _fake_gradient,
-    Rule(_save, _wgrad_backward), flops=lambda grad, *_, out_shape: _flops(grad, out_shape),
+    Rule(_save, _wgrad_backward), flops=lambda grad, *_, out_shape: flops(grad, out_shape),
 )  # fmt: skip
 _transposed = register(
-    f"conv_transpose(Tensor x, Tensor weight, Tensor? bias, SymInt[] shape, {_GEOMETRY}) -> Tensor",
+    f"conv_transpose(Tensor x, Tensor weight, Tensor? bias, SymInt[] shape, {GEOMETRY}) -> Tensor",
     _with_precision(_transpose), _fake_transposed, Rule(_save_transposed, _transposed_backward),
-    flops=lambda x, weight, *_, out_shape: _flops(x, weight),
+    flops=lambda x, weight, *_, out_shape: flops(x, weight),
 )  # fmt: skip

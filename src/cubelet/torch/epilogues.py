@@ -34,18 +34,22 @@ def linear(
         weight = quantised.dequantised(weight, x)
     if epilogue is None and not len(epilogue_args):
         return products.linear(x, weight, bias)
+    return _fused(x, weight, bias, *for_operator(epilogue, epilogue_args, x, weight, bias))[0]
+
+
+def for_operator(epilogue: Any, arguments: Any, x: Any, weight: Any, bias: Any) -> tuple[Any, ...]:
+    """The last arguments of a fused operator, as `PARAMETERS` names them."""
     if not callable(epilogue):
         raise cl.ArgumentError(f"argument `epilogue` is {epilogue!r}; expected a function")
     operands.require_floats(x=x, weight=weight, bias=bias)
-    if not isinstance(epilogue_args, (tuple, list)) or not all(
-        isinstance(y, (torch.Tensor, Real)) for y in epilogue_args
+    if not isinstance(arguments, (tuple, list)) or not all(
+        isinstance(y, (torch.Tensor, Real)) for y in arguments
     ):
         raise cl.ArgumentError("argument `epilogue_args` must be a tuple of tensors and numbers")
-    tensors, numbers, kinds = functions.parted(epilogue_args)
+    tensors, numbers, kinds = functions.parted(arguments)
     inputs = [y for y in (x, weight, bias, *tensors) if y is not None]
     keeps_sums = torch.is_grad_enabled() and any(y.requires_grad for y in inputs)
-    name = functions.name_of(epilogue)
-    return _fused(x, weight, bias, tensors, numbers, kinds, name, keeps_sums)[0]
+    return tensors, numbers, kinds, functions.name_of(epilogue), keeps_sums
 
 
 def _fake(x: Any, weight: Any, bias: Any, *others: Any) -> tuple[Any, Any]:
@@ -80,31 +84,32 @@ def _multiply(
     )  # fmt: skip
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
-    x, weight, bias, tensors, *ctx.options, keeps_sums = inputs
+def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
+    (x, weight, bias, *ctx.geometry), (tensors, *ctx.options, keeps_sums) = inputs[:-5], inputs[-5:]
     ctx.save_for_backward(x, weight, bias, output[1] if keeps_sums else None, *tensors)
     ctx.kept_alive = functions.named(ctx.options[-1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad: Any, _: Any) -> tuple[Any, ...]:
-    (x, weight, bias, sums, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad
-    if (
-        sums is None or torch.is_grad_enabled()
-    ):  # a second derivative must find where they came from
-        sums = products.linear(x, weight, bias)
+def differentiate(ctx: Any, grad: Any, unfused: Callable[..., Any]) -> tuple[Any, ...]:
+    """The first three operands, the gradient of the sums, and those of the last arguments."""
+    x, weight, bias, sums, *tensors = ctx.saved_tensors
+    if sums is None or torch.is_grad_enabled():  # a second derivative must find their source
+        sums = unfused(x, weight, bias, *ctx.geometry)
     grad, of_tensors = torch.zeros_like(sums) if grad is None else grad, [None] * len(tensors)
-    wanted = [n for n, is_needed in enumerate(needs[3]) if is_needed]
+    wanted = [n for n, is_needed in enumerate(ctx.needs_input_grad[-5]) if is_needed]
     of_sums, *others = _slopes(grad, sums, tensors, *ctx.options, wanted)
     for n, terms in zip(wanted, others, strict=True):
         of_tensors[n] = terms.sum_to_size(tensors[n].shape).to(tensors[n].dtype)
-    factors, outline = (
-        (x if needs[1] else None, weight if needs[0] else None),
-        products.outline_of(x, weight, bias),
-    )
-    found = products.linear_gradients(of_sums, *factors, needs[2], outline)
-    return *found, of_tensors, None if ctx.options[0] else [], None, None, None
+    return x, weight, bias, of_sums, (of_tensors, None if ctx.options[0] else [], None, None, None)
+
+
+def _backward(ctx: Any, grad: Any, _: Any) -> tuple[Any, ...]:
+    x, weight, bias, of_sums, others = differentiate(ctx, grad, products.linear)
+    needs, outline = ctx.needs_input_grad, products.outline_of(x, weight, bias)
+    factors = x if needs[1] else None, weight if needs[0] else None
+    return *products.linear_gradients(of_sums, *factors, needs[2], outline), *others
 
 
 def _fake_slopes(grad: Any, sums: Any, tensors: Any, *others: Any) -> list[Any]:
@@ -113,7 +118,7 @@ def _fake_slopes(grad: Any, sums: Any, tensors: Any, *others: Any) -> list[Any]:
         y.dtype if y.shape == sums.shape else operands.wide_type(y)
         for y in (sums, *[tensors[n] for n in others[-1]])
     ]
-    return [sums.new_empty(sums.shape, dtype=dtype) for dtype in dtypes]
+    return [torch.empty_like(sums, dtype=dtype) for dtype in dtypes]
 
 
 def _run_slopes(
@@ -142,10 +147,10 @@ def _map_slopes(epilogue: Any, grad: Any, arguments: Any, varied: Any, outs: Any
 
 
 _EPILOGUE = "Tensor[] tensors, Scalar[] numbers, str kinds, str epilogue"
+PARAMETERS = f"{_EPILOGUE}, bool keeps_sums"
 _fused = register(
-    f"fused_linear(Tensor x, Tensor weight, Tensor? bias, {_EPILOGUE}, bool keeps_sums) "
-    "-> (Tensor, Tensor)",
-    _run, _fake, Rule(_save, _backward), flops=_flops,
+    f"fused_linear(Tensor x, Tensor weight, Tensor? bias, {PARAMETERS}) -> (Tensor, Tensor)",
+    _run, _fake, Rule(save, _backward), flops=_flops,
 )  # fmt: skip
 _slopes = register(
     f"epilogue_backward(Tensor grad, Tensor sums, {_EPILOGUE}, int[] wanted) -> Tensor[]",

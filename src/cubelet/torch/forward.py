@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 import cubelet as cl
+from cubelet.interop.narrow_sums import NarrowSumError
 from cubelet.torch import python_passes, schemas
 from cubelet.torch.guarded import GuardedKernel
 from cubelet.torch.schemas import REQUIRED
-from cubelet.torch.sums import NarrowSumError
 
 _ROW_MAJOR = torch.contiguous_format
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 import cubelet as cl
+from cubelet.interop.narrow_sums import NarrowSumError, Sums
 from cubelet.jit.foreign import TorchMemory
-from cubelet.torch.sums import NarrowSumError, Sums
 
 
 class GuardedKernel(cl.Kernel):
@@ -17,7 +17,7 @@ class GuardedKernel(cl.Kernel):
     def __init__(self, kernel: cl.Kernel, results: Collection[str], *, only_atomics: bool) -> None:
         super().__init__(kernel._function, kernel._options)
         self._original, self._results = kernel._launch, results
-        self._sums = Sums(only_atomics=only_atomics)
+        self._sums = Sums(only_atomics, (torch.float16, torch.bfloat16), torch.Tensor.float)
         self.may_sum = False  # until then, its launches need no `launch`
 
     def adopted(self, launcher: Callable[..., None]) -> Callable[..., None] | None:

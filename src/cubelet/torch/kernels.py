@@ -7,12 +7,14 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import cubelet as cl
+from cubelet.jit.backward.kernel import AUTO
 from cubelet.jit.tuning.digests import digest
 from cubelet.torch import schemas
 from cubelet.torch.backward import Backward
+from cubelet.torch.derived import Derived
 from cubelet.torch.forward import Forward
 from cubelet.torch.registry import register, register_composite, register_writing
 
@@ -23,7 +25,7 @@ class _Recipe(NamedTuple):
     """The arguments of `operator`."""
 
     kernel: _Pass
-    backward: _Pass | None
+    backward: _Pass | str | None
     outputs: tuple[str, ...]
     allocate: Callable[..., Any] | None
     launch: Callable[..., Any] | None
@@ -38,7 +40,7 @@ _codes_by_stem: dict[str, set[str]] = defaultdict(set)
 
 def operator(
     kernel: _Pass,
-    backward: _Pass | None = None,
+    backward: _Pass | Literal["auto"] | None = None,
     *,
     outputs: Sequence[str] = ("out",),
     allocate: Callable[..., Any] | None = None,
@@ -54,6 +56,7 @@ def operator(
     first output. `backward` names any of the kernel's parameters that it needs, `grad_NAME` for
     an output's gradient, and `grad_NAME` for each input's that it writes, which starts as zeros.
     A 16-bit result that a kernel sums into is given to it as f32, and rounded afterwards.
+    With `backward="auto"`, the gradients come from `kernel.backward`.
 
     Either kernel may instead be a Python function with those parameters, which launches what it
     likes. `writes` names inputs that the operator changes, and `saved` outputs with no gradient.
@@ -84,7 +87,10 @@ def _make(recipe: _Recipe, module: str) -> Any:
     kernel, backward, outputs, allocate, launch, autocast, writes, saved = recipe
     names = list(outputs)
     forward = Forward(kernel, names, allocate, launch, writes)
-    gradient = Backward(forward, backward, saved) if backward is not None else None
+    gradient: Backward | Derived | None = None
+    if backward is not None:
+        is_auto = isinstance(backward, str) and backward == AUTO
+        gradient = Derived(forward, saved) if is_auto else Backward(forward, backward, saved)
     # `torch.compile` keeps graphs on disk by operators' names, so the name says what they assume.
     # Exported models hold that name too, so it must stay the same from one release to the next.
     assumed = forward.inputs, names, allocate, not launch, autocast, gradient and gradient.needed
@@ -100,7 +106,7 @@ def _make(recipe: _Recipe, module: str) -> Any:
         made = register(schema, forward.run, forward.fake, rule, autocast=autocast)
     made.__reduce_ex__ = partial(_reduce, made, recipe, module)
     _made.append((recipe, made))
-    if writes or saved:  # which Cubelet 0.1 did not have
+    if writes or saved or isinstance(gradient, Derived):  # which Cubelet 0.1 did not have
         return made
     _codes_by_stem[stem].add(code)
     released_name = schemas.unused_name(stem)
@@ -110,7 +116,7 @@ def _make(recipe: _Recipe, module: str) -> Any:
     return made
 
 
-def _code(kernel: _Pass) -> Any:
+def _code(kernel: _Pass | str) -> Any:
     if not isinstance(kernel, cl.Kernel):
         return kernel
     return kernel._function.function, kernel._options.fast_math

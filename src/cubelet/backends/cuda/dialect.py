@@ -60,7 +60,8 @@ class Dialect(cpp.GridPrinter):
         # Groups can trade registers only if the cube is known to get all that there are.
         is_alone = any(op.opcode is opcodes.SET_REGISTERS for op in ir.walk(kernel.body))
         cluster = f" __cluster_dims__({kernel.cluster_dim}, 1, 1)" * (kernel.cluster_dim > 1)
-        return f"__launch_bounds__({kernel.cube_dim}{', 1' * is_alone}){cluster}"
+        cubes = 1 if is_alone else kernel.resident_units // kernel.cube_dim
+        return f"__launch_bounds__({kernel.cube_dim}{f', {cubes}' * bool(cubes)}){cluster}"
 
     def instruction(self, mnemonic: str, result: ir.ScalarType, *operands: ir.Value) -> str:
         """A call of one pure PTX instruction."""

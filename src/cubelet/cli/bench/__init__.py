@@ -8,6 +8,7 @@ from cubelet.cli.bench.conv.command import conv
 from cubelet.cli.bench.gemm.chain import chain
 from cubelet.cli.bench.gemm.command import gemm
 from cubelet.cli.bench.gemm.sparse import sparse
+from cubelet.cli.bench.gradients.command import gradients
 from cubelet.cli.bench.models.command import models
 from cubelet.cli.bench.sweep.command import sweep
 
@@ -19,6 +20,7 @@ app.command()(sparse)
 app.command()(conv)
 app.command()(sweep)
 app.command()(attention)
+app.command()(gradients)
 app.command()(models)
 app.command()(plot.plot)
 app.command()(kernels.kernels)

@@ -1,1 +1,1 @@
-"""Derivatives. `rules` has each operation's, and `forward` applies those to recorded code."""
+"""Derivatives. `rules` has each operation's. `forward` and `passes/gradients` apply those."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from cubelet import ir
 from cubelet.errors import CompileError
+from cubelet.ir.nodes import taken_from_outside
 from cubelet.lang import arithmetic, tracing
 from cubelet.lang.functions import DeviceFunction
 from cubelet.lang.gradients import marks, rules
@@ -14,6 +15,7 @@ from cubelet.lang.gradients.recording import call_as_a_kernel_would, record
 from cubelet.lang.values import (
     DType,
     Line,
+    TileOperand,
     Value,
     describe,
     is_numeric,
@@ -26,6 +28,8 @@ from cubelet.lang.values import (
 def call(marked: DeviceFunction, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """`run(*args, **kwargs)`, which computes `marked`, in code that will be differentiated."""
     trace, name = tracing.in_kernel(), marked.function.__name__
+    if tiles := [x for x in args if isinstance(x, TileOperand)]:
+        return tiles[0].elementwise(lambda *elements: call(marked, run, elements, kwargs), args)
     bound = _bound(marked, args, kwargs)
     detached = [Value.of(marks.copy(marks.DETACH, x.ir)) if _varies(x) else x for x in bound.args]
     body: ir.Region = []
@@ -33,7 +37,7 @@ def call(marked: DeviceFunction, run: Callable[..., Any], args: Any, kwargs: Any
     reason = f"{name}() like this; a gradient by hand is for positional scalars and a float result"
     if marked.hand_gradient is None:
         reason = f"the intrinsic {name}(); give it a gradient with @{name}.gradient"
-    _refuse_if_varying(reason, _taken_from_outside(body))
+    _refuse_if_varying(reason, taken_from_outside(body))
     trace.builder.region += body
     if not is_numeric(result):
         raise CompileError(f"cl.grad needs {name}() to give one float, not {describe(result)}")
@@ -46,12 +50,6 @@ def call(marked: DeviceFunction, run: Callable[..., Any], args: Any, kwargs: Any
         return _with_slopes(marked, bound, Value.of(lanes[0]))
     _refuse_if_varying(reason, varying)
     return result
-
-
-def _taken_from_outside(body: ir.Region) -> list[ir.Value]:
-    ops = list(ir.walk(body))
-    own = {value for op in ops for value in (*op.results, *op.params)}
-    return list(dict.fromkeys(x for op in ops for x in op.operands if x not in own))
 
 
 def _bound(marked: DeviceFunction, args: Any, kwargs: Any) -> BoundArguments:

@@ -12,12 +12,9 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from cubelet import ir
-from cubelet.errors import CompileError
-from cubelet.ir import opcodes
 from cubelet.ir.types import BOOL
 from cubelet.lang import arithmetic, tracing
-from cubelet.lang.gradients import marks, rules
-from cubelet.lang.gradients.rules import Slope
+from cubelet.lang.gradients import applying, marks, rules
 from cubelet.lang.maths import select
 from cubelet.lang.values import Value
 
@@ -38,17 +35,6 @@ def derivatives(region: ir.Region, result: ir.Value, variables: list[ir.Value]) 
         writer.extend(region)
         found.append(writer.change_of(result).amount)
     return found
-
-
-def _slopes(op: ir.Op) -> tuple[Slope | None, ...] | None:
-    if op.opcode is marks.BY_HAND:  # `_Writer` has the real ones
-        count = op.attributes["count"]
-        return None, *[rules.PASSES_ON] * count, *[None] * (len(op.operands) - 1 - count)
-    if op.opcode in (marks.VARIABLE, marks.DETACH):
-        return (rules.PASSES_ON if op.opcode is marks.VARIABLE else None,)
-    if op.opcode.effects is ir.Effect.REPORTS:  # as `print` and `assert` do
-        return (None,) * len(op.operands)
-    return rules.slopes_of(op)
 
 
 def _handed_over(op: ir.Op) -> list[tuple[ir.Value, ir.Value]]:
@@ -81,11 +67,7 @@ class _Dependence:
     def _reached(self, op: ir.Op, value: ir.Value) -> list[ir.Value]:
         if op.target or op.regions:
             return [receiver for operand, receiver in _handed_over(op) if operand is value]
-        slopes = _slopes(op)
-        if slopes is None or any(result.type.is_complex for result in op.results):
-            raise CompileError(f"cl.grad cannot differentiate {_obstacle(op)}", op.location)
-        is_passed = any(s and x is value for s, x in zip(slopes, op.operands, strict=True))
-        return op.results if is_passed else []
+        return op.results if applying.passes_on(op, value, "cl.grad") else []
 
     def _is_steady(self, value: ir.Value) -> bool:
         return value in self.varying and value not in self.intermittent
@@ -93,23 +75,10 @@ class _Dependence:
     def _made_intermittent(self, op: ir.Op) -> list[ir.Value]:
         if op.target or op.regions:
             return [x for operand, x in _handed_over(op) if not self._is_steady(operand)]
-        pairs = zip(_slopes(op) or (), op.operands, strict=False)
+        pairs = zip(applying.outline(op) or (), op.operands, strict=False)
         if any(slope and not slope.applies and self._is_steady(x) for slope, x in pairs):
             return []
         return op.results if self.varying.intersection(op.operands) else []
-
-
-def _obstacle(op: ir.Op) -> str:
-    by_hand = "; do it in a function that has a gradient by hand, from @function.gradient"
-    if op.opcode is marks.NO_SLOPE:
-        return str(op.attributes["reason"])
-    if op.buffers:
-        return "a value that passes through memory; keep it in a variable, a tuple or a line"
-    if op.opcode is opcodes.BITCAST:
-        return f"through the bits of a number{by_hand}"
-    if any(result.type.is_complex for result in op.results):
-        return f"complex numbers; use their parts, or {by_hand[2:]}"
-    return f"`{op.opcode.name}`{by_hand}"
 
 
 class _Writer:
@@ -160,8 +129,8 @@ class _Writer:
 
     def _terms(self, op: ir.Op) -> Iterator[tuple[Any, Any]]:
         """What each operand adds to the result's change, and where it does."""
-        slopes = self._by_hand(op) if op.opcode is marks.BY_HAND else _slopes(op) or ()
-        values = [_widened(value) for value in (op.result, *op.operands)]
+        slopes = applying.slopes(op, op.operands)
+        values = [applying.widened(value) for value in (op.result, *op.operands)]
         for slope, operand in zip(slopes, op.operands, strict=False):
             if slope and operand in self._varying:
                 amount, is_live = map(Value.of, self._changes[operand])
@@ -172,16 +141,6 @@ class _Writer:
                     term = select(is_live, term, 0)
                 yield term, is_live
 
-    def _by_hand(self, op: ir.Op) -> list[Slope | None]:
-        captured = op.operands[1 + op.attributes["count"] :]
-        given = op.attributes["slopes"].inline(self._builder.region, captured)
-        return [None, *(Slope(lambda d, *_, x=x: d * _widened(x)) for x in given)]
-
 
 def _constant(model: ir.Value, number: int) -> ir.Constant:
     return ir.Constant(rules.working_type(model.type), number)
-
-
-def _widened(value: ir.Value) -> Value:
-    is_float = value.type.is_float
-    return Value.of(arithmetic.cast(value, rules.working_type(value.type)) if is_float else value)

@@ -116,6 +116,7 @@ RULES: dict[ir.Opcode, tuple[Slope | None, ...]] = {
     op.SINH: _of_one(lambda d, y, x: d * cosh(x)),
     op.COSH: _of_one(lambda d, y, x: d * sinh(x)),
     op.TANH: _of_one(lambda d, y, x: d * (1 - y * y)),
+    op.SIGMOID: _of_one(lambda d, y, x: d * (y * select(x < 0, 1 - y, exp(-abs(x)) * y))),
     op.ARCSINH: _of_one(lambda d, y, x: d / hypot(x, 1)),
     op.ARCCOSH: _of_one(lambda d, y, x: d * rsqrt(x - 1) * rsqrt(x + 1)),
     op.ARCTANH: _of_one(lambda d, y, x: d / ((1 - x) * (1 + x))),

@@ -60,7 +60,8 @@ def reduced(
     axes, tiles = _axes(tile, axis), _together(tile, others)
     for each in reversed(axes):  # which keeps the row-major order
         shape = tuple(1 if n == each else extent for n, extent in enumerate(tiles[0].shape))
-        tiles = _combined(op.TILE_REDUCE, tiles, combine, shape, axis=each, commutes=commutes)
+        facts = {"axis": each, "commutes": commutes, "continues": each != axes[-1]}
+        tiles = _combined(op.TILE_REDUCE, tiles, combine, shape, **facts)
     kept = tuple(extent for n, extent in enumerate(tiles[0].shape) if keepdims or n not in axes)
     results = [x.reshape(kept) if kept else shaping.items(x)[0] for x in tiles]
     return tuple(results) if others else results[0]

@@ -49,7 +49,7 @@ def row_major_position(coordinates: Sequence[Any], shape: Shape) -> Any:
     return sum(x * step for x, step in zip(coordinates, row_major_strides(shape), strict=True))
 
 
-def _viewed(tile: Tile, shape: Shape, axes: Sequence[int | None]) -> Tile:
+def viewed(tile: Tile, shape: Shape, axes: Sequence[int | None]) -> Tile:
     """No element leaves its unit."""
     return tile.of(*recording.tabulated(shape, lambda _, held: held[0], [tile.ir], [axes]))
 
@@ -59,7 +59,7 @@ def broadcast(tile: Tile, shape: Shape) -> Tile:
     if tile.ndim > len(shape) or any(extent not in (1, wanted) for extent, wanted in pairs):
         raise CompileError(f"{tile!r} cannot be broadcast to the shape {shape}")
     axes = range(len(shape) - tile.ndim, len(shape))
-    return tile if tile.shape == shape else _viewed(tile, shape, axes)
+    return tile if tile.shape == shape else viewed(tile, shape, axes)
 
 
 def transposed(tile: Tile, axes: Sequence[Any]) -> Tile:
@@ -68,7 +68,7 @@ def transposed(tile: Tile, axes: Sequence[Any]) -> Tile:
     if sorted(order) != list(range(tile.ndim)):
         raise CompileError(f"{tuple(axes)} is not an order of the axes of {tile!r}")
     shape = tuple(tile.shape[axis] for axis in order)
-    return _viewed(tile, shape, [order.index(axis) for axis in range(tile.ndim)])
+    return viewed(tile, shape, [order.index(axis) for axis in range(tile.ndim)])
 
 
 def reshaped(tile: Tile, asked: Sequence[Any]) -> Tile:
@@ -80,10 +80,11 @@ def reshaped(tile: Tile, asked: Sequence[Any]) -> Tile:
         raise CompileError(f"{tile!r} cannot take the shape {tuple(asked)}")
     shape = checked_shape(extents)
     if [n for n in shape if n > 1] != [n for n in tile.shape if n > 1]:
-        return taken(tile, shape, lambda at: row_major_position(at, shape))
+        places = recording.tabulated(shape, lambda at, _: index(row_major_position(at, shape)))
+        return taken_at(tile, *places, keeps_order=True)
     long_axes = (axis for axis, extent in enumerate(shape) if extent > 1)
     axes = [next(long_axes) if extent > 1 else None for extent in tile.shape]
-    return tile if shape == tile.shape else _viewed(tile, shape, axes)
+    return tile if shape == tile.shape else viewed(tile, shape, axes)
 
 
 def taken(tile: Tile, shape: Shape, position_of: Callable[[Sequence[Value]], Any]) -> Tile:
@@ -91,11 +92,9 @@ def taken(tile: Tile, shape: Shape, position_of: Callable[[Sequence[Value]], Any
     return taken_at(tile, *recording.tabulated(shape, lambda at, _: index(position_of(at))))
 
 
-def taken_at(tile: Tile, places: ir.Value) -> Tile:
-    results = [tile.ir.type]
-    return tile.of(
-        *recording.emit(op.TILE_TAKE, tile.ir, places, shape=places.shape, results=results)
-    )
+def taken_at(tile: Tile, places: ir.Value, **facts: Any) -> Tile:
+    options = {"shape": places.shape, "results": [tile.ir.type], **facts}
+    return tile.of(*recording.emit(op.TILE_TAKE, tile.ir, places, **options))
 
 
 def items(tile: Tile) -> list[Value]:
@@ -168,7 +167,7 @@ def one_index_for_each_axis(array: Tensor, key: Sequence[Any]) -> list[Any]:
         if not isinstance(entry, TileOperand):
             return entry
         end = first + len(common)
-        return _viewed(tiles[0].of(entry.ir), shape, range(end - len(entry.shape), end))
+        return viewed(tiles[0].of(entry.ir), shape, range(end - len(entry.shape), end))
 
     indices = list(map(spread, entries, spans))
     return [x for x, entry in zip(indices, entries, strict=True) if entry is not None]

@@ -1,4 +1,4 @@
-"""What `cl.Array`'s operators and assignments do."""
+"""What `cl.Array`'s operators and assignments do, and the ops that `kernel.backward` calls."""
 
 import operator
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 import cubelet as cl
+from cubelet import ops
 from cubelet.ops import operands
 from cubelet.ops.copies import plans as copies
 from cubelet.ops.copies.views import duplicate
@@ -21,6 +22,14 @@ _TAKING_ANY_INTEGER = operator.truediv, operator.lt, operator.le, operator.gt, o
 @cl.replayed(any_length=True)
 def copy(view: cl.Array) -> Any:
     return duplicate(view)
+
+
+def sum(x: cl.Array, axis: int, **options: Any) -> Any:
+    return ops.sum(x, axis, **options)
+
+
+def matmul(a: cl.Array, b: cl.Array, **options: Any) -> Any:
+    return ops.matmul(a, b, **options)
 
 
 def calculate(function: Callable[..., Any], *given: Any, in_place: bool = False) -> Any:

@@ -118,7 +118,7 @@ def _transpose_loads(graph: Graph) -> None:
 def _accumulate(graph: Graph) -> None:
     """Turns `c + a @ b` into one product."""
     for op in graph.of_kind(opcodes.TILE_MAP):
-        for product, sums in _terms(op):
+        for product, sums in summands(op):
             maker = product.op
             if not maker or maker.opcode is not opcodes.TILE_PRODUCT or len(maker.operands) > 2:
                 continue
@@ -131,7 +131,7 @@ def _accumulate(graph: Graph) -> None:
                 break
 
 
-def _terms(op: ir.Op) -> Sequence[Sequence[ir.Value]]:
+def summands(op: ir.Op) -> Sequence[Sequence[ir.Value]]:
     """If it only adds two tiles of its own shape, they are given in both orders."""
     function, shape = op.attributes["function"], op.attributes["extents"]
     if [x.opcode for x in function.body] != [opcodes.ADD] or len(op.operands) != 2:

@@ -50,6 +50,7 @@ class Lowering:
         self.homes = coalescing.homes(kernel.body, plan.graph, plan.layouts)
         self._shares: dict[ir.Value, Share] = {}
         self._pairs: dict[ir.Value, Pairs] = {}  # by their homes
+        self._kept_layouts: dict[ir.Buffer, Layout] = {}
         self.scalars: dict[ir.Value, ir.Value] = {}  # what has replaced each
         self._steering, self._written = plan.graph.steering(), kernel.written()
         unit_ops = (op for op in plan.graph.ops if op.opcode not in opcodes.ON_TILES)
@@ -65,6 +66,8 @@ class Lowering:
             opcodes.TILE_SCAN: self._combine,
             opcodes.TILE_ITEMS: self._items,
             opcodes.TILE_SHARE: self._hand_out,
+            opcodes.TILE_KEEP: self._keep,
+            opcodes.TILE_RECALL: self._recall,
         }
 
     def run(self, body: ir.Region) -> None:
@@ -299,6 +302,22 @@ class Lowering:
         result = Share((math.prod(source.shape),), layout, Tensor(op.buffer, (count,), (1,)), False)
         self.team.note(f"a tile of shape {source.shape} is handed out through shared memory")
         exchanges.take(self.team, source, result, lambda cell: cell.coordinates[0])
+
+    def _keep(self, op: ir.Op) -> None:
+        tile, slot = op.operands
+        layout = self._kept_layouts.setdefault(op.buffer, self.plan.layouts[tile])
+        op.buffer.count = op.attributes["slots"] * shares.register_count(layout)
+        exchanges.copy(self.team, self.held(tile, layout), self._slot(op.buffer, tile, slot))
+
+    def _recall(self, op: ir.Op) -> None:
+        self._made(op.result, self._slot(op.buffer, op.result, *op.operands))
+
+    def _slot(self, buffer: ir.Buffer, tile: ir.Value, slot: ir.Value) -> Share:
+        layout = self._kept_layouts[buffer]
+        count = shares.register_count(layout)
+        return Share(
+            tile.shape, layout, Tensor(buffer, (count,), (1,), Value.of(slot) * count), False
+        )
 
     def _product(self, op: ir.Op) -> None:
         team, multiplier, result = self.team, self.plan.multipliers[op], self.share(op.result)

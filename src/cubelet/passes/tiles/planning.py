@@ -99,10 +99,14 @@ class Plan:
         return natural if is_scattered and is_global and is_large and not is_sums else held
 
     def loads_for_products(self) -> list[ir.Op]:
-        """Those that go to registers, at each step of a loop that also multiplies."""
+        """Those that go to registers, at each step of a loop that also multiplies, or that asks."""
         graph = self.graph
         loops = {loop for op in self.multipliers for loop in graph.loops_around(op)[:1]}
-        loads = (op for op in graph.of_kind(opcodes.TILE_LOAD) if graph.parent.get(op) in loops)
+        loads = (
+            op
+            for op in graph.of_kind(opcodes.TILE_LOAD)
+            if graph.parent.get(op) in loops or op.attributes.get("runs_ahead")
+        )
         return [op for op in loads if op.result not in self.never_held]
 
     @property

@@ -1,0 +1,1 @@
+"""`cubelet bench gradients`."""

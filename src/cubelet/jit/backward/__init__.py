@@ -1,0 +1,1 @@
+"""`kernel.backward`. `plans` chooses how a launch is done, and `running` does that."""
