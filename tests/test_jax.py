@@ -194,6 +194,19 @@ def test_a_narrow_gradient_is_summed_in_f32(backward):
     assert jax.grad(lambda w: ours(x, w).sum())(w).tolist() == [4096, 4096]
 
 
+@only_with_all
+def test_an_operator_in_a_scan_that_is_checkpointed_in_f64():
+    def repeated(layer):
+        step = jax.checkpoint(lambda x, w: (layer(x, w), None))
+        return lambda x, weights: jax.lax.scan(step, x, weights)[0]
+
+    with jax.enable_x64():
+        inputs = normal((5, 3), (4, 3), dtype=np.float64)
+        assert_agree(
+            repeated(cj.operator(weigh, "auto")), repeated(plain_weigh), *inputs, tolerance=1e-13
+        )
+
+
 @cl.kernel
 def gather_and_count(tables, places, sums, largest):
     i = cl.ABSOLUTE_POS

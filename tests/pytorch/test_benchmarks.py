@@ -69,3 +69,13 @@ def test_llm_checks_and_times_each_part(monkeypatch, part):
     monkeypatch.setattr(cl, "benchmark", lambda *_, **__: timing.Benchmark(1.0, 2.0, 2.0))
     arguments = ["llm", "--device", "cpu", "--only", part, "--shrink", "128"]
     assert "2.000" in CliRunner().invoke(app, arguments, catch_exceptions=False).output
+
+
+@pytest.mark.parametrize("part", ["gated", "norm", "matmul", "jax"])
+@pytest.mark.cover(at_most=0)
+def test_gradients_checks_and_times_each_part(monkeypatch, part):
+    pytest.importorskip("jax" if part == "jax" else "torch")
+    for name in "compare_checked", "compare_on_host":
+        monkeypatch.setattr(timing, name, lambda *_, **__: timing.Benchmark(1.0, 2.0, 2.0))
+    arguments = ["gradients", "--device", "cpu", "--only", part, "--shrink", "512"]
+    assert "2.000" in CliRunner().invoke(app, arguments, catch_exceptions=False).output

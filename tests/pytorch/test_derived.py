@@ -47,11 +47,13 @@ def test_a_narrow_gradient_is_summed_in_f32(place):
 
 
 @pytest.mark.cover(at_most=0)
-def test_the_given_gradient_may_be_an_input(place):
+def test_the_given_gradient_may_be_an_input_or_a_batch(place):
     x, w = leaf(place, 4), leaf(place, 4)
     assert_close(
         *(torch.autograd.grad(y, [x, w], x) for y in (weighed(x, w), (x / 2).sigmoid() * w))
     )
+    jacobian = torch.autograd.functional.jacobian(lambda w: weighed(x, w), w, vectorize=True)
+    assert_close(jacobian, (x / 2).sigmoid().diag())
 
 
 @cl.kernel

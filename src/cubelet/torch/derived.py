@@ -9,7 +9,7 @@ import cubelet as cl
 from cubelet.jit.backward.kernel import AUTO, Backward
 from cubelet.torch import schemas
 from cubelet.torch.eager import Rule
-from cubelet.torch.forward import Forward, listed
+from cubelet.torch.forward import Forward, listed, returned
 from cubelet.torch.registry import register
 from cubelet.torch.schemas import Parameter
 
@@ -39,7 +39,7 @@ class Derived:
             Parameter("given", "int[]"),
             Parameter("wanted", "int[]"),
         ]
-        schema = schemas.schema(name, parameters, 1).replace("-> (Tensor)", "-> Tensor[]")
+        schema = schemas.schema(name, parameters, len(forward.tensors))
         self.operator = register(schema, self._run, self._fake, None, autocast=False)
         return Rule(self._save, self._differentiate)
 
@@ -62,25 +62,31 @@ class Derived:
                 outputs.append(grad.contiguous())
                 given.append(n)
         wanted = [n for n, is_needed in enumerate(ctx.needs_input_grad) if is_needed]
-        found = (
-            self.operator(*map(inputs.get, self._names), *outputs, given, wanted) if given else ()
-        )
-        return tuple(map(dict(zip(wanted, found, strict=False)).get, range(len(self._names))))
+        if not given:
+            return (None,) * len(self._names)
+        found = self.operator(*map(inputs.get, self._names), *outputs, given, wanted)
+        by_name = dict(zip(forward.tensors, listed(found), strict=True))
+        return tuple(by_name[x] if n in wanted else None for n, x in enumerate(self._names))
 
-    def _fake(self, *arguments: Any) -> list[Any]:
-        return [torch.empty_like(arguments[n]) for n in arguments[-1]]
+    def _fake(self, *arguments: Any) -> Any:
+        """An operator gives a fixed number of tensors, so those that are not wanted are empty."""
+        *_, output, _, wanted = arguments
+        places = map(self._names.index, self._forward.tensors)
+        made = [
+            torch.empty_like(arguments[n]) if n in wanted else output.new_empty(0) for n in places
+        ]
+        return returned(made)
 
-    def _run(self, *arguments: Any) -> list[Any]:
-        forward, made = self._forward, self._fake(*arguments)
-        inputs, (*outputs, given, wanted) = (
-            forward.completed(arguments),
-            arguments[len(self._names) :],
-        )
+    def _run(self, *arguments: Any) -> Any:
+        forward, names, made = self._forward, self._names, self._fake(*arguments)
+        inputs = forward.completed(arguments)
+        *outputs, given, wanted = arguments[len(names) :]
         if forward.allocate and tuple(wanted) not in self._allocates_constants:
             self._require_constant_outputs(inputs, wanted)
-        named = dict(zip([*self._names, *forward.outputs], [*inputs, *outputs], strict=True))
+        gradients = dict(zip(forward.tensors, listed(made), strict=True))
+        named = dict(zip([*names, *forward.outputs], [*inputs, *outputs], strict=True))
         named |= {f"grad_{forward.outputs[n]}": outputs[n] for n in given}
-        named |= {f"grad_{self._names[n]}": x for n, x in zip(wanted, made, strict=True)}
+        named |= {f"grad_{names[n]}": gradients[names[n]] for n in wanted}
         if forward.launch:
             self._kernel.sized_as(forward.launch(forward.kernel, *inputs))(**named)
         else:

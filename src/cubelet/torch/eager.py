@@ -106,8 +106,7 @@ def skip_dispatcher(
     """
     name, dispatch, apply = operator.name(), operator._op, _recording(operator, run, rule)
     parameters = _Parameters(operator._schema)
-    schema = operator._schema
-    if any(str(x.type) == "List[Tensor]" for x in (*schema.arguments, *schema.returns)):
+    if any(str(x.type) == "List[Tensor]" for x in operator._schema.arguments):
         apply = dispatch  # which alone shows autograd the tensors in a list
 
     @cl.graph_break

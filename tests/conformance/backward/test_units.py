@@ -223,5 +223,23 @@ def test_a_changed_global_or_gradient_takes_effect():
     assert slopes(apply, [1], scaled) == [7]
 
 
+def test_views_of_a_tensor():
+    @cl.kernel
+    def stencil(x, out):
+        i = cl.ABSOLUTE_POS
+        left, right = x[1].windows(2)[i]
+        turned = x.view(12, lambda n: (n % 2, n // 2))
+        out[i] = left * right + x.T.reshape(3, 4)[i % 3, 1] * turned[i] + x[0, ::-1][i]
+
+    def plain(x):
+        return (
+            x[1, :5] * x[1, 1:]
+            + x.T.reshape(3, 4)[[0, 1, 2, 0, 1], 1] * x.T.flatten()[:5]
+            + x[0].flip(0)[:5]
+        )
+
+    assert_gradients(stencil.backward.over(5), plain, {"x": normal((2, 6))[0]})
+
+
 def test_nothing_to_do():
     assert slopes(apply, [], abs) == []

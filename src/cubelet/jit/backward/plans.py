@@ -45,9 +45,10 @@ class Plan:
         products = tuple((x.number, x.whole.batch_axis) for x in self.products)
         unshared, unset = ((*names, *self.shared_out) for names in (self.unshared, self.unset))
         is_in_bounds = all(map(self.sizes.is_in_bounds, self.survey.program.bounds_checks))
+        tied = tuple(sorted(buffer.name for buffer in self.survey.program.tied))
         stores = (op for op in self.survey.program.ops if op.opcode is ir.opcodes.TILE_STORE)
         return Method(
-            unshared, unset, products, is_in_bounds, all(map(self.sizes.is_whole, stores))
+            unshared, unset, products, is_in_bounds, all(map(self.sizes.is_whole, stores)), tied
         )
 
     def matrices(self, window: Window, array: Array, batch: Affine, *most: int) -> Array | None:

@@ -52,11 +52,12 @@ class Reversed(Derived):
         if start.may_choose_units and program.has_tiles and not program.names_units:
             start.kernel.body += program.body  # which shows that it is to be made again, for cubes
             return None
-        for buffer in () if METHOD in given else program.tied:  # since no launch could check it
+        method = given.get(METHOD, Method())
+        for buffer in (x for x in program.tied if x.name not in method.tied):
             raise ArgumentError(f"`{PREFIX}{buffer.name}`: {tie_complaint(buffer.name)}")
         with start.trace.active():
             sums, shares = given.get(SUMS, {}), given.get(SHARES, {})
-            derive(program, given.get(METHOD, Method()), sums, given.get(CUBES), shares)
+            derive(program, method, sums, given.get(CUBES), shares)
         if CUBES in given and sharing.is_streaming(program):
             start.kernel.resident_units = sharing.RESIDENT_UNITS
             start.kernel.restrict = True  # gradients that overlap are only ever added to

@@ -29,6 +29,7 @@ class Method(NamedTuple):
     products: tuple[tuple[int, int | None], ...] = ()
     is_in_bounds: bool = False  # no bounds check can fail
     stores_whole_tiles: bool = False
+    tied: tuple[str, ...] = ()  # these are known to have their gradients' strides
 
 
 def derive(
