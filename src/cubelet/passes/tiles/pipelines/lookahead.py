@@ -142,7 +142,8 @@ class _ThroughStages:
             lowering.after[loop].append(hw.mma_wait)
         lowering.after[loop].append(self._end)
         # A cube that is alone has nothing else to run, so it refills while its first MMAs do.
-        first = next((op for op in loop.regions[0] if op in plan.multipliers), None)
+        (body,) = loop.regions
+        first = next((op for op in body[body.index(loads[0]) :] if op in plan.multipliers), None)
         self._refills_midway = (
             plan.units > _SMALL_CUBE_UNITS
             and count > 2
