@@ -184,3 +184,41 @@ def test_restrict_lets_loads_and_stores_pass_each_other(name):
     code = compiled("sm_90a", kernel, a, b, steps, out, negated).ir
     mapped = [x for x in ("a", "b", "steps", "out", "negated") if f"@{x}.map" in code]
     assert mapped == ["a", "b", "out", "negated"]
+
+
+@cl.kernel
+def one_start_for_two_layouts(q, k, v, start, out):
+    queries, values = q.tiles((128, 16))[0, 0], v.tiles((16, 128))
+    total = turned = start.tiles((128, 128))[0, 0]
+    for step in range(2):
+        weights = q.dtype(cl.minimum(queries @ k.tiles((16, 16))[step, 0].T, 3))
+        total += weights @ values[step, 0]
+        turned += (weights @ values[step + 1, 0]).T
+    out[0].tiles((128, 128))[0, 0], out[1].tiles((128, 128))[0, 0] = total, turned
+
+
+@pytest.mark.parametrize("name", HOPPER)
+def test_no_group_has_its_turn_while_a_loops_first_tiles_are_converted(name):
+    q, k, v, start = small(128, 16), small(32, 16), small(48, 128), small(128, 128, dtype="f")
+    out = run(name, one_start_for_two_layouts, 1, q, k, v, start, None, out=(2, 128, 128), planes=8)
+    weights = np.minimum(exact(q) @ k.T, 3)
+    np.testing.assert_array_equal(out, [start + weights @ v[:32], start + (weights @ v[16:]).T])
+
+
+@cl.kernel
+def multiplies_before_it_loads(a, b, out):
+    state, weights = a.tiles((128, 32))[0, 0], b.tiles((32, 32))[0, 0]
+    total = cl.tile((128, 32), cl.f32)
+    for step in range(4):
+        state = a.dtype(cl.clip(state @ weights, -1, 1))
+        total += a.tiles((128, 32))[0, step] @ b.tiles((32, 32))[step, 0]
+    out.tiles((128, 32))[0, 0] = total + state
+
+
+def test_a_product_may_come_before_a_steps_copies():
+    a, b = small(128, 128), small(128, 32)
+    out = run("sim:sm_80", multiplies_before_it_loads, 1, a, b, None, out=(128, 32), planes=8)
+    state = exact(a[:, :32])
+    for _ in range(4):
+        state = np.clip(state @ b[:32], -1, 1)
+    np.testing.assert_array_equal(out, exact(a) @ b + state)

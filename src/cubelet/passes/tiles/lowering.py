@@ -41,6 +41,7 @@ class Lowering:
     def __init__(self, kernel: ir.Kernel, plan: Plan, team: Team) -> None:
         self.plan, self.team, self._runs_cubes = plan, team, kernel.hints is not None
         self.before: defaultdict[ir.Op, list[_Step]] = defaultdict(list)
+        self.at_entry: dict[ir.Op, _Step] = {}  # of a loop, once its first tiles are in place
         self.instead: dict[ir.Op, _Step] = {}
         self.instead_of_staging: dict[Staged, Callable[[Share], None]] = {}
         self.after: defaultdict[ir.Op, list[_Step]] = defaultdict(list)
@@ -175,6 +176,8 @@ class Lowering:
         for source, result in moves:
             exchanges.copy(team, source, result)
         self._refresh_pairs([result for _, result in moves])
+        if op in self.at_entry:
+            self.at_entry[op]()
         rebuilt(op, self._lower)
 
     def _unit_code(self, op: ir.Op) -> None:

@@ -71,7 +71,7 @@ class Turns:
             lowering.after[last].insert(0, self._pass_on)
             lowering.before[first].insert(0, self._take)
         if breaks[-1][1] is not products[0]:  # then a turn goes on from one step to the next
-            lowering.before[loop].append(self._take)
+            lowering.at_entry[loop] = self._take
             lowering.after[loop].insert(0, self._pass_on)
 
     def finish(self, body: ir.Region) -> None:
