@@ -230,6 +230,20 @@ def test_packed_queries_with_pages(product_device, has_lengths):
         assert_near("out", out[rows], defined(*map(tensor, parts), causal=True)[0], q.dtype)
 
 
+@for_each("dtype", [np.uint32, np.int64])
+def test_tables_lengths_and_offsets_of_other_types(fast_device, dtype):
+    (_, k, v), lengths, starts = operands(batch=3), i32(90, 3, 41), i32(0, 1, 3, 40)
+    q, cache = normal(1, 4, 40, 24), [in_pages(x, lengths, 16) for x in (k, v)]
+    tables = [ops.Paged(x.pages, x.table.astype(dtype)) for x in cache]
+    offsets = starts.astype(dtype), np.array([0, 90, 93, 134], dtype)
+    out = ops.attention(q, *tables, offsets=offsets, key_lengths=lengths.astype(dtype))
+    for n, length in enumerate(lengths):
+        rows = np.s_[:, :, starts[n] : starts[n + 1]]
+        parts = q[rows], k[n : n + 1, :, :length], v[n : n + 1, :, :length]
+        assert_near("out", out[rows], defined(*map(tensor, parts))[0], q.dtype)
+    check(*operands(batch=1), offsets=[x.astype(dtype) for x in (starts, starts)], backward=False)
+
+
 def kept_by_dropout(shape, **options):
     """Equal weights on the rows of an identity matrix show what became of each."""
     q, keys = np.zeros((*shape[:3], 24), np.float32), shape[3]
@@ -408,7 +422,7 @@ def test_hopper_has_tensor_maps_and_no_notes(compiled, name, depth):
 def test_hopper_has_no_notes_for_the_backward_pass(compiled, depth):
     q, k, v = operands(BF16, depths=(depth, depth))
     ops.attention_backward(q.copy(), q, k, v, q.copy(), normal(2, 4, 70), causal=True)
-    assert [kernel.notes for kernel in compiled] == [[]] * (3 if depth == 256 else 2)
+    assert [kernel.notes for kernel in compiled] == [[]] * (3 if depth == 256 else 1)
 
 
 @only_in_all
@@ -435,7 +449,7 @@ def test_a_stray_page_is_a_fault(quick_device, page_length):
     q, k, v = operands(batch=1, lengths=(1, 96))
     keys, values = (in_pages(x, [96], page_length) for x in (k, v))
     keys.table[0, 1] = 1000
-    with pytest.raises(cl.KernelError, match="out of bounds"):
+    with pytest.raises(cl.KernelError, match="the table lists page 1000"):
         ops.attention(q, keys, values)
 
 

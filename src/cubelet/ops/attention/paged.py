@@ -19,6 +19,11 @@ class Paged:
     table: Any
 
 
+def signed(number: Any) -> Any:
+    """An item of a table, of lengths or of offsets, in a type that mixes with sizes."""
+    return cl.index(number) if number.dtype is cl.u32 else number
+
+
 @record
 class PagedGrid:
     """One sequence and head of a cache, indexed as a grid of tiles is."""
@@ -50,6 +55,6 @@ class PagedGrid:
 
     @cl.func
     def _listed(self, page: Any) -> Any:
-        number, count = self.table[page], len(self.pages)
+        number, count = signed(self.table[page]), len(self.pages)
         assert 0 <= number < count, f"the table lists page {number}, but there are {count} pages"
         return cl.clip(number, 0, count - 1)

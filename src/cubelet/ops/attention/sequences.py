@@ -3,7 +3,7 @@
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.attention.paged import Paged, PagedGrid
+from cubelet.ops.attention.paged import Paged, PagedGrid, signed
 from cubelet.ops.attention.plans import Tiling
 from cubelet.ops.records import record
 
@@ -123,7 +123,7 @@ class Batch:
         keys = self.key_count if key_rows is None else key_rows.stop - key_rows.start
         room = self.key_count if self.is_paged else keys
         if self.key_lengths is not None:
-            keys = self.key_lengths[number]
+            keys = signed(self.key_lengths[number])
         if self.key_lengths is not None or self.is_paged:
             assert is_extra or 0 <= keys <= room, (
                 f"sequence {number} is said to have {keys} keys, but has room for {room}"
@@ -136,7 +136,8 @@ class Batch:
 
 def _span(starts: cl.Tensor, n: Any, total: Any) -> slice:
     """It stays within a `total`, even where `_check_start` fails."""
-    first, end = cl.maximum(starts[n], 0), starts.get(n + 1, 0 if total is None else total)
+    first = cl.maximum(signed(starts[n]), 0)
+    end = signed(starts.get(n + 1, 0 if total is None else total))
     first, end = (cl.index(x if total is None else cl.minimum(x, total)) for x in (first, end))
     return slice(first, cl.maximum(end, first))
 
@@ -145,8 +146,8 @@ def _span(starts: cl.Tensor, n: Any, total: Any) -> slice:
 def _check_start(starts: cl.Tensor, n: Any, total: Any) -> None:
     """There are at least as many slots as starts, so each checks one."""
     if n < len(starts):
-        start = starts[n]
-        is_in_order = start == 0 if n == 0 else start >= starts[n - 1]
+        start = signed(starts[n])
+        is_in_order = start == 0 if n == 0 else start >= signed(starts[n - 1])
         assert is_in_order, f"`offsets` start at 0 and never fall, but item {n} is {start}"
         if total is not None:
             assert start <= total, f"item {n} of `offsets` is {start}, in a length of {total}"
