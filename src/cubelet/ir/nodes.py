@@ -270,6 +270,9 @@ class Kernel:
     is_independent: bool = False  # launched by `over`
     hints: Hints | None = None  # if launched by `cubes`, whose cube dim `passes/tiles` chooses
     resident_units: int = 0  # registers must leave room for so many on a multiprocessor
+    row_extents: tuple[
+        Value, ...
+    ] = ()  # of the units, if `unit_order` made each cube part of a row
     cubes_at_once: int = 1  # along x; see `interleave`
     shared_offsets: dict[Buffer, int] = field(default_factory=dict)  # bytes; see `memory_layout`
     params: list[Param | Buffer | TensorMap] = field(default_factory=list)

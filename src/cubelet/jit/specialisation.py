@@ -141,7 +141,7 @@ def specialise(
     """With `may_choose_units`, a tile kernel that names no units is made as for `kernel.cubes`."""
     # A process that finds all its kernels on disk never loads the compiler.
     from cubelet import passes
-    from cubelet.passes import fold_grid
+    from cubelet.passes import fold_grid, unit_order
 
     start = Start.of(binding, geometry, target, options)._replace(may_choose_units=may_choose_units)
     kernel, trace, counts = start.kernel, start.trace, start.arguments.get(CUBE_COUNT)
@@ -173,6 +173,7 @@ def specialise(
         tiling = lower_tiles(kernel, start.tensors)
     else:
         passes.check(kernel)
+        unit_order.order_units(kernel, trace)
     if counts is not None and tiling and tiling.resident_cubes:
         fold_grid.count_persistent_cubes_on_device(kernel, counts)
     elif counts is not None:

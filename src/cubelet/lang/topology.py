@@ -11,7 +11,7 @@ from cubelet.lang import tracing
 from cubelet.lang.values import Ambient, Value
 
 
-def _read(opcode: ir.Opcode, **attributes: int) -> Any:
+def read(opcode: ir.Opcode, **attributes: int) -> Any:
     index_type = tracing.in_kernel().index_type
     return Value.of(tracing.emit(opcode, results=[index_type], **attributes).result)
 
@@ -31,7 +31,7 @@ def _cube_dim(axis: int) -> int:
 
 def _linear_unit_pos() -> Any:
     _cube_shape()
-    return _read(op.UNIT_POS)
+    return read(op.UNIT_POS)
 
 
 def _is_unused(axis: int) -> bool:
@@ -43,20 +43,23 @@ def _unit_pos(axis: int) -> Any:
     shape = _cube_shape()
     if shape[axis] == 1:
         return _zero()
-    position = _read(op.UNIT_POS) // math.prod(shape[:axis])
+    position = read(op.UNIT_POS) // math.prod(shape[:axis])
     return position if math.prod(shape[axis + 1 :]) == 1 else position % shape[axis]
 
 
 def _cube_pos(axis: int) -> Any:
-    return _zero() if _is_unused(axis) else _read(op.CUBE_POS, axis=axis)
+    return _zero() if _is_unused(axis) else read(op.CUBE_POS, axis=axis)
 
 
 def _cube_count(axis: int) -> Any:
-    return _zero() + 1 if _is_unused(axis) else _read(op.CUBE_COUNT, axis=axis)
+    return _zero() + 1 if _is_unused(axis) else read(op.CUBE_COUNT, axis=axis)
 
 
 def absolute_pos(axis: int) -> Any:
-    return _cube_pos(axis) * _cube_dim(axis) + _unit_pos(axis)
+    position = _cube_pos(axis) * _cube_dim(axis) + _unit_pos(axis)
+    if not _is_unused(axis):
+        tracing.in_kernel().positions[position.ir] = axis
+    return position
 
 
 def _absolute_count(axis: int) -> Any:

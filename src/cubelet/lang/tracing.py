@@ -47,6 +47,7 @@ class Trace:
     row_major_layouts: Container[tuple[Any, ...]] = ()
     tables: dict[Any, Any] = field(default_factory=dict)  # by their contents
     divisibilities: list[Divisibility] = field(default_factory=list)
+    positions: dict[ir.Value, int] = field(default_factory=dict)  # each absolute one, and its axis
     # The front end supplies these. They compile a marked function's body in place, say whether
     # every unit is sure to reach the current statement, and compile what each element runs.
     inline: Callable[..., Any] = _outside_a_kernel

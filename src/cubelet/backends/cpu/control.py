@@ -13,6 +13,7 @@ from cubelet.backends.cpu import arithmetic, atomics, memory, planes  # noqa: F4
 from cubelet.backends.cpu.assembly import UNLIKELY, Operand, Type, zero
 from cubelet.backends.cpu.gang import EMITTERS, Gang
 from cubelet.backends.cpu.phases import Phases
+from cubelet.backends.cpu.private_sums import PrivateSums
 from cubelet.backends.cpu.reports import Reports
 from cubelet.ir import opcodes
 from cubelet.passes.simplify import is_cheap
@@ -34,8 +35,8 @@ class _Open:
 
 
 class Control:
-    def __init__(self, gang: Gang, phases: Phases, reports: Reports) -> None:
-        self._gang, self._phases, self._reports = gang, phases, reports
+    def __init__(self, gang: Gang, phases: Phases, reports: Reports, sums: PrivateSums) -> None:
+        self._gang, self._phases, self._reports, self._sums = gang, phases, reports, sums
         self._mask_type = Type("i1", gang.width)
         self._open: list[_Open] = []
 
@@ -49,6 +50,8 @@ class Control:
                 arithmetic.emit(self._gang, op)
             elif op.opcode is opcodes.REPORT:
                 self._reports.emit(op)
+            elif op in self._sums.ops:
+                self._sums.emit(op)
             elif op.opcode.convergence is ir.Scope.CUBE:
                 self._phases.barrier()
                 for construct in self._open:  # the previous gang may have gone on to use these

@@ -23,6 +23,7 @@ from cubelet.passes.uniformity import unit_division
 CACHE_LINE_BYTES = 64
 LARGE_KERNEL = 2000  # operations; past this, a smaller output matters more to compile time
 _NARROWEST_ROW = 8
+_WORK_FOR_A_GATHER, _WORK_OF_A_FLOAT = 12, 3  # in operations on integers
 
 
 def element(type: ir.ScalarType) -> str:
@@ -40,12 +41,28 @@ def gang_width(kernel: ir.Kernel) -> int:
     width = min(kernel.target.plane_dim, most)
     if any(op.opcode.convergence is ir.Scope.PLANE for op in ops):
         return width
+    if kernel.is_independent and _would_only_diverge_and_gather(kernel, width):
+        return 1
     if len(ops) < LARGE_KERNEL and all(
         map(_is_light, ops)
     ):  # four registers hide more latency than two
         width = min(2 * width, most)
     rows = (math.gcd(unit_division(op)[0], width) for op in ops)
     return min((row for row in rows if row >= _NARROWEST_ROW), default=width)
+
+
+def _would_only_diverge_and_gather(kernel: ir.Kernel, width: int) -> bool:
+    """Then plain scalar code is faster, since a gather costs as much as its lanes' loads."""
+    loops = [op for op in ir.walk(kernel.body) if op.opcode is opcodes.LOOP]
+    if not loops:
+        return False
+    strides = LaneStrides(kernel, width)
+    ops = list(dict.fromkeys(ir.walk(loops)))
+    accesses = (op for op in ops if op.buffers and op.buffer.space is ir.Space.GLOBAL)
+    gathers = sum(strides.of(op.operands[0]) is None for op in accesses)
+    types = [op.result.type for op in ops if op.opcode.is_pure]
+    work = sum(_WORK_OF_A_FLOAT if type.is_float else type is not BOOL for type in types)
+    return not strides.divergent.isdisjoint(loops) and work < _WORK_FOR_A_GATHER * gathers
 
 
 def _is_light(op: ir.Op) -> bool:

@@ -5,13 +5,15 @@ from typing import NamedTuple
 from cubelet import ir
 from cubelet.backends.cpu.assembly import I8, I64, POINTER, Operand, Type
 from cubelet.backends.cpu.control import Control
+from cubelet.backends.cpu.cubes import each_cube
 from cubelet.backends.cpu.gang import CACHE_LINE_BYTES, Gang, gang_width, stored
 from cubelet.backends.cpu.memory import SINK
 from cubelet.backends.cpu.phases import CONTEXT_BYTES, Phases
 from cubelet.backends.cpu.pool import ENTRY, argument_codes
+from cubelet.backends.cpu.private_sums import PrivateSums
 from cubelet.backends.cpu.reports import Reports
-from cubelet.ir import opcodes
 from cubelet.ir.types import BOOL
+from cubelet.passes.unit_order import ROW_UNITS
 from cubelet.passes.unmasked_paths import add_unmasked_paths
 from cubelet.runtime import packing, settings
 
@@ -31,6 +33,9 @@ class Module(NamedTuple):
 
 def generate(kernel: ir.Kernel) -> Module:
     """Takes a kernel that the passes have lowered, and rewrites it further."""
+    launched_units = kernel.cube_dim
+    if kernel.row_extents:
+        kernel.cube_dim = ROW_UNITS
     width = gang_width(kernel)
     if settings.current.optimise:
         add_unmasked_paths(kernel, width)
@@ -42,36 +47,20 @@ def generate(kernel: ir.Kernel) -> Module:
     for buffer in kernel.buffers(ir.Space.CONSTANT):
         gang.buffers[buffer] = _table(gang, buffer)
 
-    # Positions step like an odometer, which is cheaper than dividing for each cube.
-    number, positions = gang.slot(I64), [gang.slot(I64) for _ in counts]
-    gang.store(rest := Operand(I64, "%first"), number)
-    for position, count in zip(positions, counts, strict=True):
-        gang.store(gang.binary("urem", rest, count), position)
-        rest = gang.binary("udiv", rest, count)
-    gang.enter(next_cube := gang.label("cube"))
-    for axis, (position, count) in enumerate(zip(positions, counts, strict=True)):
-        gang.positions[opcodes.CUBE_POS, axis] = gang.load(I64, position)
-        gang.positions[opcodes.CUBE_COUNT, axis] = count
-
-    phases.open()
-    _place_locals(gang, phases.is_split)
-    phases.begin()
-    Control(gang, phases, reports).region(kernel.body)
-    if not gang.lines[-1].startswith("  br "):
-        gang.jump(phases.finished)
-    phases.close()
-
-    carry = Operand(I64, "1")
-    for position, count in zip(positions, counts, strict=True):
-        stepped = gang.binary("add", gang.load(I64, position), carry)
-        wraps = gang.binary("icmp eq", stepped, count)
-        gang.store(gang.select(wraps, Operand(I64, "0"), stepped), position)
-        carry = gang.convert("zext", wraps, I64)
-    gang.store(following := gang.binary("add", gang.load(I64, number), 1), number)
-    gang.proceed_if(gang.binary("icmp eq", following, Operand(I64, "%end")), next_cube)
+    sums = PrivateSums(gang, launched_units)
+    with each_cube(gang, counts):
+        phases.open()
+        _place_locals(gang, phases.is_split)
+        phases.begin()
+        Control(gang, phases, reports, sums).region(kernel.body)
+        if not gang.lines[-1].startswith("  br "):
+            gang.jump(phases.finished)
+        phases.close()
+    sums.finish()
     reports.finish()
+    kernel.cube_dim = launched_units
 
-    context_bytes, shared_bytes = map(_whole_lines, (gang.context_bytes, kernel.shared_bytes))
+    context_bytes, shared_bytes = map(_whole_lines, (gang.context_bytes, sums.end))
     gang.globals[f"{CONTEXT_BYTES} = internal constant i64 {context_bytes}"] = None
     sink = f"  {SINK.name} = alloca [64 x i8], align 64"
     lines = [*gang.globals, _HEAD, sink, *gang.slots, *gang.lines, "  ret void", "}\n"]

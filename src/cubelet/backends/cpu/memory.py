@@ -146,6 +146,8 @@ class Access:
         return self._or_else(pointer, is_used, harmless)
 
     def _load_one(self) -> list[Operand]:
+        if self.gang.width == 1 and self.count == 1 and self.is_valid != _TRUE:
+            return [self._load_if_valid()]
         gang, pointer = self.gang, self._one_address(self._zeros())
         places = (gang.advance(pointer, self.element, n) for n in range(self.count))
         values = [gang.load(self.element, place) for place in places]
@@ -153,6 +155,14 @@ class Access:
             return values
         is_valid = gang.held(self.is_valid)
         return [gang.select(is_valid, gang.splat(x, gang.width), zero(self.column)) for x in values]
+
+    def _load_if_valid(self) -> Operand:
+        """LLVM joins this branch to that of the bounds check, and then the load costs no more."""
+        gang, slot = self.gang, self.gang.slot(self.element)
+        gang.store(zero(self.element), slot)
+        with gang.when(gang.held(self.is_valid), LIKELY):
+            gang.store(gang.load(self.element, self.address(gang.held(self.offset))), slot)
+        return gang.load(self.element, slot)
 
     def _store_one(self, values: Sequence[ir.Value]) -> None:
         gang, pointer = self.gang, self._one_address(SINK)

@@ -11,7 +11,7 @@ import numpy as np
 import typer
 
 import cubelet as cl
-from cubelet.cli.bench import progress, timing
+from cubelet.cli.bench import progress, science, timing
 from cubelet.cli.bench.gemm.sizes import parse
 from cubelet.cli.bench.report import print_unwrapped
 from cubelet.cli.bench.tiles import cases, measuring
@@ -155,7 +155,7 @@ def _time_tile_kernels(names: list[str], sizes: cases.Sizes, threads: int) -> No
 def _time_unit_kernels(device: cl.Device) -> None:
     table = timing.table(f"Unit kernels on {device.description}", "Work", "Peer")
     on_gpu = _beside_cuda if device.target.is_shader else _streaming
-    suites = [_gelu, _softmax, _mandelbrot] if device.uses_host_memory else [on_gpu]
+    suites = [_gelu, _softmax, _beside_numba] if device.uses_host_memory else [on_gpu]
     with progress.filling(table) as add_row:
         for case in (case for suite in suites for case in suite()):
             result = cl.benchmark(case.ours, case.peer, device=device, peer_device=case.peer_device)
@@ -232,12 +232,17 @@ def _softmax() -> Iterator[_Case]:
         yield _Case(work, "NumPy", partial(in_numpy, values), partial(launch, x, out))
 
 
-def _mandelbrot() -> Iterator[_Case]:
+def _beside_numba() -> Iterator[_Case]:
     try:
         import numba
     except ImportError:
-        console.print("Mandelbrot is left out: its peer is Numba, which is not installed")
+        console.print("Mandelbrot and other loops are left out: Numba is not installed")
         return
+    yield from _mandelbrot(numba)
+    yield from (_Case(work, "Numba", peer, ours) for work, peer, ours in science.loops(numba))
+
+
+def _mandelbrot(numba: Any) -> Iterator[_Case]:
     compiled = numba.njit(escape_time)
 
     def in_numba(reals: Any, imaginaries: Any, out: Any) -> None:
