@@ -52,11 +52,15 @@ class FewVectorsFamily(Family):
             return problem.b.storage.box_obstacle
         return _obstacle(problem.a, _span(problem.a) // QUAD)
 
+    def is_contender(self, problem: Problem) -> bool:
+        """With 16 vectors a tall tile takes too many registers, and group MMA is then faster."""
+        problem = problem.transposed() if self.transposes(problem) else problem
+        is_crowded = problem.sizes[1] > 8 and _even_rows(problem) > 32
+        return not (is_crowded and problem.target.supports(hw.Feature.GROUP_MMA))
+
     def variants(self, problem: Problem) -> Iterator[Variant]:
-        """A tile for each multiprocessor leaves room for the next kernel's to fetch ahead."""
-        (m, n, k), span = problem.sizes, _span(problem.a)
-        rows = covering(pieces(problem.batch_size * m, problem.machine.multiprocessors), 64)
-        rows = max(rows, 16)
+        (_, n, k), span = problem.sizes, _span(problem.a)
+        rows = min(_even_rows(problem), 64 if n <= 8 else 32)
         steps = covering(pieces(k, span), _PLANES * _MOST_ROW_STEPS // rows)
         yield Variant((rows, 1 if n == 1 else 8 if n <= 8 else 16, steps * span))
 
@@ -84,6 +88,12 @@ class FewVectorsFamily(Family):
             pieces(variant.tile[0], 64) * _planes(problem, variant) * problem.target.plane_dim
         )
         return FewVectorsDesign(variant.tile, variant.order, cube_dim)
+
+
+def _even_rows(problem: Problem) -> int:
+    """A tile for each multiprocessor leaves room for the next kernel's to fetch ahead."""
+    share = pieces(problem.batch_size * problem.sizes[0], problem.machine.multiprocessors)
+    return max(covering(share), 16)
 
 
 def _span(weights: Operand) -> int:

@@ -95,8 +95,7 @@ class FewVectorsPipeline:
 
     def _own(self, first: Any, count: int) -> list[Any]:
         """This unit's, among so many rows."""
-        quad = cl.UNIT_POS_PLANE // QUAD if count > 1 else 0
-        return [first + row + quad for row in range(0, count, _QUADS)]
+        return [first + row + cl.UNIT_POS_PLANE // QUAD for row in range(0, count, _QUADS)]
 
     def _lines(self, place: Place, k: Any) -> list[Any]:
         weights, rows = self.weights[(*place.batch, ...)], self._own(place.row, self._plane_rows)
