@@ -84,6 +84,26 @@ def test_group_mma(hopper, m, n, k, dtype, block, zeros, settings):
     check(m, n, k, dtype, block, zeros, algorithm=f"group_mma {settings}")
 
 
+@pytest.mark.cover(at_most=1)
+@for_each("dtype, block, zeros", [(cl.u4x2, 32, np.uint8), (cl.u8, 301, np.float32)])
+def test_zero_points_in_the_ring(hopper, dtype, block, zeros):
+    check(21, 70, 301, dtype, block, zeros, algorithm="mma_sync tile=16x32x64 planes=1x2")
+
+
+def test_weights_with_no_k(hopper):
+    check(3, 8, 0, cl.i4x2, 32)
+
+
+def test_scales_may_differ_where_values_repeat(hopper):
+    values, scales = cl.pack(small(8, 64), cl.e2m1x2), 2.0 ** small(2, 8, 2)
+    stored = cl.asarray(scales.astype(ml_dtypes.float8_e8m0fnu))
+    q, w = (
+        ops.Quantised(values.broadcast_to((2, 8, 32)), stored, 32),
+        small(8, 64) * scales.repeat(32, 2),
+    )
+    assert (ops.matmul(q, q.T).numpy() == product(w, w.mT)).all()
+
+
 @for_each("wide", [np.float16, bfloat16])
 @for_each("dtype", NARROW)
 def test_every_code_is_widened_exactly(hopper, dtype, wide):

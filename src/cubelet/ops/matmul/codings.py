@@ -119,7 +119,7 @@ class Blocks:
 class TileScales:
     """The scales in the loop for one tile, whose shape is that of a stage."""
 
-    scales: tuple[Scales | None, ...]  # of A and B
+    scales: tuple[Scales | None, ...]  # of A and B, and then perhaps B's zero points
     place: Any
     shape: cl.Const[tuple[int, ...]]
 
@@ -137,10 +137,17 @@ class TileScales:
         """For a row of A (0) or B (1), and a place in a stage. It is None if there is no scale."""
         if (scales := self.scales[operand]) is None:
             return None
+        return scales.value(self._stored(scales, operand, row, stage_k, k))
+
+    def zero(self, row: Any, stage_k: Any, k: int) -> Any:
+        """B's zero point there, as it is stored; or None."""
+        return self.scales[2] and self._stored(self.scales[2], 1, row, stage_k, k)
+
+    def _stored(self, scales: Scales, operand: int, row: Any, stage_k: Any, k: int) -> Any:
         first_row = (self.place.row, self.place.column)[operand]
         row = _block(first_row, self.shape[operand], row, scales.block[0])
         block = _block(stage_k, self.shape[2], k, scales.block[1])
-        return scales.value(scales.grid.nearest((*self.place.batch, row, block)))
+        return scales.grid.nearest((*self.place.batch, row, block))
 
 
 def _block(first: Any, side: int, offset: Any, block: int) -> Any:

@@ -128,7 +128,8 @@ def offers(problem: Problem, k: int, wanted: Algorithm | None, split_k: int | No
     asked = [wanted] if wanted else map(Algorithm, families_for(problem))
     found = {algorithm.name: _wanted(problem, algorithm, split_k) for algorithm in asked}
     able = {name: sorted(x, key=_clocks) for name, x in found.items() if not isinstance(x, str)}
-    ranked = sorted(able, key=lambda x: (not FAMILIES[x].is_contender(problem), able[x][0].clocks))
+    families = families_for(problem)
+    ranked = sorted(able, key=lambda x: (not families[x].is_contender(problem), able[x][0].clocks))
     return [
         Offer(name, None, list(dict.fromkeys(x.algorithm(k) for x in able[name])))
         for name in ranked

@@ -40,7 +40,7 @@ class RingFamily(InstructionFamily):
             return f"it takes scales for multiples of {product[2]} along K"
         if problem.b.dtype.lanes > 1 and problem.b.coding and not problem.b.coding.packs_k:
             return "it takes weights that are packed along K"
-        return "it takes no zero points" if problem.has_zeros else None
+        return None
 
     def product(self, problem: Problem) -> tuple[int, int, int] | None:
         product = super().product(problem)

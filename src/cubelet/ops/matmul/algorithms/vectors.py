@@ -57,7 +57,8 @@ class VectorFamily(Family):
             planes = units // problem.target.plane_dim
             step = problem.target.plane_dim * width
             shapes = [(2 * planes, 2 * step)]
-            if not problem.target.is_shader and vectors == 1 and problem.sizes[2] > 2 * step:
+            has_room = not (problem.target.is_shader or problem.narrow_bytes) and vectors == 1
+            if has_room and problem.sizes[2] > 2 * step:
                 shapes = [(planes, covering(pieces(problem.sizes[2], step), _LINES_AT_ONCE) * step)]
         else:
             shapes = [(lines * width, 4 * units // lines) for lines in (16, 4, 2)]

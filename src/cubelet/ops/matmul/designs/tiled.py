@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import cubelet as cl
 from cubelet.ops.matmul import repacking
-from cubelet.ops.matmul.codings import Decoded
+from cubelet.ops.matmul.codings import Decoded, Scales
 from cubelet.ops.matmul.epilogue import Epilogue
 from cubelet.ops.matmul.lists import is_k_major
 from cubelet.ops.matmul.loaders.lines import LineLoader
@@ -84,7 +84,8 @@ class RingDesign(TiledDesign):
     __slots__ = ()
 
     def _pipeline(self, task: Task, a: LineLoader, b: LineLoader) -> Pipeline[Writer]:
-        tiling, scales = cast(InstructionTiling, self.tiling), task.scales(in_loop=True)
+        tiling = cast(InstructionTiling, self.tiling)
+        scales = *task.scales(in_loop=True), Scales.zeros_of(task.codings[1])
         return AsynchronousPipeline(a, b, tiling, self.stages[0], scales if any(scales) else None)
 
     def _loader(self, task: Task, operand: int, feed: Feed) -> LineLoader:

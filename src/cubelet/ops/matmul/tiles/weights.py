@@ -6,7 +6,6 @@ but a sum does not mind their order, so the unit reads the same neighbours of A.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,7 @@ import cubelet as cl
 from cubelet.ops.matmul.codings import TileScales
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.tiles.instructions import InstructionTile, InstructionTiling, Shares
-from cubelet.ops.quantisation.elements import decode
+from cubelet.ops.matmul.weights.widening import Widening
 
 hw = cl.hardware
 
@@ -35,11 +34,15 @@ class WeightTiling(InstructionTiling):
         return hw.SharedLayout(rows, depth, self.staged(0), piece_bytes=2 * LINE_BYTES * lanes)
 
     def tile(self, scales: TileScales | None = None) -> WeightTile:
-        return (NibbleTile if self.weights is cl.i4x2 else WeightTile)(self, scales)
+        return WeightTile(self, scales)
 
 
 class WeightTile(InstructionTile):
     tiling: WeightTiling
+
+    def __init__(self, tiling: WeightTiling, scales: TileScales | None) -> None:
+        super().__init__(tiling, scales)
+        self.widening = Widening(tiling.weights, tiling.staged(0))
 
     def products(self) -> list[tuple[int, int, int]]:
         return [(0, n, n) for n in range(self.tiling.weights.lanes)]
@@ -57,56 +60,19 @@ class WeightTile(InstructionTile):
             for upper, lower in zip(words[::2], words[1::2], strict=True)
         ]
 
-    def pieces(self, share: list[Any], operand: int) -> Any:
-        if not operand:
-            return [share[first : first + 4] for first in range(0, len(share), 4)]
-        values = list(decode(cl.bitcast(cl.line(share), self.tiling.weights)))
-        words = list(map(self._pair, values[::2], values[1::2]))
-        return [words[first : first + 2] for first in range(0, len(words), 2)]
-
-    def _pair(self, low: Any, high: Any) -> Any:
-        """Every weight is exact in 16 bits, so a bf16 is just the top of its f32."""
-        if self.tiling.staged(0) is cl.f16:
-            return cl.bitcast(cl.f16(cl.line(low, high)), cl.u32)
-        return cl.bitcast(low, cl.u32) >> 16 | cl.bitcast(high, cl.u32) & 0xFFFF0000
-
-
-class NibbleTile(WeightTile):
-    """Two int4 weights become floats at once, as the top of the fraction of 16.
-
-    They then count 24 too much, so the sums start at -24 times A.
-    """
-
-    _BASE, _EXCESS = 16, 24
+    def fetch(
+        self, a_stage: hw.SharedTile, b_stage: hw.SharedTile, step: int, stage_k: Any = 0
+    ) -> tuple[Any, ...]:
+        """Each word of weights comes with its zero point, if there is one."""
+        lefts, rights, scales = super().fetch(a_stage, b_stage, step, stage_k)
+        row, k = self.tiling.corner()[1] + cl.UNIT_POS_PLANE // _QUAD, step * self.tiling.product[2]
+        for n, share in enumerate(rights):
+            share.append(self.scales and self.scales.zero(row + n * _BLOCK_ROWS, stage_k, k))
+        return lefts, rights, scales
 
     def pieces(self, share: list[Any], operand: int) -> Any:
-        """A word pairs the weights that lie four apart."""
         if operand:
-            words = [self._floats(share[0], 4 * n) for n in range(4)]
-            return [words[:2], words[2:]]
-        return [
-            [pair(share[n + row], share[n + row + 4]) for pair in (_lows, _highs) for row in (0, 1)]
-            for n in (0, 2)
-        ]
-
-    def start(self, a_pieces: Any) -> list[Any]:
-        sums, excess = [0] * 4, [self._twice(-self._EXCESS)] * 2
-        for piece in a_pieces:
-            sums = hw.mma(self.tiling.instruction, piece, excess, sums)
-        return sums
-
-    def _floats(self, word: Any, first_bit: int) -> Any:
-        place = round(-math.log2(self.tiling.staged(0).eps)) - 4
-        moved = word << place - first_bit if place > first_bit else word >> first_bit - place
-        return moved & 0x000F000F << place ^ (self._twice(self._BASE) | 0x00080008 << place)
-
-    def _twice(self, number: int) -> Any:
-        return cl.u32(cl.bitcast(self.tiling.staged(0)(number), cl.u16)) * 0x10001
-
-
-def _lows(first: Any, second: Any) -> Any:
-    return first & 0xFFFF | second << 16
-
-
-def _highs(first: Any, second: Any) -> Any:
-    return first >> 16 | second & 0xFFFF0000
+            pairs = self.widening.pairs(share[:1], self.widening.block(share[1], None))
+            return [pairs[first : first + 2] for first in range(0, len(pairs), 2)]
+        upper, lower = (self.widening.paired_alike(share[row::2]) for row in range(2))
+        return [[upper[n], lower[n], upper[n + 1], lower[n + 1]] for n in range(0, len(upper), 2)]

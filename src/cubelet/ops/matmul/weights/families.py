@@ -30,7 +30,11 @@ _GROUP_TILES = [
 ]  # fmt: skip
 
 
-def _obstacle(weights: Operand, grain: int) -> str | None:
+def _obstacle(weights: Operand, other: Operand, grain: int) -> str | None:
+    if other.form == "implicit":
+        return "with weights, it takes rows that are stored as such"
+    if other.form == "gathered" and other.storage.box_obstacle:
+        return other.storage.box_obstacle
     if (coding := weights.coding) and weights.dtype.lanes > 1 and not coding.packs_k:
         return "it takes weights that are packed along K"
     if coding and coding.scaled_depth % grain:
@@ -48,9 +52,7 @@ class FewVectorsFamily(Family):
     def obstacle(self, problem: Problem) -> str | None:
         if problem.sizes[1] > _MOST_VECTORS:
             return f"it takes weights by at most {_MOST_VECTORS} vectors"
-        if problem.b.form != "array" and problem.b.storage.box_obstacle:
-            return problem.b.storage.box_obstacle
-        return _obstacle(problem.a, _span(problem.a) // QUAD)
+        return _obstacle(problem.a, problem.b, _span(problem.a) // QUAD)
 
     def is_contender(self, problem: Problem) -> bool:
         """With 16 vectors a tall tile takes too many registers, and group MMA is then faster."""
@@ -119,13 +121,11 @@ class GroupWeightFamily(Family):
     def obstacle(self, problem: Problem) -> str | None:
         if not problem.target.supports(hw.Feature.GROUP_MMA, hw.Feature.TENSOR_MAPS):
             return f"{problem.target.name} has no group MMA"
-        if problem.a.form != "array" and problem.a.storage.box_obstacle:
-            return problem.a.storage.box_obstacle
         if len(problem.batch_shape) > MOST_AXES - 2:
             return f"it takes at most {MOST_AXES - 2} batch axes"
         if not all(0 < size < 2**31 - 2**10 for size in problem.sizes + problem.batch_shape):
             return "a tensor map's axes are from 1 to 2**31 - 1025 long"
-        return _obstacle(problem.b, _STEP)
+        return _obstacle(problem.b, problem.a, _STEP)
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
         """A unit holds the scales of two stages, so a stage has at most four blocks."""

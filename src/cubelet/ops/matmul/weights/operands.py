@@ -86,7 +86,8 @@ def _as_bf16(values: cl.Array, coding: Coding | None) -> tuple[cl.Array, Coding 
     sizes = coding.sizes if coding else (rows, depth * values.dtype.lanes)
     folds = coding is not None and coding.varies_along_k and _leaves_the_loop(coding)
     batch = values.shape[:-2]
-    key = tuple([slice(None if stride else 1) for stride in values.strides[:-2]])
+    steps = zip(values.strides[:-2], (coding.scales if coding else values).strides, strict=False)
+    key = tuple([slice(None if any(pair) else 1) for pair in steps])  # repeats take no room
     values, scales = values[key], coding.scales[key] if coding and folds else None
     block = coding.block if coding and folds else sizes
     step = 1 if coding is None or coding.packs_k else -1

@@ -25,7 +25,6 @@ hw = cl.hardware
 MOST_PLANE_ROWS = 64
 _QUADS = 8  # of a plane, each of which reads its own row
 _LINE_WORDS = 4
-_HALVES = 0x5410, 0x7632  # select the low halves of two words, and the high ones
 
 
 @record
@@ -133,9 +132,9 @@ class FewVectorsPipeline:
     ) -> None:
         wide, scales = widening.wide, [self.blocks.scale(x) for x in terms]
         instruction: Any = hw.find_instruction(cl.target(), wide, wide, cl.f32, (16, 8, 16))
-        rights = list(map(self._paired_as_weights, vectors))
+        rights = list(map(widening.paired_alike, vectors))
         lefts = [
-            _widened(widening, line, zero, None if self._scales_sums else scale)
+            widening.pairs(line, widening.block(zero, None if self._scales_sums else scale))
             for line, (zero, _), scale in zip(lines, terms, scales, strict=True)
         ]
         for i, row in enumerate(totals):
@@ -148,19 +147,3 @@ class FewVectorsPipeline:
                 if self._scales_sums:
                     sums = [row[j][n] + x * scales[2 * i + n // 2] for n, x in enumerate(sums)]
                 row[j] = sums
-
-    def _paired_as_weights(self, words: list[Any]) -> list[Any]:
-        if not (apart := self._in_a_word // 4):
-            return words
-        return [
-            hw.permute_bytes(words[n], words[n + apart], halves)
-            for first in range(0, len(words), 2 * apart)
-            for n in range(first, first + apart)
-            for halves in _HALVES
-        ]
-
-
-def _widened(widening: Widening, line: Any, zero: Any, scale: Any) -> list[Any]:
-    """A pair has the weights that lie half a word apart."""
-    block, shifts = widening.block(zero, scale), range(0, 16, widening.field_bits)
-    return [widening.pair(word >> shift, block) for word in line for shift in shifts]

@@ -6,6 +6,7 @@ differs from it by a constant, which one multiply-add removes from both halves.
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import cubelet as cl
@@ -14,6 +15,7 @@ from cubelet.ops.quantisation.elements import fraction_bits, stored_bits
 hw = cl.hardware
 
 _BOTH_HALVES = 0x10001
+_HALVES = 0x5410, 0x7632  # select the low halves of two words, and the high ones
 _SIGNS = 0x8000 * _BOTH_HALVES
 # The least code that is NaN or infinite.
 _LEAST_SPECIAL: dict[cl.DType, int] = {cl.e4m3: 0x7F, cl.e5m2: 0x7C}
@@ -71,6 +73,21 @@ class Widening:
         if block.late_offset is not None:
             values = self._sum(values, block.late_offset)
         return values if block.scale is None else hw.fma_pairs(values, block.scale, 0, self.wide)
+
+    def pairs(self, words: Iterable[Any], block: Block) -> list[Any]:
+        """Of whole words of weights. A pair has those that lie half a word apart."""
+        shifts = range(0, 16, self.field_bits)
+        return [self.pair(word >> shift, block) for word in words for shift in shifts]
+
+    def paired_alike(self, words: Sequence[Any]) -> list[Any]:
+        """Words of 16-bit neighbours, rearranged to meet `pairs`."""
+        apart = 8 // self.field_bits
+        return [
+            hw.permute_bytes(words[n], words[n + apart], halves)
+            for first in range(0, len(words), 2 * apart)
+            for n in range(first, first + apart)
+            for halves in _HALVES
+        ]
 
     @property
     def _ratio(self) -> float:
