@@ -134,6 +134,11 @@ def swiglu(gate, up):
     return gate.dtype(wide * cl.sigmoid(wide) * cl.f32(up))
 
 
+def quantised(weights: cl.Array) -> ops.Quantised:
+    block = math.gcd(weights.shape[1], INT4_BLOCK)
+    return ops.quantise(weights, cl.i4, block=block, scale_dtype=weights.dtype)
+
+
 class Llama:
     """It lives on the current device. `read` gives a weight by its name in Hugging Face's files."""
 
@@ -157,10 +162,7 @@ class Llama:
             return whole
 
         def matrix(weights: cl.Array) -> Any:
-            if int4:
-                block = math.gcd(weights.shape[1], INT4_BLOCK)
-                return ops.quantise(weights, cl.i4, block=block, scale_dtype=dtype)
-            return weights
+            return quantised(weights) if int4 else weights
 
         self.config, self.sampling, self.capacity = config, sampling, capacity
         self.embeddings, self.norm = load("model.embed_tokens"), load("model.norm")

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cubelet as cl
+from cubelet import ops
 from cubelet.cli.bench import timing
 from cubelet.cli.bench.models.works import Work
 
 _WARM_STEPS = 3
-_INT4_TOLERANCE = 0.9  # random weights are the worst case; unrelated logits differ by 1.4
 
 
 class Side(NamedTuple):
@@ -63,8 +63,13 @@ def decoder(work: Work, folder: Path, count: int, int4: bool) -> Side:
     model.cache.clear()
     model.cache.reserve(len(prompt))
     found = [model.logits(cl.asarray(np.int32(part))) for part in (prompt[:-1], prompt[-1:])][-1]
-    logits, expected = timing.pytorch().from_dlpack(found), work.step(work.model, 1)[0]
-    timing.require_near(name, logits, expected, _INT4_TOLERANCE if int4 else work.tolerance)
+    torch, reference = timing.pytorch(), _twin(work.model)
+    for layer in reference.modules():
+        if int4 and isinstance(layer, torch.nn.Linear):
+            rounded = torch.empty_like(layer.weight)
+            ops.dequantise(example.quantised(cl.view(layer.weight.detach())), out=rounded)
+            layer.weight = torch.nn.Parameter(rounded)
+    timing.require_near(name, torch.from_dlpack(found), work.step(reference, 1)[0], work.tolerance)
     return side
 
 
