@@ -68,6 +68,19 @@ def test_the_librarys_products_and_their_scratch(device):
     assert (product.numpy() == np.float32(second) @ np.float32(b).T).all()
 
 
+def test_a_kernel_is_tuned_while_it_is_recorded():
+    @cl.autotune([{"setting": 1}, {"setting": 2}])
+    @cl.kernel
+    def count_replays(x: cl.Tensor, setting: cl.Const):
+        x[0] += 1
+
+    x = cl.zeros(1, cl.i32)
+    with cl.Graph() as graph:
+        count_replays.over(1)(x)
+    graph.replay()
+    assert x.numpy().tolist() == [2]
+
+
 def test_a_fault_in_a_replay_is_raised():
     @cl.kernel
     def require_small(x: cl.Tensor):

@@ -40,9 +40,11 @@ class Trials:
     ) -> None:
         self.outcome = Outcome()
         self._title, self._device, self._tolerance = title, device, tolerance
-        self._sandbox, self._start = Sandbox(call), time.monotonic()
+        recording.forbid_replay()
+        with _setting(recording.active, None):  # a `cl.Graph` records only the winner's call
+            self._sandbox, self._start = Sandbox(call), time.monotonic()
+            self._before = results.numbers_in(results.arrays_in(call))
         self._deadline = self._start + budget
-        self._before = results.numbers_in(results.arrays_in(call))
         self._written: set[int] = set()  # positions among the arrays
         self._cleanup = ExitStack()
         self._progress: Any = None

@@ -19,6 +19,7 @@ from cubelet.torch.switches import LinearSwitch
 from cubelet.torch.switching import ATTRIBUTE
 
 _IGNORED, _WIDTH = -100, 8
+_TOLERANCE = 1e-3  # of a probe, whose large logits magnify the rounding of their scale
 
 
 class Form(NamedTuple):
@@ -77,7 +78,7 @@ class LossFusion(Fusion):
                 raise DiffersError("it does not pass its logits to its `loss_function`") from None
             finally:
                 running.loss = None
-            if not probing.agree(found[None], expected[None], [states, head.weight]):
+            if not probing.agree(found[None], expected[None], [states, head.weight], _TOLERANCE):
                 raise DiffersError(
                     "on a probe, its loss is not the cross-entropy of the next token, "
                     "or it does more to its logits than scale them"

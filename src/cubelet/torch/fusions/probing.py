@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from cubelet.torch.fusions.base import DiffersError
 from cubelet.torch.switching import ATTRIBUTE
 
-_TOLERANCE = 1e-3  # of a row's norm, in f32
+_TOLERANCE = 2e-5  # of a row's norm, in f32. The two forms of GELU differ by 4e-4.
 
 
 @contextmanager
@@ -54,19 +54,20 @@ def projection(inputs: int, outputs: int) -> Any:
     return torch.nn.Linear(inputs, outputs, bias=False, device="cpu", dtype=torch.float32)
 
 
-def agree(found: Any, expected: Any, leaves: Sequence[Any]) -> bool:
+def agree(found: Any, expected: Any, leaves: Sequence[Any], tolerance: float = _TOLERANCE) -> bool:
     """In their values, and in the gradients of the leaves."""
-    if not isinstance(found, torch.Tensor) or not _is_near(found, expected, -1):
+    if not isinstance(found, torch.Tensor) or not _is_near(found, expected, tolerance, -1):
         return False
     grad, leaves = random(*found.shape).detach(), [x for x in leaves if x is not None]
     differentiate: Callable[[Any], Any] = lambda y: torch.autograd.grad(  # noqa: E731
         y, leaves, grad, retain_graph=True, materialize_grads=True
     )
-    return all(map(_is_near, differentiate(found), differentiate(expected)))
+    pairs = zip(differentiate(found), differentiate(expected), strict=True)
+    return all(_is_near(*pair, tolerance) for pair in pairs)
 
 
-def _is_near(found: Any, expected: Any, axis: int | None = None) -> bool:
+def _is_near(found: Any, expected: Any, tolerance: float, axis: int | None = None) -> bool:
     if found.shape != expected.shape or found.dtype is not expected.dtype:
         return False
     error, size = (torch.linalg.vector_norm(x, dim=axis) for x in (found - expected, expected))
-    return bool((error <= _TOLERANCE * size + 1e-6).all())
+    return bool((error <= tolerance * size + 1e-6).all())
