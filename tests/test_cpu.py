@@ -1,6 +1,9 @@
 """What is particular to the CPU: its threads, its targets, and the code that it generates."""
 
+import contextlib
 import os
+import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -13,7 +16,7 @@ import pytest
 
 import cubelet as cl
 from cubelet import ops
-from cubelet.backends.cpu import llvm
+from cubelet.backends.cpu import device, llvm
 
 from .conformance.support import counting, for_each, poisoned
 
@@ -78,6 +81,77 @@ def test_a_launch_releases_the_gil():
         time.sleep(0.001)
         ticks += 1
     assert ticks > 10
+
+
+@cl.kernel
+def runaway(x, way: cl.Const[str], steps: int):
+    i, value = cl.ABSOLUTE_POS % len(x), 1.0
+    match way:
+        case "while":
+            while steps:
+                x[i] = 2
+        case "last cube":
+            while cl.CUBE_POS == cl.CUBE_COUNT - 1 and cl.atomic_load(x, 0) < steps:
+                pass
+        case "barrier":
+            while steps:
+                cl.sync_cube()
+        case "argument" | "constant" | "product":
+            for _ in range({"argument": steps, "constant": 10**12, "product": len(x) ** 2}[way]):
+                value = cl.sqrt(value + 1)
+        case "nested":
+            for _ in range(len(x)):
+                for j in range(len(x)):
+                    value = cl.sqrt(value + x[j])
+    x[i] = value
+
+
+@contextlib.contextmanager
+def signalled(number, handler):
+    before = signal.signal(number, handler)
+    timer = threading.Timer(0.05, signal.raise_signal, [number])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.join()
+        signal.signal(number, before)
+
+
+WAYS = "while", "last cube", "barrier", "argument", "constant", "product", "nested", "cubes"
+
+
+@for_each("way, threads", [*((way, 3) for way in WAYS), ("while", 1), ("cubes", 1)])
+def test_ctrl_c_stops_a_launch_and_the_process_goes_on(way, threads, monkeypatch):
+    x, cubes = np.ones(30_000), 2**31 - 1 if way == "cubes" else 1000
+    with cl.configure(cpu_threads=threads):
+        with monkeypatch.context() as patch:  # so that the signal does not meet the compiler
+            patch.setattr(device._CpuProgram, "launch", lambda *_: None)
+            runaway[cubes, 64](x, way, 10**9)
+        start = time.perf_counter()
+        with signalled(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+            runaway[cubes, 64](x, way, 10**9)
+        assert time.perf_counter() - start < 1
+        assert sums_are_exact(50)
+
+
+def test_a_handler_that_raises_nothing_lets_the_launch_go_on():
+    x = np.zeros(2)
+    runaway[1, 1](np.ones(2), "last cube", 1)
+    with signalled(signal.SIGINT, lambda *_: x.fill(5 * sums_are_exact(50))):
+        runaway[1, 1](x, "last cube", 5)
+    assert x.tolist() == [1, 5]
+
+
+def test_a_loop_along_an_axis_has_no_safepoint_inside():
+    @cl.kernel
+    def column_sums(x, out):
+        out[cl.ABSOLUTE_POS] = sum(x[:, cl.ABSOLUTE_POS])
+
+    source = column_sums.compile(np.ones((2, 2)), np.ones(2), target="cpu", over=1).source
+    bodies = re.findall(r"^loop(\d+):$(.*?)br label %loop\1$", source, re.MULTILINE | re.DOTALL)
+    assert "call i1 @should_stop" in source
+    assert bodies and not any("should_stop" in body for _, body in bodies)
 
 
 @needs_linux

@@ -1,8 +1,6 @@
 ; Builtin functions for Python, since a call through ctypes costs more than a small kernel.
 
 declare ptr @PyBytes_AsString(ptr)
-declare ptr @PyEval_SaveThread()
-declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyLong_FromVoidPtr(ptr)
 
 ; What NumPy's ABI puts after an array's object header.
@@ -29,8 +27,13 @@ declare ptr @PyLong_FromVoidPtr(ptr)
 define ptr @launch_from_python(ptr %self, ptr %packed) nounwind {
   %launch = call ptr @PyBytes_AsString(ptr %packed)
   %thread = call ptr @PyEval_SaveThread()
-  %outcome = call ptr @launch(ptr %launch)
+  %outcome = call ptr @launch(ptr %launch, ptr %thread)
   call void @PyEval_RestoreThread(ptr %thread)
+  %has_raised = icmp eq ptr %outcome, inttoptr (i64 2 to ptr)
+  br i1 %has_raised, label %raise, label %return
+raise:
+  ret ptr null
+return:
   %result = call ptr @PyLong_FromVoidPtr(ptr %outcome)
   ret ptr %result
 }

@@ -15,6 +15,7 @@ from cubelet.backends.cpu.gang import EMITTERS, Gang
 from cubelet.backends.cpu.phases import Phases
 from cubelet.backends.cpu.private_sums import PrivateSums
 from cubelet.backends.cpu.reports import Reports
+from cubelet.backends.cpu.safepoints import Safepoints
 from cubelet.ir import opcodes
 from cubelet.passes.simplify import is_cheap
 
@@ -35,8 +36,16 @@ class _Open:
 
 
 class Control:
-    def __init__(self, gang: Gang, phases: Phases, reports: Reports, sums: PrivateSums) -> None:
+    def __init__(
+        self,
+        gang: Gang,
+        phases: Phases,
+        reports: Reports,
+        sums: PrivateSums,
+        safepoints: Safepoints,
+    ) -> None:
         self._gang, self._phases, self._reports, self._sums = gang, phases, reports, sums
+        self._safepoints = safepoints
         self._mask_type = Type("i1", gang.width)
         self._open: list[_Open] = []
 
@@ -127,7 +136,9 @@ class Control:
         head, construct.onward = gang.label("loop"), gang.label("again")
         self._hand_over(op, construct)
         gang.store(gang.active(), construct.repeating)
+        self._safepoints.before_loop(op)
         gang.enter(head)
+        self._safepoints.before_iteration(op)
         if construct.is_divergent:
             gang.mask = gang.load(self._mask_type, construct.repeating)
             gang.store(zero(self._mask_type), construct.repeating)

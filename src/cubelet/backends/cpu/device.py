@@ -13,6 +13,7 @@ from cubelet.runtime.executable import Executable
 from cubelet.runtime.lowering import lower
 
 _CHUNKS_PER_THREAD = 8
+_CHUNK_OF_OLD_EXPORTS = 4096  # which state none
 _LEAST_SHARED_WORK = 1 << 20  # operations of single units; less is over before a helper wakes
 
 
@@ -47,6 +48,7 @@ def _build(kernel: ir.Kernel) -> Executable:
         llvm.object_code(module.source, kernel.target.architecture),
         scratch_bytes=[module.shared_bytes, module.shared_bytes + module.context_bytes],
         most_cubes_alone=_most_cubes_alone(kernel),
+        most_cubes_in_chunk=module.most_cubes_in_chunk,
     )
 
 
@@ -90,6 +92,7 @@ class _CpuProgram(Program):
         self._pack, self._launch = functools.partial(layout.pack, *fixed), self._pool.launch
         self._params, self._origins = kernel.params, kernel.origins
         self._most_cubes_alone = kernel.facts["most_cubes_alone"]
+        self._most_cubes_in_chunk = kernel.facts.get("most_cubes_in_chunk", _CHUNK_OF_OLD_EXPORTS)
 
     def converter(self, position: int, argument: Any) -> Converter | None:
         param = self._params[position]
@@ -103,6 +106,8 @@ class _CpuProgram(Program):
         if cubes > self._most_cubes_alone:
             helpers = self._pool.helpers(min(_threads(), cubes) - 1)
             chunk = max(cubes // ((helpers + 1) * _CHUNKS_PER_THREAD), 1)
+        if chunk > self._most_cubes_in_chunk:
+            chunk = self._most_cubes_in_chunk
         if logs := self._launch(self._pack(cubes, chunk, helpers, x, y, z, *values)):
             pool.report(logs, self._origins)
 

@@ -12,6 +12,7 @@ from cubelet.backends.cpu.phases import CONTEXT_BYTES, Phases
 from cubelet.backends.cpu.pool import ENTRY, argument_codes
 from cubelet.backends.cpu.private_sums import PrivateSums
 from cubelet.backends.cpu.reports import Reports
+from cubelet.backends.cpu.safepoints import Safepoints
 from cubelet.ir.types import BOOL
 from cubelet.passes.unit_order import ROW_UNITS
 from cubelet.passes.unmasked_paths import add_unmasked_paths
@@ -29,6 +30,7 @@ class Module(NamedTuple):
     source: str
     shared_bytes: int
     context_bytes: int  # for all gangs
+    most_cubes_in_chunk: int
 
 
 def generate(kernel: ir.Kernel) -> Module:
@@ -40,7 +42,7 @@ def generate(kernel: ir.Kernel) -> Module:
     if settings.current.optimise:
         add_unmasked_paths(kernel, width)
     gang = Gang(kernel, width)
-    phases, reports = Phases(gang), Reports(gang)
+    phases, reports, safepoints = Phases(gang), Reports(gang), Safepoints(gang, launched_units)
     counts = _read_arguments(gang)
     for buffer, offset in kernel.shared_offsets.items():
         gang.buffers[buffer] = gang.advance(Operand(POINTER, "%shared"), I8, offset)
@@ -52,21 +54,21 @@ def generate(kernel: ir.Kernel) -> Module:
         phases.open()
         _place_locals(gang, phases.is_split)
         phases.begin()
-        Control(gang, phases, reports, sums).region(kernel.body)
+        Control(gang, phases, reports, sums, safepoints).region(kernel.body)
         if not gang.lines[-1].startswith("  br "):
             gang.jump(phases.finished)
         phases.close()
     sums.finish()
     reports.finish()
+    safepoints.finish()
     kernel.cube_dim = launched_units
 
     context_bytes, shared_bytes = map(_whole_lines, (gang.context_bytes, sums.end))
     gang.globals[f"{CONTEXT_BYTES} = internal constant i64 {context_bytes}"] = None
     sink = f"  {SINK.name} = alloca [64 x i8], align 64"
     lines = [*gang.globals, _HEAD, sink, *gang.slots, *gang.lines, "  ret void", "}\n"]
-    return Module(
-        "\n".join(lines), shared_bytes, context_bytes * (gang.count if phases.is_split else 1)
-    )
+    context_bytes *= gang.count if phases.is_split else 1
+    return Module("\n".join(lines), shared_bytes, context_bytes, safepoints.most_cubes_in_chunk)
 
 
 def _whole_lines(byte_count: int) -> int:

@@ -15,10 +15,14 @@
 %Job = type {
   ptr,  ; 0 the launch
   i64,  ; 1 the first cube that nobody has taken
-  ptr   ; 2 the logs, made when a record first needs them
+  ptr,  ; 2 the logs, made when a record first needs them
+  i64,  ; 3 not 0 once a signal's handler has raised an exception
+  i64,  ; 4 when to run those handlers next, in nanoseconds, or 0 before the first safepoint
+  ptr   ; 5 the caller's Python thread state
 }
 ; A pool is an array of workers. The first stands for the caller: its state says that the pool is in
-; use, and its lock is never released, so that waiting for it is a sleep.
+; use, its lock is never released, so that waiting for it is a sleep, and in place of a job it has
+; the identity of Python's main thread.
 %Worker = type {
   i64,  ; 0 state: 0 idle, 1 asleep, 2 asked, 3 running
   ptr,  ; 1 the lock that it sleeps on
@@ -31,8 +35,63 @@ declare ptr @PyMem_RawCalloc(i64, i64)
 declare void @PyMem_RawFree(ptr)
 declare i32 @PyThread_acquire_lock_timed(ptr, i64, i32)
 declare void @PyThread_release_lock(ptr)
+declare i64 @PyThread_get_thread_ident()
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare i32 @PyErr_CheckSignals()
+declare i32 @read_clock(ptr, ptr)
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
 declare i64 @llvm.umin.i64(i64, i64)
+
+; It is called at kernels' safepoints and between chunks. Python runs signals' handlers only on its
+; main thread, which takes the GIL for that ten times a second. If one raises, as Ctrl-C's does, the
+; launch is given up.
+define i1 @should_stop(ptr %job) nounwind {
+  %clock = alloca i64
+  %next = getelementptr %Job, ptr %job, i64 0, i32 1
+  %stop_field = getelementptr %Job, ptr %job, i64 0, i32 3
+  %due_field = getelementptr %Job, ptr %job, i64 0, i32 4
+  %state_field = getelementptr %Job, ptr %job, i64 0, i32 5
+  %stop = load atomic i64, ptr %stop_field monotonic, align 8
+  %is_stopped = icmp ne i64 %stop, 0
+  br i1 %is_stopped, label %stopped, label %identify
+identify:
+  %launch = load ptr, ptr %job
+  %fields = load %Launch, ptr %launch
+  %pool = extractvalue %Launch %fields, 3
+  %main_field = getelementptr %Worker, ptr %pool, i64 0, i32 2
+  %main_thread = load i64, ptr %main_field
+  %thread = call i64 @PyThread_get_thread_ident()
+  %is_main = icmp eq i64 %thread, %main_thread
+  br i1 %is_main, label %time, label %go_on
+time:
+  call i32 @read_clock(ptr %clock, ptr null)
+  %now = load i64, ptr %clock
+  %due = load i64, ptr %due_field
+  %is_due = icmp sge i64 %now, %due
+  br i1 %is_due, label %postpone, label %go_on
+postpone:
+  %later = add i64 %now, 100000000
+  store i64 %later, ptr %due_field
+  %is_first = icmp eq i64 %due, 0
+  br i1 %is_first, label %go_on, label %handle
+handle:
+  %state = load ptr, ptr %state_field
+  call void @PyEval_RestoreThread(ptr %state)
+  %outcome = call i32 @PyErr_CheckSignals()
+  call ptr @PyEval_SaveThread()
+  %has_raised = icmp ne i32 %outcome, 0
+  br i1 %has_raised, label %give_up, label %go_on
+give_up:
+  %cubes = extractvalue %Launch %fields, 5
+  store atomic i64 %cubes, ptr %next monotonic, align 8
+  store atomic i64 1, ptr %stop_field monotonic, align 8
+  br label %stopped
+stopped:
+  ret i1 true
+go_on:
+  ret i1 false
+}
 
 ; Runs chunks of cubes until none is left. Without scratch memory it takes none.
 define internal void @take_chunks(ptr %job) nounwind {
@@ -68,6 +127,10 @@ run:
   %reach = add i64 %first, %chunk
   %end = call i64 @llvm.umin.i64(i64 %reach, i64 %cubes)
   call void %kernel(ptr %job, ptr %arguments, ptr %shared, ptr %contexts, i64 %first, i64 %end)
+  %is_last = icmp eq i64 %end, %cubes
+  br i1 %is_last, label %free, label %look
+look:
+  call i1 @should_stop(ptr %job)
   br label %take
 free:
   br i1 %needs_scratch, label %release, label %return
@@ -154,6 +217,7 @@ spin:
   br i1 %is_tired, label %sleep, label %look
 sleep:
   call i32 @PyThread_acquire_lock_timed(ptr %nap, i64 20, i32 0)
+  call i1 @should_stop(ptr %job)
   br label %look
 joined:
   %fewer = sub i64 %left, 1
@@ -163,10 +227,12 @@ return:
   ret void
 }
 
-; Returns null, or the logs, or 1 if memory ran out. If another thread has the pool, runs alone.
-define ptr @launch(ptr %launch) nounwind {
+; Returns null, or the logs, or 1 if memory ran out, or 2 if it was stopped. It is called without the
+; GIL. If another thread has the pool, it runs alone.
+define ptr @launch(ptr %launch, ptr %thread_state) nounwind {
   %job = alloca %Job
-  %fresh = insertvalue %Job zeroinitializer, ptr %launch, 0
+  %begun = insertvalue %Job zeroinitializer, ptr %launch, 0
+  %fresh = insertvalue %Job %begun, ptr %thread_state, 5
   store %Job %fresh, ptr %job
   %fields = load %Launch, ptr %launch
   %helpers = extractvalue %Launch %fields, 7
@@ -190,7 +256,16 @@ return:
   %logs = extractvalue %Job %finished, 2
   %has_run = icmp ne i64 %taken, 0
   %result = select i1 %has_run, ptr %logs, ptr inttoptr (i64 1 to ptr)
+  %stop = extractvalue %Job %finished, 3
+  %is_stopped = icmp ne i64 %stop, 0
+  br i1 %is_stopped, label %discard, label %done
+done:
   ret ptr %result
+discard:
+  %is_missing = icmp eq ptr %logs, inttoptr (i64 1 to ptr)
+  %allocated = select i1 %is_missing, ptr null, ptr %logs
+  call void @PyMem_RawFree(ptr %allocated)
+  ret ptr inttoptr (i64 2 to ptr)
 }
 
 ; The logs are as records.py describes them, after their two cursors.

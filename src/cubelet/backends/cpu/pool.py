@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import struct
+import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +30,7 @@ _OUT_OF_MEMORY = 1
 _ROW_MAJOR, _ALIGNED, _WRITABLE = 0x1, 0x100, 0x400
 _IMPORTS = (
     "PyBytes_AsString",
+    "PyErr_CheckSignals",
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
     "PyLong_FromVoidPtr",
@@ -36,8 +38,14 @@ _IMPORTS = (
     "PyMem_RawCalloc",
     "PyMem_RawFree",
     "PyThread_acquire_lock_timed",
+    "PyThread_get_thread_ident",
     "PyThread_release_lock",
 )
+# Each writes the time to its first argument, and needs no GIL.
+_CLOCK = (
+    "PyTime_MonotonicRaw" if sys.version_info >= (3, 13) else "_PyTime_GetMonotonicClockWithInfo"
+)
+_FOR_KERNELS = "append_record", "should_stop"
 
 
 def argument_codes(params: list[Any]) -> list[str]:
@@ -65,9 +73,10 @@ class Pool:
         )
         code = llvm.object_code(source, llvm.host_architectures()[0], optimises=False)
         imports = {name: python_address(name) for name in _IMPORTS}
-        exports = ["launch_from_python", "read_array", "work", "append_record"]
-        launch, read_array, self._work, append_record = llvm.load(code, exports, imports)
-        self.kernel_imports = {"append_record": append_record}
+        imports["read_clock"] = python_address(_CLOCK)
+        exports = ["launch_from_python", "read_array", "work", *_FOR_KERNELS]
+        launch, read_array, self._work, *for_kernels = llvm.load(code, exports, imports)
+        self.kernel_imports = dict(zip(_FOR_KERNELS, for_kernels, strict=True))
         self.launch = definer("launch", launch, ONE_ARGUMENT)(None, None)
         self._define_reader = definer("read", read_array, ONE_ARGUMENT)
         self.address = _python("PyMem_RawCalloc", MOST_THREADS, 8 * _WORKER_WORDS)  # never freed
@@ -86,6 +95,7 @@ class Pool:
     def _forget_workers(self) -> None:
         self._started, self._lock = 0, threading.Lock()
         self._workers[:] = 0
+        self._workers[2] = threading.main_thread().ident or 0
 
     def helpers(self, wanted: int) -> int:
         """Starts workers until there are that many, and returns how many of them there are."""
