@@ -1,6 +1,7 @@
 """Split K, several outputs, `gemm`, lists of matrices, and products back to back."""
 
 import itertools
+import operator
 
 import numpy as np
 import pytest
@@ -91,6 +92,16 @@ def test_one_row_or_column_in_place_has_no_race(m, n, k):
     with cl.device("sim"):
         ops.gemm(a, b, c, beta=2, trans_a=True)
     assert (c == expected).all()
+
+
+@pytest.mark.cover(at_most=0)
+@for_each("n, left", [(74, 0), (74, 1), (73, 0)])
+def test_16_bit_terms_are_read_in_pairs_only_if_aligned(product_device, n, left):
+    a, b = small(2, 70, 16, dtype=bfloat16), small(16, n, dtype=bfloat16)
+    c, gate = (small(*rows, 80, dtype=bfloat16)[..., left : left + n] for rows in ((2, 70), (70,)))
+    expected = (product(a, b) + c.astype(float)) * gate.astype(float)
+    ops.matmul(a, b, c=c, beta=1, epilogue=operator.mul, epilogue_args=(gate,), out=c)
+    np.testing.assert_array_equal(c.astype(float), expected)
 
 
 def test_gemm_transposes_and_never_reads_c_when_beta_is_zero():

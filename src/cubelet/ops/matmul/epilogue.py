@@ -11,7 +11,7 @@ from cubelet.ops.matmul.codings import Scales, scaled
 from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.matmul.tiles.sums import Run
-from cubelet.ops.operands import Broadcast
+from cubelet.ops.operands import Broadcast, line_width
 from cubelet.ops.records import record
 
 
@@ -42,15 +42,20 @@ class Epilogue:
     def terms(self, place: Place, run: Run) -> list[Any]:
         """For each sum of a run: its two scales, and its `c`, `bias` and arguments."""
 
-        def read(*position: Any) -> list[Any]:
-            scales = zip(self.scales, position, strict=True)
-            return [x and x.get(place.batch, at, 0) for x, at in scales] + [
-                term.get((*place.batch, *position)) if _is_array(term) else term
-                for term in (self.c, self.bias, *self.arguments)
-            ]
+        row, first, count = place.row + run.row, place.column + run.column, len(run.values)
+        positions = [(row, first + n) for n in range(count)]
 
-        row, first = place.row + run.row, place.column + run.column
-        return [read(row, first + n) for n in range(len(run.values))]
+        def read(term: Any) -> list[Any]:
+            if isinstance(term, _Paired) and count % 2 == 0:
+                return [x for at in positions[::2] for x in term.pair((*place.batch, *at))]
+            return [term.get((*place.batch, *at)) if _is_array(term) else term for at in positions]
+
+        scales = [
+            [x and x.get(place.batch, at[axis], 0) for at in positions]
+            for axis, x in enumerate(self.scales)
+        ]
+        others = map(read, (self.c, self.bias, *self.arguments))
+        return [list(terms) for terms in zip(*scales, *others, strict=True)]
 
     @cl.func
     def of_runs(self, place: Place, runs: list[Run]) -> list[list[Run]]:
@@ -96,6 +101,15 @@ class Epilogue:
         return [_rounded(*pair) for pair in zip(values, self.out_dtypes, strict=True)]
 
 
+@record
+class _Paired(Broadcast):
+    """A matrix of 16-bit terms. A plane's load touches many rows, so fewer loads take less time."""
+
+    def pair(self, coordinates: tuple[Any, ...]) -> Any:
+        *others, column = (coordinates[axis] for axis in self.axes)
+        return self.tensor.lines(2).get((*others, column // 2))
+
+
 def _as_argument(term: Any, task: Task) -> Any:
     if not isinstance(term, cl.Array):
         return lists.as_argument(term)
@@ -103,7 +117,11 @@ def _as_argument(term: Any, task: Task) -> Any:
     arrays = (out for out in task.outs if isinstance(out, cl.Array))
     if 1 in term.shape[-2:] and any(out.address == term.address for out in arrays):
         return Broadcast(term, tuple(range(term.ndim)))
-    return Broadcast.of(term)
+    viewed = Broadcast.of(term)
+    is_matrix = viewed.axes[-2:] == (term.ndim - 2, term.ndim - 1)
+    if is_matrix and term.dtype.itemsize == 2 and line_width(viewed.tensor, 2) == 2:
+        return _Paired(viewed.tensor, viewed.axes)
+    return viewed
 
 
 def _widened(term: Any, sums: cl.DType) -> Any:
