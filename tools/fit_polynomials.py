@@ -21,6 +21,11 @@ def scaled_erfc(t):
     return (1 + 2 * x) * mp.exp(x * x) * mp.erfc(x) - 1
 
 
+def stirling_rest(t):
+    x = 1 / mp.sqrt(t)
+    return x * (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2)
+
+
 # Name, formula, function, interval, and how much of the fit's error reaches the result.
 FITS = [
     ("EXP", "(exp(x) - 1 - x) / x²", lambda x: (mp.exp(x) - 1 - x) / x**2, (-0.35, 0.351), 0.4),
@@ -50,6 +55,8 @@ FITS = [
         0.2,
     ),
     ("ERFC", "(1 + 2 x) exp(x²) erfc(x) - 1, in (x - 4) / (x + 4)", scaled_erfc, (-1, 0.75), 1),
+    ("LGAMMA", "log(gamma(2 + x)) / x", lambda x: mp.loggamma(2 + x) / x, (-0.5, 0.501), 4),
+    ("STIRLING", "x (log(gamma(x)) less Stirling's formula) from 8, in 1 / x²", stirling_rest, (0, 1 / 64), 0.03),
 ]  # fmt: skip
 
 

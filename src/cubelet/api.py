@@ -43,11 +43,12 @@ from cubelet.lang.gradients.grad import grad
 from cubelet.lang.intrinsics import intrinsic
 from cubelet.lang.maths import (
     angle, arccos, arccosh, arcsin, arcsinh, arctan, arctan2, arctanh, bitcast, cbrt, ceil,
-    ceil_div, clip, conj, copysign, cos, cosh, degrees, dot, erf, erfc, exp, exp2, expm1, floor,
-    fma, fmax, fmin, fmod, hypot, isfinite, isinf, isnan, log, log1p, log2, log10, logaddexp,
-    maximum, minimum, norm, power, radians, reciprocal, rint, rsqrt, select, sigmoid, sign, signbit,
-    sin, sinh, sqrt, square, tan, tanh, trunc,
+    ceil_div, clip, conj, copysign, cos, cosh, degrees, erf, erfc, exp, exp2, expm1, floor,
+    fma, fmax, fmin, fmod, hypot, isfinite, isinf, isnan, lgamma, log, log1p, log2, log10,
+    logaddexp, maximum, minimum, power, radians, reciprocal, rint, rsqrt, select, sigmoid, sign,
+    signbit, sin, sinh, sqrt, square, tan, tanh, trunc,
 )  # fmt: skip
+from cubelet.lang.matrices import det, inverse
 from cubelet.lang.memory import local, shared, sync_cube, sync_plane, sync_storage, uniform
 from cubelet.lang.planes import (
     plane_all, plane_any, plane_ballot, plane_broadcast, plane_elect, plane_exclusive_prod,
@@ -61,10 +62,11 @@ from cubelet.lang.topology import (
     ABSOLUTE_POS, ABSOLUTE_POS_X, ABSOLUTE_POS_Y, ABSOLUTE_POS_Z, CLUSTER_DIM,
     CUBE_COUNT, CUBE_COUNT_X, CUBE_COUNT_Y, CUBE_COUNT_Z,
     CUBE_DIM, CUBE_DIM_X, CUBE_DIM_Y, CUBE_DIM_Z,
-    CUBE_POS, CUBE_POS_CLUSTER, CUBE_POS_X, CUBE_POS_Y, CUBE_POS_Z,
+    CUBE_POS, CUBE_POS_CLUSTER, CUBE_POS_X, CUBE_POS_Y, CUBE_POS_Z, INDEX,
     PLANE_DIM, PLANE_POS, UNIT_POS, UNIT_POS_PLANE, UNIT_POS_X, UNIT_POS_Y, UNIT_POS_Z,
 )  # fmt: skip
 from cubelet.lang.values import DType, Line, line
+from cubelet.lang.vectors import cross, dot, matrix, norm, vector
 from cubelet.runtime.device import Device
 from cubelet.runtime.settings import configure
 from cubelet.runtime.settings import get as settings

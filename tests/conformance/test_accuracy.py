@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.special
 
 import cubelet as cl
 
@@ -68,6 +69,22 @@ def test_error_is_within_the_documented_bound(name, dtype):
     worst, slack = errors.argmax(), 2 * (is_oracle_rounded and dtype is np.float64)
     slack += 2.5 * (name == "sqrt" and not has_ieee_floats())
     assert errors[worst] <= MOST_ULPS[name] + slack, [x[worst] for x in operands]
+
+
+@for_each("dtype", [np.float32, np.float64])
+def test_lgamma_is_within_its_bound(dtype):
+    x = np.concatenate([edge_values(dtype), np.arange(-9, 10, dtype=dtype), samples(dtype, 0)])
+    x = x[~is_subnormal(x)]
+    out = np.empty((1, len(x)), dtype)
+    elementwise.over(len(x))(cl.lgamma, [x], out)
+    with np.errstate(all="ignore"):
+        exact, mirrored = (scipy.special.gammaln(v.astype(float)) for v in (x, abs(x)))
+        exact[np.isinf(x)] = np.inf
+        is_ordinary = np.isfinite(exact.astype(dtype)) & (exact != 0)
+        scale = np.maximum.reduce([abs(exact), abs(mirrored), np.ones_like(exact)])
+        errors = (abs(out[0] - exact) / np.spacing(scale.astype(dtype)))[is_ordinary]
+        assert_same(out[0, ~is_ordinary], exact.astype(dtype)[~is_ordinary])
+    assert errors.max() <= 8, x[is_ordinary][errors.argmax()]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -1,5 +1,8 @@
 """Complex numbers, against NumPy."""
 
+import cmath
+import math
+
 import numpy as np
 import pytest
 
@@ -30,6 +33,33 @@ def test_operations(dtype):
     out = np.zeros(expected.shape, dtype)
     elementwise.over(200)(lambda z, w: everything(z, w, cl), [z, w], out)
     assert (abs(out - expected) <= 32 * np.finfo(dtype).eps * abs(expected)).all()
+
+
+CMATH = [getattr(cmath, x) for x in "tan log10 asin acos atan asinh acosh atanh sqrt exp".split()]
+
+
+def from_cmath(z):
+    length, angle = cmath.polar(z)
+    others = cmath.rect(length, angle), cmath.log(z, 2), cmath.sqrt(-abs(z)), cmath.isfinite(z)
+    others += math.log(length, 3), math.pow(length, 2)
+    return *others, cmath.phase(z), *[function(z) for function in CMATH]
+
+
+@pytest.mark.cover("cases")
+@for_each("dtype", TYPES)
+def test_cmath_gives_what_it_does_in_python(dtype):
+    cuts = [
+        complex(*pair[::turn])
+        for x in (-3, 3)
+        for pair in [(x, 0.0), (x, -0.0)]
+        for turn in (1, -1)
+    ]
+    z = np.array([*random(100, dtype), *cuts, 1e-9 + 1e-12j, 1.0001 + 1e-9j, 3 + 1e6j], dtype)
+    expected = np.array([from_cmath(complex(x)) for x in z]).T
+    out = np.zeros(expected.shape, dtype)
+    elementwise.over(len(z))(cl.func(from_cmath), [z], out)
+    is_right = abs(out - expected) <= 32 * np.finfo(dtype).eps * abs(expected)
+    assert is_right.all(), np.argwhere(~is_right)
 
 
 def test_division_does_not_overflow_on_the_way():

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 import pytest
+import scipy.special
 
 import cubelet as cl
 
@@ -359,3 +360,12 @@ first_of.gradient(lambda pair: 1)
 def test_nothing_gives_zero_in_silence(function, complaint):
     with pytest.raises(cl.CompileError, match=complaint):
         run(function)
+
+
+@needs_f64
+@pytest.mark.cover(at_most=1)
+def test_derivatives_of_lgamma():
+    """PyTorch's second one has only nine digits."""
+    x, slope = np.array([-7.3, -2.5, -0.6, 1e-3, 0.3, 1, 2, 4.5, 300]), cl.grad(cl.lgamma)
+    found = on_device(lambda v: (slope(v), cl.grad(slope)(v)), x, rows=2)
+    assert_close(found, [scipy.special.polygamma(order, x) for order in (0, 1)])

@@ -138,3 +138,32 @@ def test_more_cubes_along_x_than_one_dispatch_takes():
     out = poisoned((2, 140_000))
     number[(140_000, 2), 1](out)
     assert (out.ravel() == np.arange(280_000) + 140_000).all()
+
+
+@cl.kernel
+def number_indices(out: cl.Tensor, weights: cl.Const):
+    cl.atomic_add(out, cl.INDEX, sum((i * weight for i, weight in zip(cl.INDEX, weights)), 1))
+
+
+@pytest.mark.cover("cases")
+@for_each("shape", [(), (5,), (7, 3), (3, 33), (2, 5, 17), (4, 3, 2), (2, 3, 2, 2, 16), (3, 0, 20)])
+def test_over_indices_runs_each_index_once(shape):
+    weights = tuple(100**axis for axis in range(len(shape)))
+    for extra in 0, 1:  # the second launch is a warm one
+        grown = tuple(extent + extra for extent in shape)
+        number_indices.over_indices(grown)(out := np.zeros(grown, np.int32), weights)
+        assert (out == 1 + sum(map(np.multiply, np.indices(grown), weights))).all()
+
+
+def test_the_last_index_is_the_fastest():
+    @cl.kernel
+    def number(out: cl.Tensor):
+        out[cl.INDEX] = cl.ABSOLUTE_POS
+
+    for shape in (3, 2), (2, 2, 3, 20):
+        number.over_indices(shape)(out := poisoned(shape))
+        assert out.ravel().tolist() == [*range(out.size)]
+    with pytest.raises(cl.CompileError, match="over_indices"):
+        number[1, 1](out)
+    with pytest.raises(cl.ArgumentError, match="at least 0"):
+        number.over_indices((2, -1))

@@ -1,16 +1,14 @@
 """Python's builtins, extended to run-time values."""
 
-import cmath
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
-from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
 
 from cubelet.errors import CompileError
-from cubelet.frontend import type_tests
+from cubelet.frontend import libraries, type_tests
 from cubelet.lang import arithmetic, dtypes, maths, messages, sequences, tracing
 from cubelet.lang.functions import func
 from cubelet.lang.sequences import DeviceSequence, SingleUse, as_device_sequence, is_device_sequence
@@ -117,32 +115,6 @@ def _logical(combine: _Function, identity: bool) -> _Function:
     return test
 
 
-def _maths(on_host: _Function, on_device: _Function) -> _Function:
-    def function(*args: Any) -> Any:
-        return (on_device if any(isinstance(x, Operand) for x in args) else on_host)(*args)
-
-    return function
-
-
-def _host_maths(function: _Function) -> _Function:
-    """One of `math` or `cmath` that has no meaning on a device."""
-
-    def checked(*args: Any, **options: Any) -> Any:
-        if not any(map(is_run_time, args)):
-            return function(*args, **options)
-        name = function.__name__
-        advice = f"use cl.{name}" if hasattr(maths, name) else "write it from the functions of `cl`"
-        raise CompileError(f"{function.__module__}.{name} cannot take a run-time value; {advice}")
-
-    return checked
-
-
-def _complex(real: Any = 0, imag: Any = 0) -> Any:
-    if not any(isinstance(part, Operand) for part in (real, imag)):
-        return complex(real, imag) if imag else complex(real)
-    return (real + imag * 1j).dtype(real, imag) if is_run_time(imag) or imag else real + 0j
-
-
 def _len(value: Any) -> Any:
     value = value.items if isinstance(value, SingleUse) else value
     if isinstance(value, DeviceSequence) and is_run_time(length := value.length()):
@@ -212,7 +184,6 @@ def _join(separator: str, pieces: Iterable[Any]) -> Any:
     return separator.join(pieces) if is_plain else messages.concatenate(pieces, separator)
 
 
-_WORK_ON_VALUES = ("floor", "ceil", "trunc", "prod", "sumprod")  # by asking them
 # What also works in a function that Python runs.
 _EVERYWHERE: dict[Any, _Function] = {
     min: _extreme(min, maths.minimum),
@@ -222,7 +193,7 @@ _EVERYWHERE: dict[Any, _Function] = {
     bool: _conversion(bool, dtypes.bool_),
     any: _logical(lambda a, b: a | b, False),
     all: _logical(lambda a, b: a & b, True),
-    complex: _complex,
+    complex: libraries.make_complex,
     len: _len,
     sum: _sum,
     isinstance: type_tests.is_instance,
@@ -230,11 +201,7 @@ _EVERYWHERE: dict[Any, _Function] = {
     print: _print_in_helper,
 }
 _REPLACEMENTS: dict[Any, _Function] = {
-    **{
-        function: _host_maths(function)
-        for name, function in (*vars(math).items(), *vars(cmath).items())
-        if type(function) is BuiltinFunctionType and name not in _WORK_ON_VALUES
-    },
+    **libraries.REPLACEMENTS,
     **_EVERYWHERE,
     range: sequences.make_range,
     zip: _zip,
@@ -246,15 +213,8 @@ _REPLACEMENTS: dict[Any, _Function] = {
     format: lambda value, spec="": messages.formatted(value, spec),
     next: _next,
     type: type_tests.type_of,
-    np.where: _maths(np.where, maths.select),
     np.asarray: _conversion(np.asarray, lambda value: value),
     np.isscalar: type_tests.is_scalar,
-    **{
-        function: _maths(function, getattr(maths, ours))
-        for name, function in vars(math).items()
-        for ours in [f"arc{name[1:]}" if name.startswith("a") else name]
-        if callable(function) and name not in _WORK_ON_VALUES and hasattr(maths, ours)
-    },
 }
 BY_IDENTITY = {id(original): replacement for original, replacement in _REPLACEMENTS.items()}
 IN_HELPERS = {original.__name__: replacement for original, replacement in _EVERYWHERE.items()}

@@ -3,7 +3,9 @@
 from types import ModuleType
 
 from cubelet.frontend.type_tests import python_types
+from cubelet.lang.matrices import Matrix
 from cubelet.lang.messages import Message
+from cubelet.lang.records import Records, Unaligned
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.tiles.grids import Grid
 from cubelet.lang.tiles.tile import Tile
@@ -12,6 +14,9 @@ from cubelet.lang.values import Line, Value
 _ADVICE = {
     Value: "a run-time number has no `{}`; see the functions of `cl`",
     Line: "a line has no `{}`; index its lanes, or use its arithmetic",
+    Matrix: "a matrix has no `{}`; index it, or see cl.det and cl.inverse",
+    Records: "records have no `{0}`; a field is `x[i]['{0}']`",
+    Unaligned: "a field that is not aligned has no `{}`; index it, or pass a copy of the field",
     Tile: "a tile has no `{}`; see the functions of `cl`, and its `map`, `reduce` and `scan`",
     Grid: "a grid has no `{}`; load one of its tiles first, as in `grid[i, j]`",
     Tensor: "a tensor has no `{}`; index it, or loop over it",

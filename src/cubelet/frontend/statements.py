@@ -19,7 +19,9 @@ from cubelet.frontend.hazards import reshape_error
 from cubelet.frontend.matching import Matcher
 from cubelet.frontend.state import UNSET
 from cubelet.lang import messages
-from cubelet.lang.values import DType, Line, as_accumulator, is_run_time
+from cubelet.lang.matrices import Matrix
+from cubelet.lang.rows import Rows
+from cubelet.lang.values import DType, Line, NamedLanes, as_accumulator, is_run_time
 
 
 class Statements(Expressions):
@@ -42,6 +44,8 @@ class Statements(Expressions):
 
     def assign(self, target: ast.expr, value: Any) -> None:
         if isinstance(target, (ast.Tuple, ast.List)):
+            if isinstance(value, Rows) and not any(isinstance(x, ast.Starred) for x in target.elts):
+                value = value._with_length(len(target.elts))
             self._unpack(target.elts, list(value))
         else:
             _, write = self._place(target)
@@ -68,12 +72,15 @@ class Statements(Expressions):
             owner = self._at(target.value, read_owner)
         else:
             owner = self.evaluate(target.value)
-        if isinstance(target, ast.Attribute):
+        if isinstance(target, ast.Subscript):
+            key = self.evaluate(target.slice)
+        elif isinstance(owner, NamedLanes) and target.attr in owner.NAMES:
+            key = owner._lane_named(target.attr)
+        else:
             read = partial(self.get_attribute, owner, target.attr)
             write = partial(self._set, setattr, owner, target.attr)
             return partial(self._at, target, read), partial(self._at, target, write)
-        key = self.evaluate(target.slice)
-        if isinstance(owner, Line) and write_owner:  # a line is a value: its holder gets a new one
+        if isinstance(owner, (Line, Matrix)) and write_owner:  # a value: its holder gets a new one
             return partial(owner.__getitem__, key), lambda lane: write_owner(
                 owner.replace(key, lane)
             )
@@ -96,7 +103,8 @@ class Statements(Expressions):
         if is_shared and (is_run_time(value) or not self.flow.is_unconditional()):
             raise CompileError(
                 f"this {type(owner).__name__} exists only at compile time, so the device cannot "
-                "write it; use cl.local, or pass an array as an argument"
+                "write it; use cl.local or a line such as `cl.line(0.0, 0.0, 0.0)`, or pass an "
+                "array as an argument"
             )
         if isinstance(owner, dict) and key not in owner and self.flow.is_outer(owner):
             raise reshape_error(owner)
@@ -130,7 +138,8 @@ class Statements(Expressions):
         operand = self.evaluate(node.value)
         result = IN_PLACE[type(node.op)](as_accumulator(held, operand), operand)
         self.flow.hazards.require_unchanged([held])
-        write(result)
+        if result is not held or not isinstance(held, Rows):  # which has stored it already
+            write(result)
 
     def _execute_Delete(self, node: ast.Delete) -> None:
         for target in node.targets:

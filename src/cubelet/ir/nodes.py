@@ -161,7 +161,10 @@ def _index_advice(values: Sequence[Any]) -> str:
     if len(index) > 1 and all(
         0 <= i < extent for i, extent in zip(index[::-1], shape, strict=False)
     ):
-        return ". A launch's size is (x, y, z), so that of `a[y, x]` is `a.shape[::-1]`"
+        return (
+            ". A launch's size is (x, y, z), so that of `a[y, x]` is `a.shape[::-1]`; or launch "
+            "with `over_indices(a.shape)`, and write `a[cl.INDEX]`"
+        )
     return ""
 
 

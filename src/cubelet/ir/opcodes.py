@@ -136,11 +136,14 @@ ARCSIN, ARCCOS, ARCTAN = map(_maths, ("arcsin", "arccos", "arctan"))
 SINH, COSH, TANH = map(_maths, ("sinh", "cosh", "tanh"))
 ARCSINH, ARCCOSH, ARCTANH = map(_maths, ("arcsinh", "arccosh", "arctanh"))
 ERF, ERFC = _maths("erf", semantics.erf), _maths("erfc", semantics.erfc)
-SIGMOID = _maths("sigmoid", semantics.sigmoid)
+SIGMOID, LGAMMA = _maths("sigmoid", semantics.sigmoid), _maths("lgamma", semantics.lgamma)
 
 COMPLEX = Opcode("complex", "F F -> _", semantics.make_complex)
 REAL, IMAG = Opcode("real", "F -> _", np.real), Opcode("imag", "F -> _", np.imag)
-ON_COMPLEX = (ADD, SUB, MUL, DIV, NEG, EQ, NE, POW, SQRT, EXP, LOG, SIN, COS, SINH, COSH, TANH)
+ON_COMPLEX = (
+    *(ADD, SUB, MUL, DIV, NEG, EQ, NE, POW, SQRT, EXP, LOG, LOG10),
+    *(SIN, COS, TAN, SINH, COSH, TANH, ARCSIN, ARCCOS, ARCTAN, ARCSINH, ARCCOSH, ARCTANH),
+)
 
 # An expression in the target's own language, with its `source` and its parameters' `names`.
 INTRINSIC = Opcode("intrinsic", "_* -> _", effects=Effect.HINTS, uniformity=Scope.UNIT)

@@ -177,6 +177,16 @@ erf = np.frompyfunc(math.erf, 1, 1)
 erfc = np.frompyfunc(math.erfc, 1, 1)
 
 
+def _lgamma(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):  # at a pole, or past the greatest float
+        return math.inf
+
+
+lgamma = np.frompyfunc(_lgamma, 1, 1)
+
+
 def sigmoid(x: Array) -> Array:
     small = np.exp(-np.abs(x))
     return np.asarray(np.where(x < 0, small, 1) / (1 + small))

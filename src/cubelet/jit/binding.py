@@ -20,6 +20,7 @@ from cubelet.jit import specs
 from cubelet.jit.array import Array, borrow
 from cubelet.jit.foreign import KINDS
 from cubelet.jit.inputs import Input
+from cubelet.jit.records import as_records, has_f64, is_structured
 from cubelet.lang import dtypes
 from cubelet.lang.functions import DeviceFunction, field_annotations, is_const
 from cubelet.lang.hardware import PixelWalk, TensorMap
@@ -103,6 +104,8 @@ class Binding:
             return specs.ConstSpec(None, None)
         if isinstance(annotation, DType) or annotation in (int, float, complex, bool):
             return self._scalar(name, value, annotation)
+        if is_structured(value):
+            return self._records(name, value)
         if (array := self._borrow(name, value)) is not None:
             return self._tensor(name, array)
         if annotation is Tensor:
@@ -158,6 +161,11 @@ class Binding:
         if value is not None and not isinstance(value, accepted):  # type: ignore[arg-type]
             raise self.error(name, f"expected a {kind.__name__}, got {describe(value)}")
         return specs.ConstSpec(constant_key(value), value)
+
+    def _records(self, name: str, array: Any) -> specs.Spec:
+        if has_f64(array.dtype):
+            self.float_type = F64
+        return self._composite(name, as_records(array))
 
     def _composite(self, name: str, value: Any, annotations: Any = None) -> specs.Spec:
         parts, annotations = (

@@ -20,6 +20,7 @@ from cubelet.jit.binding import WIDEST_ACCESS_BYTES, Binding, is_composite
 from cubelet.jit.inputs import Formula, Input
 from cubelet.jit.reading import Reader
 from cubelet.jit.recording import DivergedError, Recorder
+from cubelet.jit.records import is_structured
 from cubelet.jit.replay import Replay
 from cubelet.jit.widening import DryRun, Widened
 from cubelet.jit.writing import MISS, as_tuple
@@ -54,7 +55,7 @@ class CallBinding(Binding):
         if kind in (bool, int, float, complex, str) or isinstance(value, np.generic):
             return specs.ScalarSpec(kind)
         if not is_const(annotation):
-            if foreign.is_plain_array(kind) or kind is Array:
+            if (foreign.is_plain_array(kind) or kind is Array) and not is_structured(value):
                 return super()._bind(name, value, None)
             if foreign.memory_class(kind):  # a subclass may mean anything by its fields
                 raise self.error(name, "it has no key")

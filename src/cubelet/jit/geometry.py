@@ -15,6 +15,8 @@ from cubelet.runtime.device import CountInMemory, Dim3
 
 _INDEPENDENT_CUBE_DIMS = {1: (256, 1, 1), 2: (32, 8, 1), 3: (32, 4, 2)}
 _MOST_CHOSEN_UNITS = 1024
+_SHORTEST_ROW = 16  # a shorter last axis would leave most of a cube idle, so the launch is flat
+_MOST_AXES = 64  # as NumPy has
 
 
 class Geometry(NamedTuple):
@@ -24,6 +26,7 @@ class Geometry(NamedTuple):
     extents: tuple[int, ...] | None = None  # under `over`
     count_in_memory: CountInMemory | None = None  # then `cube_count` is its upper limit
     hints: ir.Hints | None = None  # under `cubes`, where `cube_dim` is the most that may be chosen
+    merged: tuple[int, ...] | None = None  # the axes of a shape that share the last of `extents`
 
     @classmethod
     def of_cubes(cls, cube_count: Any, cube_dim: Any, cluster_dim: Any = 1) -> Geometry:
@@ -47,6 +50,24 @@ class Geometry(NamedTuple):
         counts = tuple(-(-n // side) for n, side in zip(extents, cube_dim, strict=False))
         return cls(_padded(counts), cube_dim, 1, extents)
 
+    @classmethod
+    def of_indices(cls, given: Any) -> Geometry:
+        is_scalar = isinstance(given, (tuple, list)) and not given
+        shape = () if is_scalar else _sizes("the shape of over_indices()", given, 0, _MOST_AXES)
+        is_flat = len(shape) < 2 or shape[-1] < _SHORTEST_ROW
+        merged = shape if is_flat else shape[: max(len(shape) - 2, 1)]
+        geometry = cls.of_units((*shape[len(merged) :][::-1], math.prod(merged)))
+        return geometry if len(merged) == 1 else geometry._replace(merged=merged)
+
+    @property
+    def own_sizes(self) -> tuple[int, ...]:
+        """What a launch of independent units passes to the kernel, after its arguments."""
+        return (*(self.extents or ()), *(self.merged or ()))
+
+    @property
+    def _ranks(self) -> tuple[int, int | None]:
+        return len(self.extents or ()), None if self.merged is None else len(self.merged)
+
     def with_count(self, cube_count: Any) -> Geometry:
         count, cluster = _padded(_sizes("cube_count", cube_count, 0)), self.cluster_dim
         if cluster > 1 and count[0] % cluster:
@@ -60,15 +81,14 @@ class Geometry(NamedTuple):
     @property
     def form(self) -> Hashable:
         """Launches of one form specialise alike, and may share a shortcut."""
-        (x, y, z), (width, height, depth), cluster_dim, extents, _, hints = self
+        (x, y, z), (width, height, depth), cluster_dim, _, _, hints, _ = self
         units = x * y * z * width * height * depth
         sizes = bool(units), units < INDEX32_LIMIT, y * z == 1
-        return width, height, depth, cluster_dim, len(extents or ()), sizes, hints
+        return width, height, depth, cluster_dim, self._ranks, sizes, hints
 
     def compiled_part(self, target: ir.Target) -> Hashable:
         """What a kernel's code depends on, besides the width of its indices."""
-        rank, is_folded = len(self.extents or ()), self.needs_folding(target)
-        return self.cube_dim, self.cluster_dim, rank, self.hints, is_folded
+        return self.cube_dim, self.cluster_dim, self._ranks, self.hints, self.needs_folding(target)
 
     def require_fit(self, target: ir.Target) -> None:
         if self.cluster_dim > 1 and not target.supports(ir.Feature.CLUSTERS):

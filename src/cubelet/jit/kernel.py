@@ -59,11 +59,12 @@ class Launchable:
 
     def __init__(self, name: str, signature: Signature) -> None:
         self._name = name
-        bind_substituted(self, "over", "cubes")
+        bind_substituted(self, "over", "over_indices", "cubes")
         self._shortcuts: dict[Hashable, _Shortcuts] = defaultdict(_Shortcuts)  # by form
         remembered = functools.lru_cache(maxsize=256, typed=True)
         self._of_cubes = remembered(functools.partial(self._of_integers, Geometry.of_cubes))
         self._of_units = remembered(functools.partial(self._of_integers, Geometry.of_units))
+        self._of_indices = remembered(functools.partial(self._of_integers, Geometry.of_indices))
         self._of_whole_cubes = remembered(
             functools.partial(self._of_integers, Geometry.of_whole_cubes)
         )
@@ -78,6 +79,9 @@ class Launchable:
 
     def _with_units_deferred(self, units: Any) -> Callable[..., None]:
         return functools.partial(_launch_later, self, "over", units, {})
+
+    def _with_shape_deferred(self, shape: Any) -> Callable[..., None]:
+        return functools.partial(_launch_later, self, "over_indices", shape, {})
 
     def _with_cubes_deferred(self, count: Any, **hints: Any) -> Callable[..., None]:
         return functools.partial(_launch_later, self, "cubes", count, hints)
@@ -106,6 +110,16 @@ class Launchable:
             except TypeError:
                 tracers.refuse_proxies(units)
         return self._sized(Geometry.of_units(units))
+
+    @traced_as(_with_shape_deferred)
+    def over_indices(self, shape: Any) -> Callable[..., None]:
+        """Runs an independent unit for each index of a shape of any rank, which is `cl.INDEX`."""
+        if not (_recorder() and dry_run()):
+            try:
+                return self._of_indices(shape)
+            except TypeError:
+                tracers.refuse_proxies(shape)
+        return self._sized(Geometry.of_indices(shape))
 
     @traced_as(_with_cubes_deferred)
     def cubes(

@@ -16,6 +16,7 @@ from cubelet.interop import tracers
 from cubelet.jit import foreign, specs
 from cubelet.jit.array import Array, borrow
 from cubelet.jit.binding import Binding
+from cubelet.jit.records import as_records, is_structured
 from cubelet.jit.writing import Writer
 from cubelet.lang.values import DType
 from cubelet.runtime import settings
@@ -58,6 +59,10 @@ class Reader(Writer):
         if isinstance(spec, specs.ConstSpec):
             self._constant(name, sample)
         elif isinstance(spec, specs.CompositeSpec):
+            if is_structured(sample):
+                self.require_class(name, sample)
+                self.require(f"{name}.dtype == {self.known(sample.dtype)}")
+                name, sample = self.let(f"{self.known(as_records)}({name})"), as_records(sample)
             samples = objects.parts(sample) or {}
             for part, (key, inner) in zip(self._parts(name, sample), spec.parts, strict=True):
                 yield from self.leaves(part, inner, samples[key], *path, key)

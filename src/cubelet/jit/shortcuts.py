@@ -95,6 +95,8 @@ class _ShortcutWriter(Reader):
             )
         if geometry.extents:
             self.values += self.unpack("geometry.extents", len(geometry.extents))
+        if geometry.merged:
+            self.values += self.unpack("geometry.merged", len(geometry.merged))
         return cube_count
 
     def number(self, name: str, spec: specs.Spec, sample: Any) -> None:

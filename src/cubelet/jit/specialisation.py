@@ -63,7 +63,7 @@ class Specialisation:
         return [*self.notes, *(find(executable) if find else ())]
 
     def checked_values(self, binding: Binding, geometry: Geometry) -> list[Any]:
-        values = [*binding.values, *(geometry.extents or ()), *geometry.cube_count]
+        values = [*binding.values, *geometry.own_sizes, *geometry.cube_count]
         for position, (param, divisor, location) in self.divisibilities:
             if values[position] % divisor:
                 name = param.name.rpartition(".")[0] or param.name
@@ -117,6 +117,10 @@ class Start(NamedTuple):
             kernel.checked,
             runs_cubes=geometry.hints is not None,
         )
+        if geometry.merged is not None:
+            trace.merged = tuple(
+                parameters.scalar("axis", is_extent=True).ir for _ in geometry.merged
+            )
         given = constants(binding.specs.values())
         return cls(kernel, trace, parameters.tensors, arguments, given, frontend.Dependencies())
 

@@ -67,6 +67,8 @@ def dtype(kind: Any) -> DType:
         return _known.setdefault(kind, DType.of(_BY_NAME[name]))
     if getattr(kind, "names", None):
         fields = ", ".join(f"array[{field!r}]" for field in kind.names)
-        raise ArgumentError(f"a structured dtype is not supported; pass its fields: {fields}")
+        raise ArgumentError(
+            f"only a kernel's NumPy argument may be structured; pass its fields: {fields}"
+        )
     supported = ", ".join(element.name for element in types.ELEMENT_TYPES)
     raise ArgumentError(f"dtype {name} is not supported; expected one of {supported}")

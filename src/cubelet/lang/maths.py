@@ -18,7 +18,6 @@ from cubelet.lang.values import (
     UFUNCS,
     DType,
     Line,
-    TileOperand,
     describe,
     lanewise,
     regrouped,
@@ -73,6 +72,7 @@ arcsin, arccos, arctan = map(_float_function, (op.ARCSIN, op.ARCCOS, op.ARCTAN))
 sinh, cosh, tanh = map(_float_function, (op.SINH, op.COSH, op.TANH))
 arcsinh, arccosh, arctanh = map(_float_function, (op.ARCSINH, op.ARCCOSH, op.ARCTANH))
 erf, erfc, sigmoid = map(_float_function, (op.ERF, op.ERFC, op.SIGMOID))
+lgamma = _float_function(op.LGAMMA)
 arctan2, hypot, copysign = map(_float_function, (op.ARCTAN2, op.HYPOT, op.COPYSIGN))
 floor, ceil, trunc, rint = (
     _float_function(opcode, arithmetic.typed) for opcode in (op.FLOOR, op.CEIL, op.TRUNC, op.RINT)
@@ -111,13 +111,13 @@ def maximum(*operands: Any) -> Any:
     return _extreme(op.MAX, operands)
 
 
-def _is_differentiated() -> bool:
+def is_differentiated() -> bool:
     """Some functions are then put another way, which has the same value and PyTorch's slopes."""
     return tracing.current().derivative_order > 0
 
 
 def clip(value: Any, low: Any, high: Any) -> Any:
-    if _is_differentiated():  # at a bound, the whole slope is the value's
+    if is_differentiated():  # at a bound, the whole slope is the value's
         raised = select((value < low) | isnan(low), low, value)
         return select((raised > high) | isnan(high), high, raised)
     return minimum(maximum(value, low), high)
@@ -173,7 +173,7 @@ def radians(angle: Any) -> Any:
 
 
 def logaddexp(a: Any, b: Any) -> Any:
-    if _is_differentiated():  # with no kink where they are equal
+    if is_differentiated():  # with no kink where they are equal
         greater, less = select(a < b, b, a), select(a < b, a, b)
         return greater + log1p(exp(select((a == b) & isinf(a), 0, less - greater)))
     return maximum(a, b) + log1p(exp(select(a == b, 0, -abs(a - b))))
@@ -204,23 +204,6 @@ def conj(value: Any) -> Any:
 
 def angle(value: Any) -> Any:
     return arctan2(value.imag, value.real)
-
-
-def dot(a: Line, b: Line) -> Any:
-    """In at least 32 bits."""
-    if any(isinstance(x, TileOperand) and len(x.shape) > 1 for x in (a, b)):
-        raise CompileError("cl.dot takes two vectors; multiply matrices with `a @ b`")
-    return (_widened(a) * _widened(b)).sum()
-
-
-def norm(value: Line) -> Any:
-    """The Euclidean length of a line."""
-    total = (_widened(value) * _widened(conj(value))).sum().real
-    return sqrt(select(total == 0, 0, total) if _is_differentiated() else total)
-
-
-def _widened(value: Line) -> Any:
-    return DType.of(promotion.widened(value.dtype.element, 0))(value)
 
 
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:

@@ -13,6 +13,7 @@ from cubelet.errors import CompileError
 from cubelet.ir import opcodes as op
 from cubelet.lang import tracing
 from cubelet.lang.functions import DeviceFunction, is_generated
+from cubelet.lang.matrices import Matrix
 from cubelet.lang.promotion import computed
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.tiles.text import tile_pieces
@@ -66,7 +67,9 @@ def formatted(value: Any, spec: str = "", conversion: str | None = None) -> str 
         )
     if isinstance(value, Value):
         return _number(value, spec, conversion)
-    if isinstance(value, Line) or (spec and type(value) in (list, tuple) and not conversion):
+    if isinstance(value, (Line, Matrix)) or (
+        spec and type(value) in (list, tuple) and not conversion
+    ):
         return _composite(value, spec, conversion)  # the specification is each item's
     text: str | Message = value
     if not isinstance(value, Message):
@@ -113,7 +116,7 @@ def _composite(value: Any, spec: str, conversion: str | None) -> str | Message:
         return [f"{name}=" + item(getattr(value, name)) for name in names]
 
     cls, method = type(value), _own_text(value, conversion)
-    if cls is Line or method is list.__repr__:
+    if cls in (Line, Matrix) or method is list.__repr__:
         opening, items, closing = "[", list(map(item, value)), "]"
     elif method is tuple.__repr__:
         opening, items, closing = "(", list(map(item, value)), ",)" if len(value) == 1 else ")"

@@ -16,7 +16,7 @@ from cubelet.ir import opcodes as op
 from cubelet.ir.types import BOOL, I64, U32
 from cubelet.lang import arithmetic, maths, promotion, tracing
 from cubelet.lang.functions import Const, compile_time_int
-from cubelet.lang.sequences import DeviceSequence
+from cubelet.lang.rows import MAX_LINE_WIDTH, Rows
 from cubelet.lang.values import (
     DType,
     Line,
@@ -24,12 +24,11 @@ from cubelet.lang.values import (
     describe,
     description,
     has_tiles,
+    is_numeric,
     is_run_time,
     resolved,
     unwrap,
 )
-
-MAX_LINE_WIDTH = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +57,7 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Tensor(DeviceSequence):
+class Tensor(Rows):
     """An array in global, shared or local memory. It indexes like a NumPy array."""
 
     buffer: ir.Buffer
@@ -213,7 +212,13 @@ class Tensor(DeviceSequence):
         if has_tiles(key, value):
             self._at_tiles(self.__setitem__, key, value)
             return
-        element = self._element(key, is_checked=True)
+        element = self._view(key, is_checked=True)
+        if element.shape:
+            if not element._store_whole(value):
+                if is_numeric(value) and all(map(is_position, _as_tuple(key))):
+                    raise self._needs_element()  # an index was more likely forgotten
+                element._fill(value)
+            return
         value = self.dtype(value)
         if isinstance(value, Line) and len(value) != self.line_width:
             advice = f"store it through .lines({len(value)})"
@@ -224,13 +229,34 @@ class Tensor(DeviceSequence):
             values = [next(remaining).ir for _ in range(count)]
             tracing.emit(op.STORE, offset, mask, *values, buffers=[self.buffer])
 
-    def length(self) -> Any:
-        if not self.shape:
-            raise CompileError("a tensor with no axes has no length")
-        return self.shape[0]
+    def _with_shape(self, shape: tuple[int, ...]) -> Tensor:
+        differences = [a is not b and a != b for a, b in zip(self.shape, shape, strict=False)]
+        if len(shape) != self.ndim or any(not is_run_time(x) and x for x in differences):
+            known = "" if any(map(is_run_time, self.shape)) else f" of shape {self.shape}"
+            raise CompileError(f"expected a slice of shape {shape}, got {self!r}{known}")
+        if not tracing.current().is_checked:
+            return replace(self, shape=shape)
+        is_wrong = reduce(operator.or_, differences)
+        message = (
+            "expected a slice of shape ",
+            *_shape_text(shape),
+            f", but `{self.buffer.name}` gave ",
+        )
+        arithmetic.fault_if(arithmetic.truth(unwrap(is_wrong)), *message, *_shape_text(self.shape))
+        return replace(self, shape=shape, is_valid=self.is_valid & (is_wrong == 0))
 
-    def item(self, position: Any) -> Any:
-        return self[position]
+    def _load_row(self) -> Line:
+        return self._as_one_line()[0]  # type: ignore[no-any-return]
+
+    def _store_row(self, value: Line) -> None:
+        self._as_one_line()[0] = value
+
+    def _as_one_line(self) -> Tensor:
+        if self.line_width:
+            raise CompileError(
+                f"{self!r} has lines for elements; index each of its axes to get one"
+            )
+        return self._grouped(len(self))
 
     def sum(self, *args: object, **options: object) -> NoReturn:
         raise CompileError(
@@ -246,15 +272,6 @@ class Tensor(DeviceSequence):
         if other is None or isinstance(other, str):
             return False
         raise CompileError("tensors do not compare; index them first")
-
-    def _refuse_arithmetic(self, *_: object) -> NoReturn:
-        raise CompileError(
-            "a whole tensor has no arithmetic; index it, as in `x[i]` or `x.flat[i]`, or load "
-            "a tile of it with `x.tiles(shape)[i, j]`"
-        )
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse_arithmetic
-    __truediv__ = __rtruediv__ = __matmul__ = __pow__ = __neg__ = _refuse_arithmetic
 
     def _refuse_copy(self, *_: object) -> NoReturn:
         raise CompileError("a kernel cannot copy a whole tensor; loop over it into a cl.local")
@@ -299,16 +316,19 @@ class Tensor(DeviceSequence):
     def _element(self, key: Any, is_checked: bool) -> Tensor:
         element = self._view(key, is_checked)
         if element.shape:
-            raise CompileError(
-                f"this needs one element of {self!r}, so an integer index for each axis; "
-                "to read or write a slice, loop over it"
-            )
+            raise self._needs_element()
         return element
+
+    def _needs_element(self) -> CompileError:
+        return CompileError(
+            f"this needs one element of {self!r}, so an integer index for each axis; to fill a row "
+            "write `x[i, :] = value`, and to do more with a slice, loop over it"
+        )
 
     def _view(self, key: Any, is_checked: bool) -> Tensor:
         axes = iter(zip(self.shape, self.strides, strict=True))
         offset, shape, strides, indices, extents = self.offset, [], [], [], []
-        for entry in self._one_entry_per_axis(key):
+        for entry in as_entries(key, self):
             extent, stride = (1, 0) if entry is None else next(axes)
             if entry is None or isinstance(entry, slice):
                 start, count, step = _clamp(entry or slice(None), extent)
@@ -328,15 +348,6 @@ class Tensor(DeviceSequence):
         return replace(
             self, shape=tuple(shape), strides=tuple(strides), offset=offset, is_valid=is_valid
         )
-
-    def _one_entry_per_axis(self, key: Any) -> list[Any]:
-        entries = [resolved(entry) for entry in _as_tuple(key)]
-        plain = [_if_plain(entry) for entry in entries]
-        missing = self.ndim - len(entries) + plain.count(None) + plain.count(Ellipsis)
-        if missing < 0 or plain.count(Ellipsis) > 1:
-            raise CompileError(f"too many indices for {self!r}")
-        gap = plain.index(Ellipsis) if Ellipsis in plain else len(entries)
-        return [*entries[:gap], *[slice(None)] * missing, *entries[gap + 1 :]]
 
     def _contains(self, indices: list[Any], extents: list[Any], is_checked: bool) -> Any:
         is_known = not any(map(is_run_time, indices + extents))
@@ -443,7 +454,23 @@ def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 def _as_tuple(key: Any) -> tuple[Any, ...]:
+    key = resolved(key)
     return key if isinstance(key, tuple) else (key,)
+
+
+def as_entries(key: Any, owner: Any) -> list[Any]:
+    """An entry for each axis of `owner`, and None for each new one."""
+    entries = [resolved(entry) for entry in _as_tuple(key)]
+    plain = [_if_plain(entry) for entry in entries]
+    missing = owner.ndim - len(entries) + plain.count(None) + plain.count(Ellipsis)
+    if missing < 0 or plain.count(Ellipsis) > 1:
+        raise CompileError(f"too many indices for {owner!r}")
+    gap = plain.index(Ellipsis) if Ellipsis in plain else len(entries)
+    return [*entries[:gap], *[slice(None)] * missing, *entries[gap + 1 :]]
+
+
+def is_position(entry: Any) -> bool:
+    return not (entry is None or entry is Ellipsis or isinstance(entry, slice))
 
 
 def _if_plain(entry: Any) -> Any:
@@ -453,6 +480,11 @@ def _if_plain(entry: Any) -> Any:
 
 def _as_index(value: Any) -> ir.Value:
     return arithmetic.cast(unwrap(value), tracing.current().index_type)
+
+
+def _shape_text(shape: tuple[Any, ...]) -> list[Any]:
+    parts = [part for extent in shape for part in (_as_index(extent), ", ")]
+    return ["(", *parts[:-1], ",)" if len(shape) == 1 else ")"]
 
 
 def _integer(entry: Any) -> Any:

@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any
 
 from cubelet import ir
+from cubelet.errors import CompileError
 from cubelet.ir import opcodes as op
 from cubelet.lang import tracing
+from cubelet.lang.tensors import unravelled
 from cubelet.lang.values import Ambient, Value
 
 
@@ -73,6 +75,15 @@ def _linear(position: Callable[[int], Any], count: Callable[[int], Any]) -> Any:
     return (position(2) * count(1) + position(1)) * count(0) + position(0)
 
 
+def _index() -> tuple[Any, ...]:
+    trace = tracing.in_kernel()
+    if trace.extents is None:
+        raise CompileError("cl.INDEX is for a launch by kernel.over_indices(shape)")
+    *inner, outer = map(absolute_pos, range(len(trace.extents)))
+    merged = trace.extents[-1:] if trace.merged is None else trace.merged
+    return *unravelled(outer, tuple(map(Value.of, merged))), *reversed(inner)
+
+
 def _ambient(name: str, read: Callable[[], Any]) -> Any:
     return Ambient(name, read)
 
@@ -91,6 +102,7 @@ CUBE_COUNT = _ambient("CUBE_COUNT", lambda: math.prod(map(_cube_count, range(3))
 CUBE_COUNT_X, CUBE_COUNT_Y, CUBE_COUNT_Z = _per_axis("CUBE_COUNT", _cube_count)
 ABSOLUTE_POS = _ambient("ABSOLUTE_POS", lambda: _linear(absolute_pos, _absolute_count))
 ABSOLUTE_POS_X, ABSOLUTE_POS_Y, ABSOLUTE_POS_Z = _per_axis("ABSOLUTE_POS", absolute_pos)
+INDEX = _ambient("INDEX", _index)
 PLANE_DIM = _ambient("PLANE_DIM", lambda: tracing.in_kernel().target.plane_dim)
 PLANE_POS = _ambient("PLANE_POS", lambda: UNIT_POS // PLANE_DIM)
 UNIT_POS_PLANE = _ambient("UNIT_POS_PLANE", lambda: UNIT_POS % PLANE_DIM)

@@ -36,6 +36,8 @@ class Trace:
     # Under `kernel.over`, how many units run along each axis.
     extents: tuple[ir.Value, ...] | None = None
     is_checked: bool = True
+    # Under `kernel.over_indices`, the axes of its shape that share the last of `extents`.
+    merged: tuple[ir.Value, ...] | None = None
     trusts_indices: bool = False  # in code of the compiler's own
     # Under `kernel.cubes`, the body is what a whole cube does, and says nothing of units.
     runs_cubes: bool = False

@@ -150,11 +150,21 @@ class Operand:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         """Gives `np.sqrt(value)` and `np.float32(2) * value` Cubelet's meaning."""
+        if any(isinstance(x, np.ndarray) for x in options.get("out", ())):
+            raise CompileError(
+                "a NumPy array exists only at compile time, so the device cannot write it; start "
+                "from a line, as in `total = cl.line(0.0, 0.0, 0.0)`, or use cl.local"
+            )
         if ufunc.__name__ not in UFUNCS or method != "__call__" or options:
             raise CompileError(f"np.{ufunc.__name__} cannot take run-time values like this")
         for array in inputs if has_tiles(*inputs) else ():
             if isinstance(array, np.ndarray) and array.ndim:
                 raise _not_a_tile(array)
+        if any(isinstance(x, np.ndarray) and x.ndim for x in inputs):
+            raise CompileError(
+                "a run-time value cannot meet a NumPy array; make a line of it with "
+                "`cl.vector(array)`, or a matrix with `cl.matrix(array)`"
+            )
         scalars = (x[()] if isinstance(x, np.ndarray) else x for x in inputs)
         return UFUNCS[ufunc.__name__](*map(_adopted, scalars))
 
@@ -278,8 +288,20 @@ class Value(_OneValue):
         return description(f"a run-time {type_name(self.ir.type)}")
 
 
+class NamedLanes:
+    """Gives the first four items the names that geometry has for them."""
+
+    __slots__ = ()
+    NAMES = "x", "y", "z", "w"
+
+    def _lane_named(self, name: str) -> int:
+        return self.NAMES.index(name)
+
+    x, y, z, w = (property(lambda self, n=name: self[self._lane_named(n)]) for name in NAMES)  # type: ignore[misc]
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Line(Operand):
+class Line(Operand, NamedLanes):
     """A short vector, with lane-wise arithmetic."""
 
     lanes: tuple[Value, ...]
@@ -324,6 +346,10 @@ class Line(Operand):
     def sum(self) -> Any:
         """In at least 32 bits."""
         return reduce(operator.add, self.lanes, as_accumulator(0, self))
+
+    def __matmul__(self, other: Any) -> Any:
+        """The dot product, in at least 32 bits."""
+        return (widened(self) * widened(other)).sum() if isinstance(other, Line) else NotImplemented
 
     def __bool__(self) -> bool:
         raise CompileError("a line is neither true nor false; use any(), all() or cl.select")
@@ -373,6 +399,16 @@ class Ambient(Operand):
     def __init__(self, name: str, read: Callable[[], Any]) -> None:
         self.name = name
         self.read = read
+
+    def __getitem__(self, key: Any) -> Any:
+        """`cl.INDEX` stands for a tuple."""
+        return self.read()[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(tuple(self.read()))
+
+    def __len__(self) -> int:
+        return len(self.read())
 
     def __repr__(self) -> str:
         return description(f"cl.{self.name}")
@@ -611,6 +647,11 @@ def regrouped(value: Value | Line, to: ir.ScalarType) -> Any:
             arithmetic.pack(lanes[n : n + count], to, source) for n in range(0, len(lanes), count)
         ]
     return Line(tuple(map(Value.of, lanes))) if len(lanes) > 1 else Value.of(lanes[0])
+
+
+def widened(value: Any) -> Any:
+    """In at least 32 bits."""
+    return DType.of(promotion.widened(value.dtype.element, 0))(value)
 
 
 def as_accumulator(held: Any, other: Any) -> Any:

@@ -14,6 +14,7 @@ from cubelet.polyfills import (
     complex_numbers,
     exponentials,
     floats,
+    gamma,
     integers,
     logarithms,
     narrow_floats,
@@ -95,6 +96,8 @@ class _Legaliser:
             return self.inline(_INTEGER_POLYFILLS[opcode])
         if opcode is opcodes.SIGMOID:
             return self.inline(floats.sigmoid)
+        if opcode is opcodes.LGAMMA:
+            return self.inline(gamma.lgamma)
         if opcode is opcodes.ERF and type is F32 and self.supports(Feature.EXP2_INSTRUCTION):
             return self.inline(exponentials.erf_by_exp2)
         is_provided = self.supports(Feature.MATHS_LIBRARY) and (opcode, type) not in _DISTRUSTED

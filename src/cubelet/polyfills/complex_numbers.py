@@ -89,10 +89,66 @@ def tanh(z: Any) -> Any:
     return z.dtype(along * (1 + across * across) / scale, shrunk / scale)
 
 
-def sin(z: Any) -> Any:
-    turned = sinh(z.dtype(-z.imag, z.real))
+def _turned(function: Any, z: Any) -> Any:
+    """-i function(i z)"""
+    turned = function(z.dtype(-z.imag, z.real))
     return z.dtype(turned.imag, -turned.real)
+
+
+def sin(z: Any) -> Any:
+    return _turned(sinh, z)
 
 
 def cos(z: Any) -> Any:
     return cosh(z.dtype(-z.imag, z.real))
+
+
+def tan(z: Any) -> Any:
+    return _turned(tanh, z)
+
+
+def log10(z: Any) -> Any:
+    natural = log(z)
+    return z.dtype(natural.real / math.log(10), natural.imag / math.log(10))
+
+
+# The inverses are Kahan's, in which the sign of a zero chooses the side of a branch cut.
+
+
+def _roots(z: Any) -> tuple[Any, Any]:
+    """Of 1 - z and 1 + z."""
+    return sqrt(z.dtype(1 - z.real, -z.imag)), sqrt(z.dtype(1 + z.real, z.imag))
+
+
+def arcsin(z: Any) -> Any:
+    a, b = _roots(z)
+    across = maths.arcsinh(a.real * b.imag - a.imag * b.real)
+    return z.dtype(maths.arctan2(z.real, a.real * b.real - a.imag * b.imag), across)
+
+
+def arccos(z: Any) -> Any:
+    a, b = _roots(z)
+    across = maths.arcsinh(b.real * a.imag - b.imag * a.real)
+    return z.dtype(2 * maths.arctan2(a.real, b.real), across)
+
+
+def arccosh(z: Any) -> Any:
+    angle = arccos(z)
+    return z.dtype(abs(angle.imag), copysign(angle.real, z.imag))
+
+
+def arctanh(z: Any) -> Any:
+    x, y = abs(z.real), z.imag
+    near, far = maths.hypot(1 - x, y), maths.hypot(1 + x, y)
+    along = select(
+        near < 0.5, (maths.log(far) - maths.log(near)) / 2, maths.log1p(x / near / near * 4) / 4
+    )
+    return z.dtype(copysign(along, z.real), maths.arctan2(y, ((1 - x) * (1 + x) - y * y) / 2) / 2)
+
+
+def arcsinh(z: Any) -> Any:
+    return _turned(arcsin, z)
+
+
+def arctan(z: Any) -> Any:
+    return _turned(arctanh, z)

@@ -80,7 +80,7 @@ class Backward(Kernel):
         if tracing.is_compiling():
             raise CompileError("a kernel cannot launch another; mark that one with @cl.func")
         hints = geometry.hints and tuple(geometry.hints)  # a replay's key takes plain tuples
-        self._replayed(geometry[:4], hints, *args, **kwargs)
+        self._replayed(geometry._replace(hints=None)[:], hints, *args, **kwargs)
 
     _launch_counted = Launchable._launch_counted  # since a plan needs the count
 

@@ -41,7 +41,7 @@ class Survey:
 
     def sizes(self, binding: PairedBinding, geometry: Geometry) -> Sizes:
         """As if each tensor that is not tied were dense, with its unit axis last."""
-        values = zip(self._params, [*binding.values, *(geometry.extents or ())], strict=True)
+        values = zip(self._params, [*binding.values, *geometry.own_sizes], strict=True)
         numbers: dict[ir.Value, int] = {
             x: n for x, n in values if isinstance(x, ir.Param) and x.type.is_whole
         }

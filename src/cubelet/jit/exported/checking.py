@@ -13,6 +13,7 @@ from cubelet.jit.exported.constants import spelling
 from cubelet.jit.exported.files import Json
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.inputs import Input
+from cubelet.jit.records import as_records, is_structured
 from cubelet.lang import dtypes
 from cubelet.lang.hardware import PixelWalk, TensorMap
 from cubelet.lang.values import describe
@@ -101,6 +102,7 @@ class CheckedBinding(Binding):
 
     def _same_group(self, name: str, value: Any, wanted: Json) -> specs.Spec:
         """A tuple, list or dict can stand for a class that this process does not have."""
+        value = as_records(value) if is_structured(value) else value
         parts, kind = objects.parts(value), type(value)
         names = [part["name"] for part in wanted["parts"]]
         is_like = kind in (tuple, list, dict) or kind.__name__ == wanted["class"]
@@ -135,7 +137,7 @@ def require_same_launch(document: Json, geometry: Geometry, target: ir.Target) -
 
 
 def _spelled(geometry: Geometry) -> str:
-    _, cube_dim, cluster_dim, extents, _, hints = geometry
+    _, cube_dim, cluster_dim, extents, _, hints, _ = geometry
     if hints:
         return f"cubes(cube_count{''.join(f', {x}={n}' for x, n in hints._asdict().items() if n)})"
     if extents:

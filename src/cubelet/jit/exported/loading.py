@@ -1,6 +1,7 @@
 """`cl.load`."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,10 @@ class LoadedKernel(Launchable):
 
     def __repr__(self) -> str:
         return f"<loaded kernel {self._executable.name} for {self._executable.target.name}>"
+
+    def over_indices(self, shape: Any) -> Callable[..., None]:
+        """It was compiled for `over`, whose axes are those of `cl.INDEX` in reverse."""
+        return self.over(shape[::-1] if isinstance(shape, (tuple, list)) else shape)
 
     def _bind(self, args: Any, kwargs: dict[str, Any]) -> Binding:
         return CheckedBinding(self._document, self._signature, args, kwargs)

@@ -60,6 +60,9 @@ class TunedKernel:
     def over(self, units: Any) -> Callable[..., None]:
         return functools.partial(self._launch, "over", (units,))
 
+    def over_indices(self, shape: Any) -> Callable[..., None]:
+        return functools.partial(self._launch, "over_indices", (shape,))
+
     def cubes(self, count: Any, *, planes: Any = None, stages: Any = None) -> Callable[..., None]:
         """The hints are for the settings that lack their own."""
         return functools.partial(self._launch, "cubes", (count, planes, stages))

@@ -26,7 +26,7 @@ class _Wants(NamedTuple):
 
 
 class Launch(NamedTuple):
-    way: str  # "[]", "over" or "cubes"
+    way: str  # "[]", "over", "over_indices" or "cubes"
     sizes: tuple[Any, ...]  # for "cubes", the count and then the hints
 
     @property
@@ -49,7 +49,9 @@ class Launch(NamedTuple):
             hints |= {x: setting[x] for x in _HINTS if x in setting and x not in arguments}
             launcher = kernel.cubes(sizes[0], **hints)
         else:
-            launcher = kernel.over(*sizes) if self.way == "over" else kernel[tuple(sizes)]
+            launcher = (
+                kernel[tuple(sizes)] if self.way == "[]" else getattr(kernel, self.way)(*sizes)
+            )
         launcher(*args, **kwargs, **arguments)
 
     def check(self, kernel: Kernel, setting: Setting, args: Any, kwargs: dict[str, Any]) -> None:

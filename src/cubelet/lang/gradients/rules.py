@@ -16,7 +16,20 @@ from cubelet import ir
 from cubelet.ir import opcodes as op
 from cubelet.ir.types import F32
 from cubelet.lang import promotion
-from cubelet.lang.maths import cos, cosh, exp, hypot, isnan, log, rint, rsqrt, select, sin, sinh
+from cubelet.lang.maths import (
+    cos,
+    cosh,
+    exp,
+    hypot,
+    isnan,
+    log,
+    rint,
+    rsqrt,
+    select,
+    sin,
+    sinh,
+    tan,
+)
 
 
 class Slope(NamedTuple):
@@ -44,12 +57,26 @@ def _off_the_origin(y: Any, a: Any, b: Any) -> Any:
     return (a != 0) | (b != 0)
 
 
+def _digamma(x: Any) -> Any:
+    """Reflects what is not positive, and steps up to where the asymptotic series serves."""
+    is_reflected = x <= 0
+    size = select(is_reflected, 1 - x, x)
+    far = size + _DIGAMMA_STEPS
+    series = 0.0
+    for coefficient in reversed(_DIGAMMA_SERIES):
+        series = (series + coefficient) / far / far
+    total = log(far) - 0.5 / far - series - sum(1 / (size + n) for n in range(_DIGAMMA_STEPS))
+    return select(is_reflected, total - math.pi / tan(math.pi * (x - rint(x))), total)
+
+
 def _of_one(scale: Callable[[Any, Any, Any], Any]) -> tuple[Slope]:
     return (Slope(scale),)
 
 
 PASSES_ON = Slope(_unchanged)
 _NEGATES = Slope(_negated)
+_DIGAMMA_STEPS = 10
+_DIGAMMA_SERIES = 1 / 12, -1 / 120, 1 / 252, -1 / 240, 1 / 132, -691 / 32760, 1 / 12  # B(2n) / 2n
 _ERF_AT_0 = 2 / math.sqrt(math.pi)
 
 # `d` is the change, and `y` the result. None stands for a slope that is 0 wherever there is one.
@@ -120,6 +147,7 @@ RULES: dict[ir.Opcode, tuple[Slope | None, ...]] = {
     op.ARCSINH: _of_one(lambda d, y, x: d / hypot(x, 1)),
     op.ARCCOSH: _of_one(lambda d, y, x: d * rsqrt(x - 1) * rsqrt(x + 1)),
     op.ARCTANH: _of_one(lambda d, y, x: d / ((1 - x) * (1 + x))),
+    op.LGAMMA: _of_one(lambda d, y, x: d * _digamma(x)),
     op.ERF: _of_one(lambda d, y, x: d * (_ERF_AT_0 * exp(-x * x))),
     op.ERFC: _of_one(lambda d, y, x: d * (-_ERF_AT_0 * exp(-x * x))),
     **dict.fromkeys((op.FLOOR, op.CEIL, op.TRUNC, op.RINT), (None,)),

@@ -12,7 +12,7 @@ from cubelet.ir import opcodes as op
 from cubelet.lang import maths
 from cubelet.lang.dtypes import index
 from cubelet.lang.functions import compile_time_int
-from cubelet.lang.tensors import Tensor, row_major_strides
+from cubelet.lang.tensors import Tensor, as_entries, row_major_strides
 from cubelet.lang.tiles import recording
 from cubelet.lang.tiles.recording import Shape
 from cubelet.lang.values import TileOperand, Value, describe, is_run_time, resolved
@@ -148,7 +148,7 @@ def one_index_for_each_axis(array: Tensor, key: Sequence[Any]) -> list[Any]:
         if not tile.dtype.is_integer:
             advice = "; to use a mask, see cl.select" * (tile.dtype.name == "bool_")
             raise CompileError(f"a tile that indexes holds integers, and this is {tile!r}{advice}")
-    entries = array._one_entry_per_axis(tuple(key))
+    entries = as_entries(tuple(key), array)
     is_span = [entry is None or isinstance(entry, slice) for entry in entries]
     if not any(is_span):
         return entries
