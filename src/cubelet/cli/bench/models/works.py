@@ -103,12 +103,15 @@ def mixtral(setting: Setting) -> list[Work]:
     ids, shape = setting.text(model, 4, 2048)
     chosen = timing.pytorch().rand(ids.numel(), model.config.num_local_experts).topk(2).indices
 
+    def reroute(router: Any, inputs: Any, outputs: Any) -> Any:
+        return outputs[0], outputs[0].float().gather(1, chosen).softmax(1), chosen
+
     @contextmanager
     def routed_alike(model: Any) -> Iterator[None]:
-        """Rounding would send some tokens to other experts."""
+        """Rounding would send some tokens to other experts, or change whose scores they get."""
         with ExitStack() as hooks:
             for router in (layer.mlp.gate for layer in model.model.layers):
-                hooks.enter_context(router.register_forward_hook(lambda *x: (*x[2][:2], chosen)))
+                hooks.enter_context(router.register_forward_hook(reroute))
             yield
 
     work = _training("Mixtral", shape, model, input_ids=ids, labels=ids, use_cache=False)
