@@ -695,7 +695,8 @@ def check(seed, devices):
     tile_oracle.run(_define(source, seed, oracle), oracle, writer.counts, arrays, 1, 0)
     # A large number makes the kernel's indices 64 bits wide.
     is_checked, optimises, is_narrow = (rng.random(3) < (0.85, 0.95, 0.92)).tolist()
-    kernel = cl.kernel(checked=is_checked)(_define(source, seed, cl))
+    is_apart = seed % 3 == 0 and all(argument.alias_of is None for argument in arguments)
+    kernel = cl.kernel(checked=is_checked, restrict=is_apart)(_define(source, seed, cl))
     local_bytes = min((cl.device(x).target.max_local_bytes for x in devices), default=math.inf)
     while writer.cube_dim and writer.cube_dim * local_bytes < TILE_BYTES:
         writer.cube_dim *= 2
@@ -717,7 +718,7 @@ def check(seed, devices):
             what = error if is_plain else traceback.format_exc(-4)
             shown = [f"t[{n}]: {x.dtype} {x.shape} {x.strides}" for n, x in enumerate(arrays)]
             program = source[source.index("def body") :] + "\n".join(shown)
-            options = f"{sizes}, {is_checked=}, {optimises=}, {is_narrow=}"
+            options = f"{sizes}, {is_checked=}, {optimises=}, {is_narrow=}, {is_apart=}"
             raise AssertionError(f"seed {seed} on {device}, {options}: {what}\n{program}") from None
 
 

@@ -110,3 +110,22 @@ def test_other_plane_sizes(bits):
     subprocess.run([sys.executable, "-c", f"import cubelet as cl; {check}"], **options)
     selection = ["tests/conformance/test_planes.py", "--all", "-k", "(vulkan or webgpu) and 75"]
     subprocess.run([sys.executable, "-m", "pytest", "-q", *selection], **options)
+
+
+@cl.kernel
+def through_a_mirror(x, mirror):
+    x[cl.UNIT_POS] = 1
+    cl.sync_storage()
+    seen = mirror[cl.UNIT_POS]
+    cl.sync_cube()
+    x[cl.UNIT_POS] = seen
+
+
+def test_only_sync_storage_orders_buffers_whose_accesses_are_not_private():
+    """No barrier orders private accesses, and one that orders buffers is slow."""
+    x = np.zeros(32, np.float32)
+    lines = through_a_mirror.compile(x, x, target="vulkan", cube_dim=32).source.splitlines()
+    accesses = [line for line in lines if "Aligned" in line]
+    assert len(accesses) >= 3 and all("NonPrivatePointer" in line for line in accesses)
+    semantics = [int(line.rpartition("_")[2]) for line in lines if "OpControlBarrier" in line]
+    assert [bool(bits & 0x40) for bits in semantics] == [True, False]

@@ -1,5 +1,7 @@
 """`ops.attention` and its backward pass against float64, with the faults that peers shipped."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -421,8 +423,20 @@ def test_hopper_has_tensor_maps_and_no_notes(compiled, name, depth):
 @for_each("depth", [64, 128, 256])
 def test_hopper_has_no_notes_for_the_backward_pass(compiled, depth):
     q, k, v = operands(BF16, depths=(depth, depth))
+    arrays = q.copy(), q, k, v, q.copy(), normal(2, 4, 70)
+    ops.attention_backward(*arrays, causal=True, deterministic=True)
+    assert [kernel.notes for kernel in compiled] == [[]] * (3 if depth == 256 else 2)
+
+
+@only_in_all
+@for_each("depth", [64, 128])
+def test_hopper_makes_three_gradients_in_one_kernel(compiled, depth):
+    """Its sums take 192 registers, so a few of the cube's own numbers spill."""
+    q, k, v = operands(BF16, depths=(depth, depth))
     ops.attention_backward(q.copy(), q, k, v, q.copy(), normal(2, 4, 70), causal=True)
-    assert [kernel.notes for kernel in compiled] == [[]] * (3 if depth == 256 else 1)
+    (kernel,) = compiled
+    assert "adds=True" in kernel.ir and "named_arrive" in kernel.ir
+    assert all(re.search(r"ptxas counts \d\d? bytes", note) for note in kernel.notes)
 
 
 @only_in_all

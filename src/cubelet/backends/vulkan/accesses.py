@@ -36,14 +36,14 @@ class Accesses:
         self._apart, self._block_bytes = kept_apart(kernel), block_bytes(kernel)
         self._argument_words = -(-argument_offsets(kernel)[1] // 4)
         self._variables: dict[ir.Buffer, str] = {}
-        self._has_quads = self._orders_buffers = False
+        self._has_quads = self._orders_buffers = self._has_ordered_atomics = False
         for op in ir.walk(kernel.body):
             is_quad = op.attributes.get("bytes") == QUAD_BYTES
             self._has_quads |= op.opcode in _FRAGMENT_MOVES or (
                 is_quad and op.buffer.space is ir.Space.SHARED
             )
-            # A release must cover what other units wrote before a barrier. That makes all slow.
-            self._orders_buffers |= op.attributes.get("order") in _ORDERS
+            self._has_ordered_atomics |= op.attributes.get("order") in _ORDERS
+            self._orders_buffers |= self._has_ordered_atomics or op.opcode is opcodes.SYNC_STORAGE
         self.handlers: dict[ir.Opcode, Callable[..., list[str]]] = {
             opcodes.ARGUMENT: self._argument,
             opcodes.LOAD: self._element,
@@ -161,7 +161,8 @@ class Accesses:
 
     def _barrier(self, op: ir.Op) -> list[str]:
         scope, storage = _BARRIERS[op.opcode]
-        storage |= _BUFFERS * self._orders_buffers
+        # A release must cover what other units wrote before any barrier.
+        storage |= _BUFFERS * self._has_ordered_atomics
         operands = " ".join(map(self.module.u32, (scope, _ORDERS["acq_rel"] | storage)))
         if op.opcode is opcodes.FENCE_PLANE:
             self.module.code.append(f"OpMemoryBarrier {operands}")

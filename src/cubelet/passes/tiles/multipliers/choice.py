@@ -19,6 +19,7 @@ from cubelet.passes.tiles.windows import Window
 _ELEMENTS_PER_UNIT = 16
 _WORD_BYTES = 4  # in which a shader holds a narrow value
 _SUMS_PER_UNIT = 64
+_LARGE_FRAGMENT = 16
 _LEAST_UNITS, _MOST_UNITS = 32, 1024
 _USUAL_MULTIPLYING_UNITS, _MOST_MULTIPLYING_UNITS = 128, 256
 
@@ -66,14 +67,20 @@ def unit_count(graph: Graph, target: ir.Target, plane_count: int) -> int:
     wanted, most = max(map(math.prod, shapes)) // _ELEMENTS_PER_UNIT, _MOST_UNITS
     if products:
         sums = sum(math.prod((*x.batch, x.rows, x.columns)) for x in products)
-        # With no loads waiting in registers, a plane has room for a block of 64 by 64.
-        is_roomy = target.supports(ir.Feature.ASYNC_COPIES) and all(
-            x.sums.bytes == _WORD_BYTES and planes.instruction_for(x, target) for x in products
-        )
+        is_roomy = all(_fits_a_large_block(x, target) for x in products)
         wanted = max(sums // (_SUMS_PER_UNIT << is_roomy), min(wanted, _USUAL_MULTIPLYING_UNITS))
         most = _MOST_MULTIPLYING_UNITS
     units = 1 << (max(wanted, _LEAST_UNITS, target.plane_dim) - 1).bit_length()
     return min(units, most, target.max_cube_dim)
+
+
+def _fits_a_large_block(product: Product, target: ir.Target) -> bool:
+    """Whether a plane does best with 64 by 64 sums, as it does on NVIDIA's matrix units."""
+    if product.sums.bytes != _WORD_BYTES or target.plane_dim != _LEAST_UNITS:
+        return False
+    if target.supports(ir.Feature.ASYNC_COPIES):
+        return planes.instruction_for(product, target) is not None
+    return min(fragments.shape_for(product, target) or [0]) >= _LARGE_FRAGMENT
 
 
 def has_matrix_unit(product: Product, target: ir.Target) -> bool:

@@ -17,6 +17,8 @@ from cubelet.passes.tiles.multipliers.plain import PaddedForm, PaddedStage
 from cubelet.passes.tiles.shares import LINE_BYTES, Share
 from cubelet.passes.tiles.team import SCRATCH, Team
 
+_MORE_SCRATCH_BYTES = 3 * 1024  # than one fragment for each plane
+
 
 def shape_for(product: Product, target: ir.Target) -> tuple[int, int, int] | None:
     for shape, *types in () if product.batch else target.opaque_products:
@@ -92,9 +94,10 @@ class FragmentMultiplier(Multiplier):
         return fragment
 
     def finish(self, team: Team, result: Share) -> None:
-        """Fragments leave through scratch memory, as many at a time as it holds."""
+        """Fragments leave through scratch memory, of which more would keep other cubes out."""
         (m, n, _), (rows, columns), blocks = self._shape, self._block, list(self._sums)
-        at_once = min(len(blocks), 1 + team.scratch_bytes // self.own_bytes)
+        more = team.scratch_bytes if team.target.confuses_barriers else _MORE_SCRATCH_BYTES
+        at_once = min(len(blocks), 1 + min(more, team.scratch_bytes) // self.own_bytes)
         (memory,) = team.scratch(((team.units // self._width, at_once, m, n), self.product.sums))
         (plane, lane), across = divmod(team.unit, self._width), blocks[-1][1] + 1
         for first in range(0, len(blocks), at_once):

@@ -79,6 +79,8 @@ class Turns:
             self._take()
         # A group that met a barrier during its own turn would wait there for ever.
         if any(op.opcode.convergence is ir.Scope.CUBE for op in ir.walk(self._loops)):
+            note = "groups cannot take turns at the matrix unit, since a loop makes them meet"
+            self._lowering.team.notes.add(self._loops[0].location, note)
             for region in ir.regions(body):
                 region[:] = [
                     x for x in region if x.opcode not in (opcodes.NAMED_SYNC, opcodes.NAMED_ARRIVE)
