@@ -99,6 +99,8 @@ def runaway(x, way: cl.Const[str], steps: int):
         case "argument" | "constant" | "product":
             for _ in range({"argument": steps, "constant": 10**12, "product": len(x) ** 2}[way]):
                 value = cl.sqrt(value + 1)
+        case "atomics":
+            value = cl.atomic_add(x, 0, cl.atomic_add(x, 1, 1))
         case "nested":
             for _ in range(len(x)):
                 for j in range(len(x)):
@@ -121,9 +123,9 @@ def signalled(number, handler):
 WAYS = "while", "last cube", "barrier", "argument", "constant", "product", "nested", "cubes"
 
 
-@for_each("way, threads", [*((way, 3) for way in WAYS), ("while", 1), ("cubes", 1)])
+@for_each("way, threads", [*((way, 3) for way in WAYS), ("while", 1), ("cubes", 1), ("atomics", 1)])
 def test_ctrl_c_stops_a_launch_and_the_process_goes_on(way, threads, monkeypatch):
-    x, cubes = np.ones(30_000), 2**31 - 1 if way == "cubes" else 1000
+    x, cubes = np.ones(30_000), 2**31 - 1 if way in ("cubes", "atomics") else 1000
     with cl.configure(cpu_threads=threads):
         with monkeypatch.context() as patch:  # so that the signal does not meet the compiler
             patch.setattr(device._CpuProgram, "launch", lambda *_: None)

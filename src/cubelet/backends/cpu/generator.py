@@ -42,7 +42,7 @@ def generate(kernel: ir.Kernel) -> Module:
     if settings.current.optimise:
         add_unmasked_paths(kernel, width)
     gang = Gang(kernel, width)
-    phases, reports, safepoints = Phases(gang), Reports(gang), Safepoints(gang, launched_units)
+    phases, reports = Phases(gang), Reports(gang)
     counts = _read_arguments(gang)
     for buffer, offset in kernel.shared_offsets.items():
         gang.buffers[buffer] = gang.advance(Operand(POINTER, "%shared"), I8, offset)
@@ -50,6 +50,7 @@ def generate(kernel: ir.Kernel) -> Module:
         gang.buffers[buffer] = _table(gang, buffer)
 
     sums = PrivateSums(gang, launched_units)
+    safepoints = Safepoints(gang, launched_units, sums.ops)
     with each_cube(gang, counts):
         phases.open()
         _place_locals(gang, phases.is_split)

@@ -5,6 +5,8 @@ loop that is soon over pays for all its iterations beforehand, so its body has n
 no loop pays for is bounded by the size of a chunk of cubes, since the pool looks between chunks.
 """
 
+from collections.abc import Container
+
 from cubelet import ir
 from cubelet.backends.cpu.assembly import I1, I64, UNLIKELY, Operand, constant
 from cubelet.backends.cpu.gang import Gang
@@ -15,6 +17,7 @@ from cubelet.passes.loop_lengths import count_loops
 _BETWEEN_CALLS = 1 << 20
 _MOST_PREPAID = 1 << 23
 _MOST_IN_CHUNK = 1 << 24
+_LOCKED_WEIGHT = 8
 _MOST_UNNOTICED = 1 << 12  # a fixed loop this short is paid for with the code around it
 # It touches none of the kernel's memory, so loads may still leave a loop that calls it.
 _DECLARATION = (
@@ -23,7 +26,8 @@ _DECLARATION = (
 
 
 class Safepoints:
-    def __init__(self, gang: Gang, launched_units: int) -> None:
+    def __init__(self, gang: Gang, launched_units: int, private_sums: Container[ir.Op]) -> None:
+        self._private_sums = private_sums
         self._gang, self._counts = gang, count_loops(gang.kernel)
         self._prepaid: dict[ir.Op, int] = {}  # each loop's work in one iteration
         self._paid_as_they_go: dict[ir.Op, int] = {}
@@ -34,11 +38,18 @@ class Safepoints:
 
     def _work(self, region: ir.Region) -> int:
         """Less what its loops pay for themselves."""
-        total = len(region)
+        total = sum(map(self._weight, region))
         for op in region:
             inner = sum(map(self._work, op.regions))
             total += self._plan(op, inner) if op.opcode is opcodes.LOOP else inner
         return total
+
+    def _weight(self, op: ir.Op) -> int:
+        """An access that goes lane by lane may miss the cache each time, or wait for a lock."""
+        if op.opcode is opcodes.ATOMIC and op not in self._private_sums:
+            return _LOCKED_WEIGHT * self._gang.width
+        is_access = op.opcode in (opcodes.LOAD, opcodes.STORE)
+        return self._gang.width if is_access and self._gang.is_vector(op.operands[0]) else 1
 
     def _plan(self, loop: ir.Op, work: int) -> int:
         """Returns what is left for the code around it to pay."""
