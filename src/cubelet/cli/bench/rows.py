@@ -240,7 +240,9 @@ def rows(
         is_gpu = not chosen.uses_host_memory
         shrink = shrink or (1 if is_gpu else _SHRINK_ON_A_CPU)
         bench = _Bench(chosen, shrink, is_gpu if compiles is None else compiles)
-        with limited_threads(threads):  # now that PyTorch's threads are there to limit
+        # Waking autograd's thread could take longer than a kernel, and leave the GPU idle.
+        on_this_thread = bench.torch.autograd.set_multithreading_enabled(False)
+        with on_this_thread, limited_threads(threads):  # now that PyTorch's threads are there
             for name in names:
                 is_sweep = name == "sweep"
                 ratios = _time(
