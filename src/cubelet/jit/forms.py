@@ -113,24 +113,27 @@ class Form:
             reader.require(f"not {transforms}()")  # which may wrap what the call allocates
         reader.require_surroundings()
         given = ", ".join([key := reader.let(as_tuple(layouts + rest)), *arrays, *numbers])
+        widened = f"{known(self._widened.run)}(({given},), {as_tuple(numbers)})"
         reader.actions += [
-            f"for replay in {known(self.table.get)}({key}, ()):",
+            f"for replay in (earlier := {known(self.table.get)}({key}, ())):",
             f" if (result := replay.run({given})) is not MISS: return result",
+            f"if not earlier and (found := {widened}):",
+            f" return {known(self._lend)}({key}, *found)",
             f"return {known(self._call_anew)}((args, kwargs), {given})",
         ]
         return reader.function()
 
+    def _lend(self, key: tuple[Any, ...], result: Any, wide: Replay) -> Any:
+        """A widened replay has taken the call."""
+        self._keep(key, (_Loan(wide),))
+        self._misses = 0
+        if self._wait > -4 * _WIDENING_COST:
+            self._wait -= _WIDENING_COST // 2
+        return result
+
     def _call_anew(self, call: Any, key: tuple[Any, ...], *given: Any) -> Any:
         end, host = 2 * len(self._array_paths), self._host
         numbers, earlier = given[end:], self.table.get(key, ())
-        if not earlier:
-            result, wide = self._widened.run(key, given, numbers)
-            if wide:
-                self._keep(key, (_Loan(wide),))
-                self._misses = 0
-                if self._wait > -4 * _WIDENING_COST:
-                    self._wait -= _WIDENING_COST // 2
-                return result
         arrays = [*given[:end:2]]
         roots = [x._owner.root if type(x) is Array else id(x) for x in arrays]
         recorder = Recorder(arrays, roots, [*given[1:end:2]])
@@ -218,6 +221,7 @@ def _inputs(numbers: Any, recorder: Recorder) -> list[Input]:
 class _Loan:
     """A widened replay, which serves a key until that has proved common."""
 
+    __slots__ = "_replay", "_runs"
     number = 0
 
     def __init__(self, replay: Replay) -> None:

@@ -142,6 +142,13 @@ def _bounds(function: Callable[..., Any], operands: tuple[Any, ...]) -> tuple[in
     return None
 
 
+def _unify(first: Input, second: Input) -> None:
+    """They are equal, so a replay works out only once what follows from either."""
+    first.conditions.append(Formula("{} == {}", (first.formula, second.formula)))
+    if not (first.formula.operands or second.formula.operands):  # else one may follow the other
+        second.formula = first.formula
+
+
 def _traced(function: Callable[..., Any], template: str, is_reflected: bool = False) -> Any:
     def method(self: Input, *others: Any) -> Any:
         operands = (*others, self) if is_reflected else (self, *others)
@@ -160,6 +167,12 @@ def _traced(function: Callable[..., Any], template: str, is_reflected: bool = Fa
                 return result
             if (function, numbers[first is operands[0]], first is operands[0]) in _NEUTRAL:
                 return first
+        if len(free) == 2 and type(result) is bool and {*map(type, numbers)} == {int}:
+            if first.formula is free[1].formula:
+                return result
+            if numbers[0] == numbers[1] and function in (operator.eq, operator.ne):
+                _unify(first, free[1])
+                return result
         bounds = _bounds(function, operands)
         if bounds and bounds[0] == bounds[1]:
             return result

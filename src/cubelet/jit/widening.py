@@ -156,15 +156,15 @@ class Widened:
         self._groups = _newest(self._groups | {writer.identity: (classify, classes)}, _MOST_GROUPS)
         self._tried = [*reversed(self._groups.values())]
 
-    def run(self, key: Any, given: Any, numbers: Any) -> tuple[Any, Replay | None]:
-        """The call's result, and the replay that gave it, if any could."""
+    def run(self, given: Any, numbers: Any) -> tuple[Any, Replay] | None:
+        """`given` starts with the key. Gives the result and its replay, if any took the call."""
         for group in (tried := self._tried):
-            for replay in group[1].get(group[0](key, *numbers), ()):
-                if (result := replay.run(key, *given)) is not MISS:
+            for replay in group[1].get(group[0](given[0], *numbers), ()):
+                if (result := replay.run(*given)) is not MISS:
                     if group is not tried[0]:
                         self._tried = [group, *(x for x in tried if x is not group)]
                     return result, replay
-        return None, None
+        return None
 
 
 def _newest(entries: dict[Any, Any], count: int) -> dict[Any, Any]:
