@@ -167,6 +167,9 @@ def test_group_mma_takes_every_layout(hopper, a_order, b_order):
         ("group_mma tile=128x256x64 cluster=2", "CC"),
         ("group_mma tile=256x128x64 cluster=1", "FF"),
         ("group_mma tile=128x96x64 cluster=4", "CF"),
+        ("group_mma tile=192x160x64 cluster=2 cluster_columns=2", "FC"),
+        ("group_mma tile=128x224x64 cluster=4 cluster_columns=2", "CC"),
+        ("group_mma_ping_pong tile=128x96x64 cluster=4 cluster_columns=4", "CF"),
         ("group_mma_ping_pong tile=128x128x64 cluster=2", "FC"),
         ("group_mma_ping_pong tile=64x192x64 cluster=1 split_k=3", "CF"),
     ],
@@ -252,3 +255,10 @@ def test_f32_on_the_f64_matrix_unit_is_rounded_once(hopper, name, dtype):
     actual = ops.matmul(a, b, algorithm=name, split_k=1)
     assert (np.delete(actual, 3, 0) == np.delete(expected, 3, 0)).all()
     assert not np.isfinite(actual[3]).any()
+
+
+@pytest.mark.cover(at_most=1)
+@for_each("m, dtype", [(9, np.float16), (32, np.int8)])
+def test_group_mma_loads_only_a_few_rows(hopper, m, dtype):
+    out_dtype = np.int32 if dtype is np.int8 else None
+    check("group_mma stages=3 cluster=1", m, 24, 600, dtype, out_dtype=out_dtype)

@@ -18,8 +18,8 @@ from .test_matmul_plans import problem_of
 
 @pytest.fixture
 def copies_are_free(monkeypatch, caplog):
-    monkeypatch.setattr(costs, "_LAUNCH", 0)
-    monkeypatch.setattr(costs, "_FROM_MEMORY", 1e9)
+    monkeypatch.setattr(costs, "_COPYING", 0)
+    monkeypatch.setattr(costs, "_COPIED", 1e9)
     choice.choose.cache_clear()
     with caplog.at_level(logging.INFO, "cubelet.plan"):
         yield caplog
@@ -41,8 +41,8 @@ def test_only_an_operand_that_is_loaded_often_is_copied(monkeypatch):
             a, b = (cl.empty((rows, k), cl.bf16) for rows in (m, n))
             return choice.choose(problem_of(a, b.T)).respaces
 
-        assert copies(6000, 6000, 2056) == (True, True)
-        assert copies(6000, 6000, 2048) == copies(16, 6000, 2056) == (False, False)
+        assert any(copies(12000, 12000, 520))
+        assert copies(12000, 12000, 512) == copies(16, 12000, 520) == (False, False)
 
 
 @pytest.mark.cover(at_most=0)

@@ -89,7 +89,7 @@ def test_one_plan_serves_other_depths_and_too_short_a_one(hopper):
 def test_the_heuristic_streams_where_a_wave_is_mostly_idle(monkeypatch):
     with cl.device("sim:sm_90a") as device:
         monkeypatch.setattr(device, "multiprocessors", 132)
-        a = cl.empty((4096, 8192), cl.bf16)
+        a = np.empty((4096, 32768), np.float16)
 
         def choice(m, n, **options):
             return ops.matmul_algorithms(a[:m], a[:n].T, **options)[0].variants[0]

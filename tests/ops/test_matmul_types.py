@@ -255,10 +255,11 @@ def test_a_meaningless_mix_lists_the_others():
 
 
 @for_each("dtype", [np.float32, np.complex64])
-def test_no_matrix_unit_takes_exact_f32(gpu, dtype):
+def test_only_a_fast_matrix_unit_for_f64_takes_exact_f32(gpu, dtype):
     a = np.zeros((512, 512), dtype)
     able = {offer.name for offer in ops.matmul_algorithms(a, a) if offer.variants}
-    assert able == {"register_tiles", "register_tiles_single"}
+    widening = {"mma_sync", "mma_sync_two_stage"} if "sm_90" in gpu.target.name else set()
+    assert able == {"register_tiles", "register_tiles_single"} | widening
 
 
 def test_turing_has_smaller_instructions_and_no_and_of_bits():

@@ -192,6 +192,7 @@ SYNC_PLANE = _ordering("sync_plane", "", Scope.PLANE)
 SYNC_CUBE = _ordering("sync_cube", "", Scope.CUBE)
 SYNC_STORAGE = _ordering("sync_storage", "", Scope.CUBE)
 SYNC_CLUSTER = _ordering("sync_cluster", "", Scope.CUBE, Feature.CLUSTERS)
+MEET_CLUSTER = _ordering("meet_cluster", "", Scope.CUBE, Feature.CLUSTERS)  # a relaxed one
 
 # (barrier number), with the count of `units` that take part.
 NAMED_SYNC = _ordering("named_sync", "i32", Scope.PLANE, Feature.NAMED_BARRIERS)
@@ -207,7 +208,8 @@ FENCE_BARRIER_INIT = _ordering("fence_barrier_init", feature=Feature.TRANSACTION
 
 # (shared address, [barrier address,] coordinates outermost first), with a tensor map as
 # `source` or `destination`.
-# After the corner come a walk's offsets. `multicast` is a mask of cubes.
+# After the corner come a walk's offsets, and then what `extras` names: a mask of the "cubes" to
+# multicast to, and whether to "evict_first".
 BOX_LOAD = _ordering("box_load", "u32 u32 i32*", feature=Feature.TENSOR_MAPS)
 BOX_STORE = _ordering("box_store", "u32 i32*", feature=Feature.TENSOR_MAPS)
 BOX_COMMIT = _ordering("box_commit", feature=Feature.TENSOR_MAPS)

@@ -23,6 +23,7 @@ class Feature(enum.Enum):
     DEPENDENT_LAUNCH = "dependent launch"
     MATRIX_LOADS = "matrix loads"
     FAST_F64_MMA = "matrix instructions on f64 that outrun multiply-adds on f32"
+    FAST_INT4_MMA = "matrix instructions on 4-bit integers that outrun those on bytes"
     BYTE_DOTS = "dot products of bytes"
     PAIRS = "arithmetic on pairs of 16-bit floats, and permutations of bytes"
     ASYNC_COPIES = "asynchronous copies"
@@ -121,7 +122,7 @@ SIM = Target(
     max_cluster_dim=8,
     max_shared_bytes=227 * 1024,
     forward_progress=True,
-    features=frozenset(Feature) - {Feature.FAST_F64_MMA},
+    features=frozenset(Feature) - {Feature.FAST_F64_MMA, Feature.FAST_INT4_MMA},
     native_types=frozenset(types.ELEMENT_TYPES),
     matrix_instructions=matrix_units.cuda(90),
     is_simulated=True,
@@ -169,6 +170,8 @@ def cuda(architecture: str, shared_bytes: int = 0) -> Target:
         known = ", ".join(f"sm_{number}" for number in _CUDA_SHARED_KIB)
         raise ArgumentError(f"unknown architecture {architecture!r}; expected sm_90a or {known}")
     features = {feature for feature, since in _CUDA_FEATURES_SINCE.items() if version >= since}
+    if 75 <= version < 90:  # on later ones, the assembler emulates them
+        features.add(Feature.FAST_INT4_MMA)
     native = {type for type, since in _CUDA_TYPES_SINCE.items() if version >= since}
     if version >= 100 and architecture.endswith("a"):
         native |= _CUDA_TYPES_OF_LATER_A_TARGETS
@@ -213,7 +216,8 @@ def hip(architecture: str) -> Target:
         max_shared_bytes=64 * 1024,
         multiprocessor_shared_bytes=(64 if generation.startswith("CDNA") else 128) * 1024,
         max_local_bytes=64 * 1024,
-        features=_OF_MACHINES,
+        features=_OF_MACHINES
+        | ({Feature.FAST_INT4_MMA} if generation in ("RDNA3", "RDNA4") else set()),
         native_types=frozenset({*types.ORDINARY_TYPES, types.F16}),
         matrix_instructions=matrix_units.amd(generation, plane_dim),
     )

@@ -13,6 +13,7 @@ from cubelet.ir.types import BOOL, F32, U32
 # `%n` is operand n, and `{name}` an attribute.
 _INSTRUCTIONS = {
     opcodes.SYNC_CLUSTER: "barrier.cluster.arrive; barrier.cluster.wait;",
+    opcodes.MEET_CLUSTER: "barrier.cluster.arrive.relaxed; barrier.cluster.wait;",
     opcodes.NAMED_SYNC: "bar.sync %0, {units};",
     opcodes.NAMED_ARRIVE: "bar.arrive %0, {units};",
     opcodes.BARRIER_INIT: "mbarrier.init.shared::cta.b64 [%0], %1;",
@@ -38,6 +39,9 @@ _INSTRUCTIONS = {
 }
 _FEWEST_SUMS = 4
 _ADD_MINUS_ZERO = "add.rn.f32 %0, %0, 0f80000000;"
+
+# What `createpolicy` gives for all of an access. ptxas would work that out again for each load.
+_EVICT_FIRST, _EVICT_NORMAL = "0x12F0000000000000ull", "0x1000000000000000ull"
 
 
 def _placeholders(first: int, count: int) -> str:
@@ -114,12 +118,14 @@ class HardwareDialect(Dialect):
 
     @prints(opcodes.BOX_LOAD)
     def _box_load(self, op: ir.Op) -> None:
-        source, mask = op.attributes["source"], op.attributes["multicast"]
+        source, names = op.attributes["source"], op.attributes["extras"]
+        last = len(op.operands) - len(names)
+        extras = dict(zip(names, map(self.name, op.operands[last:]), strict=True))
         end = 2 + (len(source.walk.strides) + 2 if source.walk else len(source.box))
-        corner, offsets = op.operands[2:end][::-1], op.operands[end:][::-1]
+        corner, offsets = op.operands[2:end][::-1], op.operands[end:last][::-1]
         # On sm_120, `cluster` calls a slow fallback. `cta` needs CUDA 12.8, which sm_90 may lack.
         is_hopper = ir.targets.cuda_version(self.kernel.target.architecture) == 90
-        space = "cluster" if mask or is_hopper else "cta"
+        space = "cluster" if "cubes" in extras or is_hopper else "cta"
         text = f"cp.async.bulk.tensor.{len(corner)}d.shared::{space}.global"
         text += ".im2col" * bool(offsets) + ".mbarrier::complete_tx::bytes"
         operands = f"[%1], [%0, {_placeholders(3, len(corner))}], [%2]"
@@ -127,9 +133,12 @@ class HardwareDialect(Dialect):
         if offsets:
             operands += f", {_placeholders(len(inputs), len(offsets))}"
             inputs += [f'"h"(u16({self.name(offset)}))' for offset in offsets]
-        if mask:
+        if "cubes" in extras:
             text, operands = f"{text}.multicast::cluster", f"{operands}, %{len(inputs)}"
-            inputs.append(f'"h"(u16({mask}))')
+            inputs.append(f'"h"(u16({extras["cubes"]}))')
+        if "evict_first" in extras:
+            text, operands = f"{text}.L2::cache_hint", f"{operands}, %{len(inputs)}"
+            inputs.append(f'"l"({extras["evict_first"]} ? {_EVICT_FIRST} : {_EVICT_NORMAL})')
         self._asm(f"{text} {operands};", inputs)
 
     @prints(opcodes.BOX_STORE)

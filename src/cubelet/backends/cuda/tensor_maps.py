@@ -19,7 +19,7 @@ from cubelet.runtime.packing import TENSOR_MAP_BYTES
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # by size: a copy needs to know no more
 _FLOAT_TYPES = {F32: 7, TF32: 11}  # a sum needs to know, and so does rounding
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_PROMOTE_256_BYTES = 3
+_PROMOTE_128_BYTES = 2  # 256 costs a tenth, unless rows start on multiples of that
 _ANY_ADDRESS = 0x12345600
 _ALIGNMENT = 64  # of a CUtensorMap
 _Room = ctypes.c_char * (TENSOR_MAP_BYTES + _ALIGNMENT)
@@ -42,7 +42,7 @@ def encoder(
         steps, sides = (1, *walk.strides, 1), [*map(_integers, walk[:2]), *box[::-1]]  # type: ignore[list-item]
     kind = _FLOAT_TYPES.get(param.element, _UNSIGNED_TYPES[size])
     before = kind, len(steps), ctypes.c_void_p(_ANY_ADDRESS)
-    after = *sides, _integers(steps), 0, _SWIZZLES[param.swizzle_bytes], _PROMOTE_256_BYTES, 0
+    after = *sides, _integers(steps), 0, _SWIZZLES[param.swizzle_bytes], _PROMOTE_128_BYTES, 0
     pack_axes = struct.Struct(f"{len(steps)}Q").pack
 
     @functools.lru_cache(maxsize=64)

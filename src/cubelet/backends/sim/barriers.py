@@ -41,7 +41,8 @@ def _arrive_at(strand: Strand, key: object, needed: int) -> Rendezvous:
 def _meet(strand: Strand, op: ir.Op, key: object, needed: int) -> Steps:
     meeting = _arrive_at(strand, key, needed)
     yield Wait(op, lambda: meeting.is_open)
-    strand.ordering.learn(meeting.clock)
+    if op.opcode is not opcodes.MEET_CLUSTER:
+        strand.ordering.learn(meeting.clock)
 
 
 @handles(opcodes.SYNC_CUBE, opcodes.SYNC_STORAGE)
@@ -54,7 +55,7 @@ def _sync_cube(strand: Strand, op: ir.Op, mask: Array) -> Steps:
         yield from _meet(strand, op, (int(strand.cube[0]), 0), strand.launch.kernel.cube_dim)
 
 
-@handles(opcodes.SYNC_CLUSTER)
+@handles(opcodes.SYNC_CLUSTER, opcodes.MEET_CLUSTER)
 def _sync_cluster(strand: Strand, op: ir.Op, mask: Array) -> Steps:
     kernel = strand.launch.kernel
     yield from _meet(

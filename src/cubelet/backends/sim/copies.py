@@ -91,7 +91,7 @@ def _walked(
 
 @handles(opcodes.BOX_LOAD)
 def _box_load(strand: Strand, op: ir.Op, mask: Array) -> None:
-    cubes, multicast = strand.cubes, op.attributes["multicast"]
+    cubes, names = strand.cubes, op.attributes["extras"]
 
     checker = strand.launch.checker
 
@@ -107,6 +107,9 @@ def _box_load(strand: Strand, op: ir.Op, mask: Array) -> None:
         barrier_at(cubes, cube, barrier_address, op).update(0, -box.byte_count)
 
     for lane, (address, barrier_address, *corner) in strand.active_operands(op, mask):
+        multicast = {name: corner.pop() for name in reversed(names)}.get("cubes", 0)
+        if "cubes" in names and not 0 < multicast < 1 << len(cubes.positions):
+            raise strand.launch.error(f"{multicast} is no mask of this cluster's cubes", op)
         box = _Box(strand.launch, op, address, corner)
         receivers = [cube for cube in range(len(cubes.positions)) if multicast >> cube & 1]
         for cube in receivers or [int(strand.cube[lane])]:

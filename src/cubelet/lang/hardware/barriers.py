@@ -86,6 +86,12 @@ def fence_barrier_init() -> None:
     tracing.emit(op.FENCE_BARRIER_INIT)
 
 
-def sync_cluster() -> None:
-    """Waits for every unit of every cube of the cluster."""
-    tracing.emit(op.SYNC_CLUSTER if tracing.in_kernel().cluster_dim > 1 else op.SYNC_CUBE)
+def sync_cluster(*, relaxed: bool = False) -> None:
+    """Waits for every unit of every cube of the cluster.
+
+    If `relaxed`, it orders no access to memory but what `fence_barrier_init` has fenced.
+    """
+    if tracing.in_kernel().cluster_dim == 1:
+        tracing.emit(op.SYNC_CUBE)
+    else:
+        tracing.emit(op.MEET_CLUSTER if relaxed else op.SYNC_CLUSTER)

@@ -93,20 +93,27 @@ class TensorMap:
         barrier: TransactionBarrier,
         *,
         offsets: Sequence[Any] = (),
-        multicast: bool = False,
+        multicast: Any = False,
+        evict_first: Any = False,
     ) -> None:
         """Starts to copy the box at `corner`, with zeros past the edges; `barrier` gets its bytes.
 
         A walk starts at `corner`, and reads each pixel at its position plus `offsets`.
-        With `multicast`, every cube of the cluster gets the box and the bytes.
+        With `multicast`, every cube of the cluster gets the box and the bytes; or if it is an
+        integer, those whose bits it has. With `evict_first`, what is read soon leaves the cache.
         """
         if len(offsets) != (count := self.ndim - 2 if self.walk else 0):
             raise CompileError(f"this map takes {count} offsets, not {len(offsets)}")
         cluster_dim = tracing.in_kernel().cluster_dim
-        mask = (1 << cluster_dim) - 1 if multicast and cluster_dim > 1 else 0
+        extras = {}
+        if multicast is not False and cluster_dim > 1:
+            extras["cubes"] = i32((1 << cluster_dim) - 1 if multicast is True else multicast).ir
+        if evict_first is not False:
+            extras["evict_first"] = i32(bool_(evict_first)).ir
         addresses = self._address(destination), barrier.address.ir
         place = *self._corner(corner), *(i32(offset).ir for offset in offsets)
-        tracing.emit(op.BOX_LOAD, *addresses, *place, source=self._param, multicast=mask)
+        operands = *addresses, *place, *extras.values()
+        tracing.emit(op.BOX_LOAD, *operands, source=self._param, extras=tuple(extras))
 
     def store(self, source: Tensor, corner: Sequence[Any], *, adds: bool = False) -> None:
         """Starts to copy a box to `corner`, dropping what is past the edges.

@@ -5,8 +5,11 @@ Their matrices are the last spatial axis by the groups, which have too few chann
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 import cubelet as cl
 from cubelet.ops import operands
@@ -48,14 +51,19 @@ class _Sweep:
     rows: cl.Const[int]
     width: cl.Const[int]
     runs_down: cl.Const[bool]  # neighbouring units have the same columns
+    outer_axes: cl.Const[int]  # of the batch, that are further apart in memory than the slow axis
 
     @classmethod
     def of(cls, matrices: cl.Array, rows: int, width: int) -> _Sweep:
         *batch, m, n = matrices.shape
         runs_down, blocks, lines = not is_k_major(matrices), pieces(m, rows), n // width
         slow, fast = (lines, blocks) if runs_down else (blocks, lines)
-        teams = Radix.of([*batch, slow, pieces(fast, _team_dim(matrices.device.target))])
-        return cls(teams, rows, width, runs_down)
+        outer = len(batch)
+        while runs_down and outer and abs(matrices.strides[outer - 1]) < abs(matrices.strides[-1]):
+            outer -= 1
+        fast = pieces(fast, _team_dim(matrices.device.target))
+        teams = Radix.of([*batch[:outer], slow, *batch[outer:], fast])
+        return cls(teams, rows, width, runs_down, outer)
 
     def launch(self, kernel: Any, target: cl.Target, *arguments: Any) -> None:
         cube_dim = target.plane_dim if target.vector_bytes else _CUBE_DIM
@@ -65,8 +73,8 @@ class _Sweep:
         """Whether this unit's team has any work, and where it starts."""
         team_dim = _team_dim(cl.target())
         team, lane = (cl.CUBE_POS, cl.UNIT_POS) if team_dim > 1 else (cl.ABSOLUTE_POS, 0)
-        *batch, slow, fast = self.teams.digits(team)
-        fast = fast * team_dim + lane
+        *batch, fast = self.teams.digits(team)
+        slow, fast = batch.pop(self.outer_axes), fast * team_dim + lane
         block, line = (fast, slow) if self.runs_down else (slow, fast)
         return team < self.teams.count, Place(tuple(batch), block * self.rows, line * self.width)
 
@@ -98,13 +106,13 @@ class _Strips:
     def read(self, image: Sequence[Any], places: Any, taps: Any, line: Any, width: int) -> Any:
         """Lines by place and then by tap, from these first ones on."""
         *others, first = map(Window.position, self.windows, places, taps)
-        row = self.images.lines(width)
+        pixels = self.images.lines(width)[(*image, ...)]
         offsets = [
             [n * self.steps[0] + tap * self.steps[1] for tap in range(self.taps)]
             for n in range(_PLACES)
         ]
         lines = {
-            offset: row.get((*image, *others, first + offset, line))
+            offset: pixels.get((*others, first + offset, line))
             for offset in sorted(set().union(*offsets))
         }
         return [[lines[offset] for offset in by_tap] for by_tap in offsets]
@@ -119,9 +127,12 @@ def correlate(task: Task, windows: Sequence[Window]) -> None:
     task, images, filters = task.with_results(across), across(task.a), across(task.b)
     writer = LineWriter.of(task, _line_width(images, filters))
     strips = _Strips.of(images, windows)
-    terms = Radix.of([len(images), *filters.shape[2:-2], filters.shape[-2] // strips.taps])
-    sweep = _Sweep.of(task.outs[0], _PLACES, writer.width)
-    sweep.launch(_correlate, task.target, strips, filters, terms, task.arithmetic, writer)
+    extents = len(images), *filters.shape[2:-2], filters.shape[-2] // strips.taps
+    # With no lines, only the loads of all strips together keep a unit busy.
+    is_unrolled = writer.width == 1 and math.prod(extents) <= _MOST_STRIP_TAPS
+    known = extents if is_unrolled and not task.target.vector_bytes else None
+    sweep, arguments = _Sweep.of(task.outs[0], _PLACES, writer.width), (Radix.of(extents), known)
+    sweep.launch(_correlate, task.target, strips, filters, *arguments, task.arithmetic, writer)
 
 
 @cl.kernel(checked=False, dependent_launch=True)
@@ -130,6 +141,7 @@ def _correlate(
     strips: _Strips,
     filters: cl.Tensor,
     terms: Radix,
+    extents: cl.Const[tuple[int, ...] | None],  # of the terms, if their loop is unrolled
     arithmetic: cl.Const[Arithmetic],
     writer: LineWriter,
 ) -> None:
@@ -137,14 +149,15 @@ def _correlate(
     (number, image, *places), line = place.batch, place.column // width
     if has_work:
         totals = [[arithmetic.accumulator(0)] * width for _ in range(_PLACES)]
-        for term in range(terms.count):
-            channel, *taps, strip = terms.digits(term)
+        every: Any = list(np.ndindex(extents)) if extents else range(terms.count)
+        for term in every:
+            channel, *taps, strip = term if extents else terms.digits(term)
             first = strip * strips.taps
             pixels = strips.read(
                 (channel, image), [*places, place.row], [*taps, first], line, width
             )
             for tap in cl.unroll(range(strips.taps)):
-                weights = filters.lines(width).get((channel, number, *taps, first + tap, line))
+                weights = filters.lines(width)[(channel, number, *taps, first + tap, ...)].get(line)
                 for n, by_tap in enumerate(pixels):
                     totals[n] = _added(arithmetic, totals[n], by_tap[tap], weights)
         writer.write_runs(place, [Run(row, 0, sums) for row, sums in enumerate(totals)])

@@ -81,16 +81,20 @@ class Layout:
         is_read: bool = True,
         is_turned: bool = False,
         is_flipped: bool = False,
+        widens: bool = True,
     ) -> cl.Array:
         """With one axis of channels: a view, or else new memory.
 
         That has neighbouring filters if `is_turned`, and its taps backwards if `is_flipped`.
         """
-        viewed, dtype = array.transpose(self.axes), widened(array.dtype) if is_read else array.dtype
+        viewed, dtype = (
+            array.transpose(self.axes),
+            widened(array.dtype) if is_read and widens else array.dtype,
+        )
         if not self.grain and dtype is array.dtype:
             return viewed
         source, leading = operands.distinct(viewed, 1 + self.rank), viewed.shape[: 1 + self.rank]
-        shape = *source.shape[:-1], source.shape[-1] * array.dtype.lanes
+        shape = *source.shape[:-1], source.shape[-1] * array.dtype.lanes // dtype.lanes
         order = *range(1 + self.rank, len(shape)), *range(1, 1 + self.rank), 0
         fresh: cl.Array = cl.empty(shape, dtype, like=array, order=order if is_turned else None)
         fresh = fresh[:, *[slice(None, None, -1 if is_flipped else 1)] * self.rank]
@@ -107,5 +111,5 @@ class Layout:
 
 
 def widened(dtype: cl.DType) -> cl.DType:
-    """Nibbles are multiplied as bytes, which a tap can address."""
+    """Unless they go in words, nibbles are multiplied as bytes, which a tap can address."""
     return _WIDENED.get(dtype, dtype)

@@ -3,32 +3,42 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cubelet as cl
 from cubelet.ops.axes import rounded_up
 from cubelet.ops.conv import direct
+from cubelet.ops.conv.merging import Mender, Merger
 from cubelet.ops.conv.patches import patches
 from cubelet.ops.conv.staging import Staging
 from cubelet.ops.conv.windows import Window
 from cubelet.ops.matmul.folded import Folded
-from cubelet.ops.matmul.lists import turned
-from cubelet.ops.matmul.loaders.boxes import box_side
+from cubelet.ops.matmul.lists import is_k_major, turned
+from cubelet.ops.matmul.loaders.boxes import array_obstacle, box_side
 from cubelet.ops.matmul.running import Tactics
 from cubelet.ops.matmul.task import Task
+
+_FEW_PRODUCTS = 2**24  # multiply-adds, which take no longer than one more launch
+_LEAST_PIXELS = 256  # of an image, for tiles that do not span images to be nearly full
 
 
 class Solver(NamedTuple):
     windows: tuple[Window, ...]
     tactics: Tactics
     staging: Staging
+    merger: Merger | None = None  # that the task has been through
 
     def forward(self, task: Task) -> None:
         """M is the output's pixels, N its channels, and K the taps by the input's channels."""
         (images, filters), (*others, last) = (task.a, task.b), self.windows
         if self._is_direct(filters):
             direct.correlate(self._staged_for_direct(task), self.windows)
+        elif self._is_plain_product(task):
+            self.tactics.solve(_by_images(task), False)
+        elif merger := self._merger(task):
+            self._replace(merger=merger)._correlate(self._staged(merger.merged(task)), self.windows)
         elif runs := self.staging.runs(images, last, filters):
             a, b = runs.of(images, last), runs.of(filters, last.of_filter)
             windows = *others, Window.pointwise(last.places)
@@ -43,12 +53,17 @@ class Solver(NamedTuple):
         filters, sizes = task.b, task.outs[0].shape[2:-1]
         task = task._replace(b=filters.transpose(0, -1, *range(2, filters.ndim - 1), 1))
         is_direct = self._is_direct(filters)
+        if not is_direct and self._is_plain_product(task):
+            self.tactics.solve(_by_images(task), False)
+            return
+        merger = None if is_direct else self._merger(task)
+        task, solver = merger.merged(task) if merger else task, self._replace(merger=merger)
         task = self._staged_for_direct(task) if is_direct else self._staged(task)
         by_axis = [list(x.residues(size)) for x, size in zip(self.windows, sizes, strict=True)]
         for residues in itertools.product(*by_axis):
             positions, taps, windows = zip(*residues, strict=True)
             part = task.with_results(_picking(positions))._replace(b=_picking(taps)(task.b))
-            (direct.correlate if is_direct else self._correlate)(part, windows)
+            (direct.correlate if is_direct else solver._correlate)(part, windows)
         gaps = [
             window if len(reached) < min(window.stride, size) else None
             for window, reached, size in zip(self.windows, by_axis, sizes, strict=True)
@@ -97,7 +112,9 @@ class Solver(NamedTuple):
                 b = turned(_matrices(by_taps, 1 + rank, (channels, filters.shape[1])))
             else:
                 b = _matrices(filters, 1, (channels,))
-            return results._replace(a=patches(_ungrouped(images), windows, channels, own), b=b)
+            return results._replace(
+                a=patches(_ungrouped(images), windows, channels, own, are_rows_summed=False), b=b
+            )
 
         self._solve(restated)
 
@@ -106,11 +123,37 @@ class Solver(NamedTuple):
         task, in_boxes = restated(1), None
         if task.target.supports(cl.hardware.Feature.TENSOR_MAPS):
             in_boxes = restated(box_side(task.a.dtype))
+        if self.merger and in_boxes:
+            mender = Mender(task.a, task.b, self.merger)
+            task, in_boxes = (x._replace(mender=mender) for x in (task, in_boxes))
         self.tactics.solve(task, False, in_boxes, self.staging.spare_bytes)
 
     def _is_direct(self, filters: cl.Array) -> bool:
-        is_free = self.tactics.wanted is None and self.tactics.split_k is None
-        return is_free and direct.is_depthwise(filters)
+        return self._is_free and direct.is_depthwise(filters)
+
+    def _is_plain_product(self, task: Task) -> bool:
+        """Whether one tap meets channels-first images, which are then best read as they lie."""
+        images, sizes = task.a, task.a.shape[2:-1]
+        if self.windows != tuple(map(Window.pointwise, sizes)) or not self._is_free:
+            return False
+        if images.dtype.itemsize != 2 or not task.target.matrix_instructions:
+            return False
+        if not all(map(_has_dense_planes, (images, *task.outs))):
+            return False
+        if task.overwrites(images) or task.overwrites(task.b):
+            return False
+        stated = _by_images(task)
+        has_boxes = not any(array_obstacle(x, is_k_major(x)) for x in (stated.a, stated.b))
+        is_tiny = images.size * task.b.shape[1] <= _FEW_PRODUCTS
+        return is_tiny or (has_boxes and stated.sizes[1] >= _LEAST_PIXELS)
+
+    def _merger(self, task: Task) -> Merger | None:
+        merger = Merger.of(task) if self._is_free else None
+        return merger if merger and self.staging.reserve(merger.groups * task.b.size) else None
+
+    @property
+    def _is_free(self) -> bool:
+        return self.tactics.wanted is None and self.tactics.split_k is None
 
     def _staged(self, task: Task) -> Task:
         channels = self.staging.padded_channels(task.a, task.b)
@@ -118,9 +161,34 @@ class Solver(NamedTuple):
         return task._replace(a=a, b=b)
 
     def _staged_for_direct(self, task: Task) -> Task:
-        across = direct.across(task.b)  # whose last axis is the groups
+        images, across = self.staging.disjoint(task.a), direct.across(task.b)
+        products = task.outs[0].size * task.b[0, 0].size
+        is_quick = products <= _FEW_PRODUCTS and not task.target.vector_bytes  # a copy is not
+        if is_quick or images.strides[0] != 1:  # then nothing is read in lines
+            return task._replace(a=images, b=self.staging.disjoint(task.b))
         filters = direct.across(self.staging.images(across, across.shape[-1]))
-        return task._replace(a=self.staging.disjoint(task.a), b=filters)
+        return task._replace(a=images, b=filters)
+
+
+def _has_dense_planes(images: cl.Array) -> bool:
+    """Whether each channel's pixels are one run."""
+    sizes, strides = images.shape[2:-1], images.strides[2:-1]
+    return math.prod(sizes) > 1 and all(
+        stride == math.prod(sizes[axis + 1 :]) for axis, stride in enumerate(strides)
+    )
+
+
+def _by_images(task: Task) -> Task:
+    """A batch of products of the filters by each image's pixels."""
+    groups, count = task.a.shape[:2]
+    first = int(groups == 1)
+
+    def matrices(images: cl.Array) -> Any:
+        return Folded.of(images[(0,) * first], 2 - first, images.ndim - 3)
+
+    filters = task.b.reshape(groups, 1, task.b.shape[1], -1)
+    b = filters.broadcast_to((groups, count, *filters.shape[2:]))[(0,) * first]
+    return task.with_results(matrices)._replace(a=matrices(task.a), b=b).transposed()
 
 
 def _picking(spatial: Sequence[slice]) -> Callable[[cl.Array], cl.Array]:

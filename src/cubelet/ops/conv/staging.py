@@ -16,7 +16,8 @@ from cubelet.ops.matmul.pitches import good_pitch
 from cubelet.ops.matmul.repacking import copied, copy_padded
 from cubelet.ops.matmul.task import Task
 
-_FEW_CHANNEL_BYTES = 32
+_FEW_CHANNEL_BYTES, _HALF_BOX_BYTES = 32, 64
+_LEAST_COPIED_BYTES = 2**21  # with less, the launches of two copies cost more than runs save
 
 
 class Runs(NamedTuple):
@@ -62,15 +63,18 @@ class Staging:
         channels = arrays[0].shape[-1]
         padded = rounded_up(channels, self._width)
         added = sum(x.size for x in arrays) // channels * (padded - channels)
-        return padded if self._reserve(added) else channels
+        return padded if self.reserve(added) else channels
 
     def images(self, images: cl.Array, channels: int) -> cl.Array:
         """Or depthwise filters. What needs no copy leaves room for later padding."""
         if self._is_fit(images, channels):
             self._room += images.size * self._size
             return images
-        order = *range(1, images.ndim - 1), 0, images.ndim - 1  # groups lie side by side
-        return self._copy(images, (*images.shape[:-1], channels), order)
+        side_by_side = *range(1, images.ndim - 1), 0, images.ndim - 1
+        fills_boxes = len(images) > 1 and not channels % box_side(images.dtype)
+        return self._copy(
+            images, (*images.shape[:-1], channels), side_by_side if fills_boxes else None
+        )
 
     def filters(self, filters: cl.Array, channels: int) -> cl.Array:
         """Neighbouring filters serve too, unless a matrix unit needs this type along K."""
@@ -87,7 +91,7 @@ class Staging:
     def runs(self, images: cl.Array, window: Window, filters: cl.Array | None) -> Runs | None:
         """If there are so few channels that those pay, and there is room for them."""
         channels = images.shape[-1]
-        if window.taps == 1 or window.step != 1 or channels * self._size > _FEW_CHANNEL_BYTES:
+        if window.taps == 1 or window.step != 1 or not self._has_few_channels(images):
             return None
         if self._width > 1:  # every run has to start on a line
             channels = max(covering(channels), self._width // math.gcd(self._width, window.stride))
@@ -97,7 +101,7 @@ class Staging:
         for reach in max(length, box_side(images.dtype) * self._takes_boxes), length:
             runs = Runs(channels, length, reach, self._width)
             added = (math.prod(x.shape[:-2]) * runs.row_length(at) - x.size for x, at in arrays)
-            if self._reserve(sum(added)):
+            if self.reserve(sum(added)):
                 self.spare_bytes = 0
                 return runs
         return None
@@ -105,7 +109,16 @@ class Staging:
     def disjoint(self, array: cl.Array) -> cl.Array:
         return copied(array) if self._overwrites(array) else array
 
-    def _reserve(self, count: int) -> bool:
+    def _has_few_channels(self, images: cl.Array) -> bool:
+        pixel_bytes = images.shape[-1] * self._size
+        if pixel_bytes <= _FEW_CHANNEL_BYTES:
+            return True
+        is_large = images.size * self._size >= _LEAST_COPIED_BYTES
+        is_worth_a_copy = is_large or not self._is_fit(images, images.shape[-1])
+        return self._takes_boxes and pixel_bytes <= _HALF_BOX_BYTES and is_worth_a_copy
+
+    def reserve(self, count: int) -> bool:
+        """Room for so many elements, if there is that."""
         if fits := count * self._size <= self._room:
             self._room -= count * self._size
         return fits
@@ -123,9 +136,11 @@ class Staging:
         self, source: cl.Array, shape: tuple[int, ...], order: Sequence[int] | None = None
     ) -> cl.Array:
         *rows, channels = shape
-        pitch = good_pitch(channels, source.dtype) if self._has_maps and rows[0] == 1 else channels
-        if not self._reserve(math.prod(rows) * (pitch - channels)):
-            pitch = channels
+        best = good_pitch(channels, source.dtype) if self._has_maps and not order else channels
+        pitches = best, min(best, rounded_up(channels, 2 * self._width))  # the second, on sectors
+        pitch = next(
+            (x for x in pitches if self.reserve(math.prod(rows) * (x - channels))), channels
+        )
         self.spare_bytes -= math.prod(rows) * pitch * source.dtype.itemsize
         staged: cl.Array = cl.empty((*rows, pitch), source.dtype, like=source, order=order)
         staged = staged[..., :channels]

@@ -8,7 +8,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.conv import direct, layouts
+from cubelet.ops.conv import direct, layouts, nibbles
 from cubelet.ops.conv.products import Solver
 from cubelet.ops.conv.shapes import Geometry, Shapes
 from cubelet.ops.conv.staging import Staging
@@ -97,11 +97,13 @@ def _run(
     layout, outs = shapes.layouts[shapes.result], task.outs
     task = with_disjoint_terms(task, task.overwrites).with_terms(layout.channels_last)
     results = tuple(layout.channels_last(out, is_read=False) for out in outs)
-    a, b = (_normal(role, array, shapes) for role, array in arrays.items())
+    in_words = nibbles.go_in_words(arrays, shapes, task)
+    a, b = (_normal(role, array, shapes, in_words) for role, array in arrays.items())
     task = task._replace(a=a, b=b, outs=results)
     task = task.with_results(lambda x: shapes.grouped(shapes.result, x))
     if a.size and b.size:
         room = -_bytes([a, b]) if layout.grain else _bytes(outs)  # interleaved ones are copies
+        task = nibbles.in_words(task, arrays, shapes) if in_words else task
         solve(Solver(shapes.windows, tactics, Staging(task, room)), task)
     else:
         direct.finish_unreached(task)
@@ -109,11 +111,14 @@ def _run(
         layout.restore(result, out)
 
 
-def _normal(role: str, array: cl.Array, shapes: Shapes) -> Any:
+def _normal(role: str, array: cl.Array, shapes: Shapes, in_words: bool) -> Any:
     """A filter that has to be copied is laid out as its product will read it."""
     is_filter = role == "w"
     is_turned, is_flipped = is_filter and shapes.result == "x", is_filter and shapes.flip
-    arranged = shapes.layouts[role].channels_last(array, is_turned=is_turned, is_flipped=is_flipped)
+    widens = not (in_words and nibbles.stay_packed(role, shapes))
+    arranged = shapes.layouts[role].channels_last(
+        array, is_turned=is_turned, is_flipped=is_flipped, widens=widens
+    )
     return shapes.grouped(role, arranged)
 
 

@@ -51,11 +51,22 @@ def described(task: Task, may_repack: bool = True, spare_bytes: int = 0) -> Prob
         sizes,
         a,
         b,
-        Results(tuple([out.dtype for out in task.outs]), task.terms.are_read),
+        _results(task, fineness is _FINENESS),
         task.arithmetic,
         may_repack,
         task.then and described(task.then),
     )
+
+
+def _results(task: Task, are_large: bool) -> Results:
+    """How a few vectors lie decides nothing, and would only make more problems."""
+    out, dtypes = task.outs[0], tuple([out.dtype for out in task.outs])
+    order, grain = boxes.result_order(task.outs), 0
+    if are_large and order == "rows" and isinstance(out, cl.Array):
+        pitch = out.strides[-2] * out.dtype.itemsize
+        grain = 1 if pitch % LINE_BYTES else pitches.skew(pitch)
+    grain = LINE_BYTES if order == "columns" else grain
+    return Results(dtypes, task.terms.are_read, order, grain, hasattr(out, "ends"))
 
 
 def _has_boxes(target: cl.Target) -> bool:

@@ -29,6 +29,7 @@ class Epilogue:
     scales: tuple[Scales | None, ...]  # of A and B, where they hold for all of K
     is_planar: cl.Const[bool]
     returns_tuple: cl.Const[bool | None]  # None if either will do
+    mender: Any = None
 
     @classmethod
     def of(cls, task: Task) -> Epilogue:
@@ -36,7 +37,17 @@ class Epilogue:
         alpha, beta, c, bias, function, arguments, is_tuple = terms
         dtypes, scales = tuple([out.dtype for out in task.outs]), task.scales(in_loop=False)
         return cls(
-            alpha, beta, c, bias, function, arguments, dtypes, scales, task.is_planar, is_tuple
+            alpha,
+            beta,
+            c,
+            bias,
+            function,
+            arguments,
+            dtypes,
+            scales,
+            task.is_planar,
+            is_tuple,
+            task.mender,
         )
 
     def terms(self, place: Place, run: Run) -> list[Any]:
@@ -60,11 +71,13 @@ class Epilogue:
     @cl.func
     def of_runs(self, place: Place, runs: list[Run]) -> list[list[Run]]:
         """The runs of each output. Terms are read first, so the reads need not wait in turn."""
-        return self.finished(runs, [self.terms(place, run) for run in runs])
+        return self.finished(place, runs, [self.terms(place, run) for run in runs])
 
     @cl.func
-    def finished(self, runs: list[Run], terms: list[Any]) -> list[list[Run]]:
+    def finished(self, place: Place, runs: list[Run], terms: list[Any]) -> list[list[Run]]:
         """`of_runs`, with `terms` that were read earlier."""
+        if self.mender is not None:
+            runs = self.mender.mended(place, runs)
         outputs: list[list[Run]] = [[] for _ in self.out_dtypes]
         for run, read in zip(runs, terms, strict=True):
             results = [self._rounded(self.value(*x)) for x in zip(run.values, read, strict=True)]

@@ -51,7 +51,7 @@ class MatrixList:
     def line_width(self, most: int) -> int:
         return math.gcd(self._widest_line, most)
 
-    def stored_in_boxes(self, rows: int) -> Any:
+    def stored_in_boxes(self, rows: int, row_bytes: int) -> Any:
         return as_argument(self)
 
 

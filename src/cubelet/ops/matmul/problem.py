@@ -19,6 +19,10 @@ class Machine(NamedTuple):
     def __hash__(self) -> int:
         return hash(self.target.architecture)  # a whole target takes microseconds
 
+    def reach(self, cluster: int) -> int:
+        """The multiprocessors that clusters of that size can fill. Each lies within one GPC."""
+        return self.multiprocessors if cluster <= 2 else max(self.multiprocessors * 10 // 11, 1)
+
     def __repr__(self) -> str:
         return f"<{self.multiprocessors} multiprocessors of {self.target.name}>"
 
@@ -58,6 +62,9 @@ class Operand(NamedTuple):
 class Results(NamedTuple):
     dtypes: tuple[cl.DType, ...]
     has_terms: bool  # that the epilogue takes besides the sum
+    order: Literal["rows", "columns"] | None = "rows"  # of neighbours; None if boxes cannot pass
+    sector_grain: int = 0  # as a `Storage` has it; or 1 if rows start on no line
+    are_ragged: bool = False  # their rows are only the usual number for a group
 
 
 class Problem(NamedTuple):

@@ -14,6 +14,7 @@ from cubelet.ops.matmul.algorithms.choice import choose
 from cubelet.ops.matmul.algorithms.plan import Plan
 from cubelet.ops.matmul.algorithms.settings import Algorithm, algorithm_of
 from cubelet.ops.matmul.describing import described
+from cubelet.ops.matmul.loaders.boxes import result_order
 from cubelet.ops.matmul.parts import Parts
 from cubelet.ops.matmul.schedule import Schedule
 from cubelet.ops.matmul.streaming import StreamSchedule
@@ -80,9 +81,12 @@ def run(plan: Plan, task: Task, is_serial: bool = False, rescheduled: Any = None
 def join(sums: cl.Array, writer: LineWriter) -> None:
     """Adds up the slices along the first axis, and writes the result."""
     count = sums.size // sums.shape[0]
-    if count < _FEW_RESULTS * sums.device.multiprocessors:
+    if is_few := count < _FEW_RESULTS * sums.device.multiprocessors:
         writer = LineWriter(writer.outs, writer.epilogue, 1)
-    join_slices.over(count // writer.width)(sums, writer)
+    is_wide = not (is_few or sums.device.target.vector_bytes)
+    runs_down = is_wide and result_order(writer.outs) == "columns"
+    width = operands.line_width(sums) if runs_down else writer.width
+    join_slices.over(count // width)(sums, width, runs_down, writer)
 
 
 def _launch(plan: Plan, parts: Parts) -> None:

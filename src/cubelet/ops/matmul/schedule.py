@@ -62,6 +62,15 @@ def divided(number: Any, divisor: Any) -> Any:
     return divmod(cl.maximum(number, 0), cl.maximum(divisor, 1))
 
 
+def own_corner(at: Any, cluster: tuple[int, int], shape: Any) -> tuple[Any, Any]:
+    """Of this cube's tile, in the cluster that is `at` a row and a column of clusters.
+
+    A cluster's cubes count down its columns.
+    """
+    row, column = cl.CUBE_POS_CLUSTER % cluster[0], cl.CUBE_POS_CLUSTER // cluster[0] % cluster[1]
+    return (at[0] * cluster[0] + row) * shape[0], (at[1] * cluster[1] + column) * shape[1]
+
+
 @record
 class _Numbered:
     first: int
@@ -71,12 +80,12 @@ class _Numbered:
     def numbers(self) -> Any:
         """Of this cube's tiles."""
         cluster, clusters = cl.CUBE_POS_X // cl.CLUSTER_DIM, cl.CUBE_COUNT_X // cl.CLUSTER_DIM
-        return range(self.first + cluster, self.count, clusters)
+        return range(self.first + cluster, self.count, cl.maximum(clusters, 1))
 
 
 @record
 class Schedule(_Numbered):
-    """Clusters take tiles in turn, and the cubes of one take tiles that lie above each other.
+    """Clusters take tiles in turn, and the cubes of one take neighbouring tiles.
 
     If K is split, every tile's first slice comes before any tile's second.
     """
@@ -87,23 +96,24 @@ class Schedule(_Numbered):
     k: int
     order: Order
     tile_shape: cl.Const[tuple[int, int]]
+    cluster: cl.Const[tuple[int, int]] = (1, 1)  # its cubes, along M and N
     slicing: tuple[int, int] | None = None  # the tiles and the depth of a slice
 
     @classmethod
     def of(
-        cls, task: Task, tile_shape: tuple[int, int], order: str, cluster_dim: int = 1
+        cls, task: Task, tile_shape: tuple[int, int], order: str, cluster: tuple[int, int] = (1, 1)
     ) -> Schedule:
         (m, n, k), batch_shape = task.sizes, task.batch_shape
-        rows, columns = pieces(m, tile_shape[0] * cluster_dim), pieces(n, tile_shape[1])
+        rows, columns = pieces(m, tile_shape[0] * cluster[0]), pieces(n, tile_shape[1] * cluster[1])
         count, ordered = (
             math.prod(batch_shape) * rows * columns,
-            Order.named(order, rows, cluster_dim),
+            Order.named(order, rows, cluster[0]),
         )
-        return cls(0, count, batch_shape, rows, columns, k, ordered, tile_shape)
+        return cls(0, count, batch_shape, rows, columns, k, ordered, tile_shape, cluster)
 
     def split(self, slices: int, depth: int) -> Schedule:
         grid = self.batch_shape, self.rows, self.columns, self.k, self.order, self.tile_shape
-        return type(self)(self.first, self.count * slices, *grid, (self.count, depth))
+        return type(self)(self.first, self.count * slices, *grid, self.cluster, (self.count, depth))
 
     def place(self, number: Any) -> Place:
         batch, slice_, first_k, end_k = (), 0, 0, self.k
@@ -116,8 +126,8 @@ class Schedule(_Numbered):
             matrix, number = divided(number, self.rows * self.columns)
             batch = unravelled(matrix, self.batch_shape)
         row, column = self.order.row_and_column(number, self.rows, self.columns)
-        row = (row * cl.CLUSTER_DIM + cl.CUBE_POS_CLUSTER) * self.tile_shape[0]
-        return Place(batch, row, column * self.tile_shape[1], first_k, end_k, slice_, tile)
+        corner = own_corner((row, column), self.cluster, self.tile_shape)
+        return Place(batch, *corner, first_k, end_k, slice_, tile)
 
 
 @record
@@ -170,8 +180,8 @@ class BlockListSchedule(ListSchedule):
 
 
 def schedule_of(
-    task: Task, tile_shape: tuple[int, int], order: str, cluster_dim: int = 1
+    task: Task, tile_shape: tuple[int, int], order: str, cluster: tuple[int, int] = (1, 1)
 ) -> Schedule | ListSchedule:
     if task.is_listed:
         return ListSchedule.of(task, tile_shape, order)
-    return Schedule.of(task, tile_shape, order, cluster_dim)
+    return Schedule.of(task, tile_shape, order, cluster)

@@ -86,7 +86,7 @@ class StreamSchedule:
         turns = divided(cut.tiles - worker + cut.helpers - 1, cut.helpers)[0]
         turns = cl.select(worker < cut.helpers, turns, cl.index(worker < cut.busy_workers))
         end = cl.select(worker < 0, cluster + 1, start + turns * cut.workers)
-        return range(cluster, end, cut.workers)
+        return range(cluster, end, cl.maximum(cut.workers, 1))
 
     @cl.func
     def place(self, number: Any) -> Place:

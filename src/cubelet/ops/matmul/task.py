@@ -56,6 +56,7 @@ class Task(NamedTuple):
     codings: tuple[Coding | None, ...] = (None, None)  # of `a` and `b`, if they are quantised
     is_planar: bool = False  # each result goes to two outputs
     then: Task | None = None  # takes the result as its `a`, so `outs` only describes that
+    mender: Any = None  # whose `mended(place, runs)` puts right some sums, before the epilogue
 
     @property
     def device(self) -> cl.Device:
@@ -105,4 +106,5 @@ class Task(NamedTuple):
         """The same product, stated for the transpose of the result."""
         outs, terms = tuple(map(turned, self.outs)), self.terms.changed(turned)
         arithmetic, codings = self.arithmetic.transposed(), self.codings[::-1]
-        return Task(self.b, self.a, outs, arithmetic, terms, codings, self.is_planar, self.then)
+        rest = self.is_planar, self.then, self.mender and self.mender.T
+        return Task(self.b, self.a, outs, arithmetic, terms, codings, *rest)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -36,7 +37,7 @@ FAMILIES: dict[str, Family] = {
     "register_tiles": RegisterFamily(2),
     "register_tiles_single": RegisterFamily(1),
 }
-_LEAST_SLICE_STAGES = 4
+_LEAST_SLICE_STAGES, _LEAST_STREAM_STAGES = 4, 12
 _MOST_STREAM_SLICES = 6  # one cube adds them all, so more are better left to a second kernel
 _LEAST_IDLE_SHARE = 0.05  # of the device, for stream-K to be weighed
 _MOST_PLANS = 4096
@@ -94,7 +95,8 @@ def choose(
     if wanted is None:
         for name, family in families_for(problem).items():
             if family.is_contender(problem):
-                found = _candidates(forms[family.takes_boxes], name, {}, split_k)
+                least = min(map(_clocks, candidates), default=math.inf)
+                found = _candidates(forms[family.takes_boxes], name, {}, split_k, to_beat=least)
                 candidates += () if isinstance(found, str) else found
     else:
         found = _wanted(forms[families_for(problem)[wanted.name].takes_boxes], wanted, split_k)
@@ -108,6 +110,8 @@ def choose(
     family = families_for(problem)[name]
     problem = forms[family.takes_boxes]
     is_transposed, most_cubes = family.transposes(problem), family.most_cubes(problem)
+    if variant.cluster > 1:
+        most_cubes = min(most_cubes, problem.machine.reach(variant.cluster))
     design = family.design(problem.transposed() if is_transposed else problem, variant)
     algorithm, boxes = best.algorithm(problem.sizes[2]), family.takes_boxes
     return Plan(
@@ -174,8 +178,12 @@ def _candidates(
     fixed: dict[str, Any],
     slices: int | None,
     stream_k: int | None = None,
+    to_beat: float | None = None,
 ) -> list[_Candidate] | str:
-    """An algorithm's variants, with the `fixed` settings; or why there are none."""
+    """An algorithm's variants, with the `fixed` settings; or why there are none.
+
+    With `to_beat`, those are left out that cannot beat it, or each other.
+    """
     family = families_for(problem)[name]
     if (slices or 1) > 1 and not _may_split(problem):
         return _UNSPLIT
@@ -186,7 +194,11 @@ def _candidates(
     variants = (
         variant._replace(**fixed) if fixed else variant for variant in family.variants(problem)
     )
-    appraisals = _appraised(name, problem.without_lengths(), tuple(variants))
+    known = _appraisals(name, kind := problem.without_lengths())
+    appraisals = {
+        x: known.get(x) or known.setdefault(x, family.flaw(kind, x) or family.speeds(kind, x))
+        for x in variants
+    }
     able = {variant: x for variant, x in appraisals.items() if not isinstance(x, str)}
     if not able:
         return str(appraisals[min(appraisals)])
@@ -196,12 +208,17 @@ def _candidates(
         model = Model(problem, misfit, respaces)
         if candidates and model.copy_clocks > min(map(_clocks, candidates)) / 2:
             continue
-        for variant, speeds in able.items():
+        bounds = {variant: model.least_clocks(variant, speeds) for variant, speeds in able.items()}
+        for variant in sorted(able, key=bounds.__getitem__):
+            if to_beat is not None and bounds[variant] > to_beat:
+                break
+            speeds = able[variant]
             if stream_k and stream_k > 1:
                 ways = [(1, *model.streamed(variant, stream_k, speeds))]
             else:
                 ways = _splits(problem, model, variant, speeds, slices, may_stream)
             candidates += [_Candidate(x, name, variant, n, how, respaces) for n, x, how in ways]
+            to_beat = to_beat and min(to_beat, *(way[1] for way in ways))
     return candidates
 
 
@@ -224,15 +241,20 @@ def _splits(
 ) -> list[tuple[int, float, Any]]:
     """The slices, the clocks and the streaming of each way to share out K that is worth a try."""
     k, processors = problem.sizes[2], problem.machine.multiprocessors
+    tiles = model.tiles(variant)
     ways: list[tuple[int, float, Any]] = [
         (count, model.clocks(variant, variant.slices(count, k) if count > 1 else 1, speeds), None)
         for count in (
-            [slices] if slices else _slice_counts(problem, variant, speeds.resident_cubes)
+            [slices]
+            if slices
+            else _slice_counts(problem, variant, max(tiles, 1), speeds.resident_cubes)
         )
     ]
-    waves, rest = divmod(model.tiles(variant), processors)
+    waves, rest = divmod(tiles, processors)
+    may_stream = may_stream and variant.cluster <= 2 and k >= _LEAST_STREAM_STAGES * variant.tile[2]
     if may_stream and rest and processors - rest > _LEAST_IDLE_SHARE * (waves + 1) * processors:
-        counts = range(2, min(pieces(processors, rest), _MOST_STREAM_SLICES) + 1)
+        most = min(pieces(processors, rest), _MOST_STREAM_SLICES)
+        counts = {2, pieces(most + 2, 2), most}
         streamed = min(model.streamed(variant, count, speeds) for count in counts)
         if streamed[0] < ways[0][1]:
             ways.append((1, *streamed))
@@ -240,20 +262,16 @@ def _splits(
 
 
 @lru_cache(maxsize=_MOST_PLANS)
-def _appraised(
-    name: str, kind: Problem, variants: tuple[Variant, ...]
-) -> dict[Variant, Speeds | str]:
-    """Each variant's speeds, or its flaw. They serve every class of lengths."""
-    family = families_for(kind)[name]
-    return {x: family.flaw(kind, x) or family.speeds(kind, x) for x in variants}
+def _appraisals(name: str, kind: Problem) -> dict[Variant, Speeds | str]:
+    """Where each variant's speeds are kept, or its flaw. They serve every class of lengths."""
+    return {}
 
 
-def _slice_counts(problem: Problem, variant: Variant, resident_cubes: int) -> list[int]:
+def _slice_counts(problem: Problem, variant: Variant, tiles: int, resident_cubes: int) -> list[int]:
     """One, and those that would fill a device which the tiles alone do not."""
-    if variant.cluster > 1 or not _may_split(problem) or problem.target.vector_bytes:
+    if variant.cluster > 2 or not _may_split(problem) or problem.target.vector_bytes:
         return [1]
-    (m, n, k), (rows, columns, depth) = problem.sizes, variant.tile
-    tiles = max(problem.batch_size * pieces(m, rows) * pieces(n, columns), 1)
-    processors, most = problem.machine.multiprocessors, k // (_LEAST_SLICE_STAGES * depth)
+    processors = problem.machine.multiprocessors
+    most = problem.sizes[2] // (_LEAST_SLICE_STAGES * variant.tile[2])
     fillings = processors // tiles, max(resident_cubes, 2) * processors // tiles
     return sorted({1, *[max(min(filling, most), 1) for filling in fillings]})

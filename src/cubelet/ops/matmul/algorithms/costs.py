@@ -5,26 +5,30 @@ They were fitted to rank variants, so they are not measurements of the hardware.
 
 from __future__ import annotations
 
-import math
 from typing import NamedTuple
 
-from cubelet.ops.axes import pieces
+from cubelet.ops.axes import pieces, rounded_up
 from cubelet.ops.matmul.algorithms.plan import Variant
+from cubelet.ops.matmul.loaders.boxes import box_side, loaded_rows
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.streaming import Streaming
 
 # Bytes that each multiprocessor moves in a clock.
-_FROM_MEMORY = 16.8
-_FROM_IDLE_CACHE, _FROM_BUSY_CACHE = 900, 130
-_WRITTEN_IN_BOXES, _WRITTEN_IN_LINES = 85, 25
-_JOINED = 12.7
+_FROM_MEMORY, _COPIED = 10.5, 6
+_FROM_IDLE_CACHE, _FROM_BUSY_CACHE = 2100, 64
+_WRITTEN = {0: 36, 32: 50, 64: 72, 128: 101}  # by the bytes of a box's row; with none, in lines
+_JOINED, _HANDED_ON = 11.4, 61
 # Clocks.
-_LAUNCH, _CLUSTER, _TILE, _SLICE = 6750, 2260, 470, 100
-_HIDDEN_SHARE = 0.6  # of the writing, where consumers take turns
-_SKEWED_LOADS = {0: 0, 16: 4.4, 32: 4.4 * 0.3}  # the extra cost of rows that start off a sector
-# Stream-K's are estimates, so it must promise a clear gain.
-_HANDED_ON, _CLEARING, _SIGNAL, _STREAM_MARGIN = 32, 3000, 1000, 1.07
-_OVERLAP = 1.5  # the norm that joins a stage's arithmetic, loads and latency
+_CLUSTER, _COPYING = 850, 3500
+_JOINING, _SLICE, _CLEARING, _SIGNAL = 3200, 90, 3900, 1300
+_FILLED_ROW, _WALKED_ROW = 4.75, 1.1  # of a box: one past the edge, and one of patches
+# What rows that start off a line of the cache cost, by their `sector_grain`.
+_SKEWED_LOADS, _SKEWED_STORES = {0: 1, 16: 2.11, 32: 1.42}, {0: 1, 1: 9, 16: 4.2, 32: 2.6}
+_HIDDEN_SHARE = 0.35  # of the writing, where consumers take turns
+_WRITTEN_BACK = 0.82  # the share of the results that reach memory before a kernel ends
+_CACHED_BYTES = 24 << 20  # of a copy, which the product then finds there
+_STREAM_MARGIN = 1.06  # it is one more kernel to compile, and its estimate is the roughest
+_OVERLAP, _MEMORY_OVERLAP = 6, 2.2  # norms: of a stage's parts, and of the stages and memory
 
 
 class Speeds(NamedTuple):
@@ -34,15 +38,17 @@ class Speeds(NamedTuple):
     stage_latency: float  # the least clocks between a cube's stages
     resident_cubes: int = 1
     start_clocks: float = 0
-    writes_boxes: bool = False
+    tile_clocks: float = 160  # between one tile and the next, besides the writing
+    result_row_bytes: int = 0  # of a box
     hides_writing: bool = False
+    fills_boxes: bool = False  # the copy engine does, with zeros past the edges
 
 
 class Misfit(NamedTuple):
     """Operands that a pipeline cannot read at full speed are copied, or else read slowly."""
 
     repacked_bytes: int = 0
-    slowdown: int = 1  # of a stage's arithmetic
+    slowdown: float = 1  # of a stage's arithmetic
 
 
 class Model:
@@ -51,37 +57,54 @@ class Model:
     def __init__(self, problem: Problem, misfit: Misfit, respaces: tuple[bool, bool]) -> None:
         a, b, (m, n, _) = problem.a, problem.b, problem.sizes
         self._sizes, self._batch_size = problem.sizes, problem.batch_size
-        self._processors = problem.machine.multiprocessors
+        self._machine, self._processors = problem.machine, problem.machine.multiprocessors
+        self._walking = _WALKED_ROW * (a.form == "implicit"), _WALKED_ROW * (b.form == "implicit")
+        self._store_skew = _SKEWED_STORES[problem.results.sector_grain]
+        self._hidden_share = _HIDDEN_SHARE * (problem.results.sector_grain != 1)
+        self._box_columns = 1 if b.storage.is_k_major else box_side(b.dtype)
         self._skews = [
             _SKEWED_LOADS[(x.storage.better_grain or 0) if is_respaced else x.storage.sector_grain]
             for x, is_respaced in zip((a, b), respaces, strict=True)
         ]
         self._size, self._sum_size = a.dtype.itemsize, problem.accumulator.itemsize
         self._out_size = sum(dtype.itemsize for dtype in problem.results.dtypes)
-        moved = a.read_bytes + b.read_bytes + self._batch_size * m * n * self._out_size
-        self._memory_clocks = moved / (self._processors * _FROM_MEMORY)
         copied = misfit.repacked_bytes + a.stored_bytes * respaces[0] + b.stored_bytes * respaces[1]
-        copying = _LAUNCH + copied / (self._processors * _FROM_MEMORY)
-        self.copy_clocks = 2 * copying + _LAUNCH * all(respaces) if copied else 0
+        copies = bool(misfit.repacked_bytes) + sum(respaces)
+        self.copy_clocks = copies * _COPYING + copied / (self._processors * _COPIED)
+        read = max(a.read_bytes + b.read_bytes - copied * (copied <= _CACHED_BYTES), 0)
+        moved = read + _WRITTEN_BACK * self._batch_size * m * n * self._out_size
+        self._memory_clocks = moved / (self._processors * _FROM_MEMORY)
         self._slowdown = misfit.slowdown
+
+    def least_clocks(self, variant: Variant, speeds: Speeds) -> float:
+        """However K is shared out."""
+        steps = self.tiles(variant) * pieces(self._sizes[2], variant.tile[2])
+        return self._with_memory(steps * speeds.stage_clocks / self._processors) + self.copy_clocks
 
     def clocks(self, variant: Variant, slices: int, speeds: Speeds) -> float:
         (m, n, k), processors = self._sizes, self._processors
         cubes, steps = self.tiles(variant) * slices, max(pieces(k, variant.tile[2] * slices), 1)
         work = self._work(variant, speeds, min(cubes / processors, 1), slices > 1)
-        total = self._total(variant, speeds, work, work.waves(pieces(cubes, processors), steps))
+        total = self._total(
+            variant,
+            speeds,
+            work,
+            work.waves(pieces(cubes, self._machine.reach(variant.cluster)), steps),
+        )
         if slices > 1:
             partial_bytes = self._batch_size * m * n * self._sum_size
-            total += _LAUNCH + slices * (_SLICE + partial_bytes / (processors * _JOINED))
+            total += _JOINING + slices * (_SLICE + partial_bytes / (processors * _JOINED))
         return total
 
     def streamed(self, variant: Variant, slices: int, speeds: Speeds) -> tuple[float, Streaming]:
         """The time with stream-K, in at most so many slices."""
         (rows, columns, depth), cluster = variant.tile, variant.cluster
         tiles, steps = self.tiles(variant) // cluster, pieces(self._sizes[2], depth)
-        work = self._work(variant, speeds, 1, False)
+        work = self._work(
+            variant, speeds, min(tiles * cluster * slices / self._processors, 1), False
+        )
         handing = rows * columns * self._sum_size / _HANDED_ON + _SIGNAL
-        workers = max(self._processors // cluster, 1)
+        workers = max(self._machine.reach(cluster) // cluster, 1)
         streaming = Streaming(slices, workers, round(handing / work.step(1)))
         if not (cut := streaming.cut(tiles, steps)):
             return self.clocks(variant, 1, speeds) * _STREAM_MARGIN, streaming
@@ -90,26 +113,51 @@ class Model:
         return (total + _CLEARING) * _STREAM_MARGIN, streaming
 
     def tiles(self, variant: Variant) -> int:
-        (m, n, _), (rows, columns, _), cluster = self._sizes, variant.tile, variant.cluster
-        return int(self._batch_size * pieces(m, rows * cluster) * cluster * pieces(n, columns))
+        (m, n, _), (rows, columns, _), (down, across) = (
+            self._sizes,
+            variant.tile,
+            variant.cluster_shape,
+        )
+        return int(
+            self._batch_size
+            * pieces(m, rows * down)
+            * pieces(n, columns * across)
+            * variant.cluster
+        )
 
     def _work(self, variant: Variant, speeds: Speeds, in_use: float, is_split: bool) -> _Work:
-        (m, n, _), (rows, columns, depth) = self._sizes, variant.tile
-        rows, columns, (a_skew, b_skew) = min(rows, m), min(columns, n), self._skews
-        loaded = rows * (1 + a_skew) + columns * (1 + b_skew / variant.cluster)
-        loading = (1 - in_use) / _FROM_IDLE_CACHE + in_use / _FROM_BUSY_CACHE
-        loading *= loaded * depth * self._size
-        out_size = self._sum_size if is_split else self._out_size
-        rate = _WRITTEN_IN_BOXES if speeds.writes_boxes and not is_split else _WRITTEN_IN_LINES
+        cache = (
+            variant.tile[2]
+            * self._size
+            * ((1 - in_use) / _FROM_IDLE_CACHE + in_use / _FROM_BUSY_CACHE)
+        )
+        rows, columns = inside = [*map(min, variant.tile[:2], self._sizes)]
+        loaded, loading = variant.tile[:2], 0.0
+        if speeds.fills_boxes:
+            down = loaded[0] if speeds.hides_writing else loaded_rows(loaded[0], rows)
+            loaded = down, rounded_up(loaded[1], self._box_columns)
+            inside[1] = min(loaded[1], self._sizes[1])
+        for n, sharers in enumerate(variant.cluster_shape[::-1]):
+            filling = _FILLED_ROW * (loaded[n] - inside[n]) + self._walking[n] * inside[n]
+            loading += (inside[n] * self._skews[n] * cache + filling * speeds.fills_boxes) / sharers
+        out_size = self._sum_size if is_split else self._out_size * self._store_skew
+        rate = _WRITTEN[0 if is_split else speeds.result_row_bytes]
         working = (self._slowdown * speeds.stage_clocks) ** _OVERLAP + loading**_OVERLAP
-        writing, hidden = rows * columns * out_size / rate, _HIDDEN_SHARE * speeds.hides_writing
+        writing, hidden = (
+            rows * columns * out_size / rate,
+            self._hidden_share * speeds.hides_writing,
+        )
         waiting = speeds.stage_latency**_OVERLAP
-        return _Work(working, waiting, writing, hidden, speeds.resident_cubes)
+        return _Work(working, waiting, writing, hidden, speeds.tile_clocks, speeds.resident_cubes)
 
     def _total(self, variant: Variant, speeds: Speeds, work: _Work, busy: float) -> float:
-        busy += (work.writing + _TILE) * work.hidden
-        total = math.hypot(busy, self._memory_clocks) + speeds.start_clocks
+        busy += work.hidden and work.writing * work.hidden + work.between
+        total = self._with_memory(busy) + speeds.start_clocks
         return total + _CLUSTER * (variant.cluster > 1) + self.copy_clocks
+
+    def _with_memory(self, busy: float) -> float:
+        powers = busy**_MEMORY_OVERLAP + self._memory_clocks**_MEMORY_OVERLAP
+        return float(powers ** (1 / _MEMORY_OVERLAP))
 
 
 class _Work(NamedTuple):
@@ -119,14 +167,17 @@ class _Work(NamedTuple):
     waiting: float  # likewise
     writing: float
     hidden: float  # the share of the writing
+    between: float  # tiles
     resident_cubes: int
 
     def step(self, cubes: int) -> float:
         return float((cubes**_OVERLAP * self.working + self.waiting) ** (1 / _OVERLAP))
 
     def waves(self, count: int, steps: int) -> float:
+        turning = 0 if self.hidden else self.between
+
         def together(cubes: int) -> float:
-            return steps * self.step(cubes) + (cubes * self.writing + _TILE) * (1 - self.hidden)
+            return steps * self.step(cubes) + cubes * self.writing * (1 - self.hidden) + turning
 
         rounds, rest = divmod(count, self.resident_cubes)
         return (rounds and rounds * together(self.resident_cubes)) + (rest and together(rest))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import cubelet as cl
-from cubelet.ops.axes import pieces
+from cubelet.ops.axes import pieces, rounded_up
 from cubelet.ops.matmul.algorithms.costs import Misfit, Speeds
 from cubelet.ops.matmul.algorithms.family import Family, shortfall
 from cubelet.ops.matmul.algorithms.plan import Variant
@@ -17,6 +17,7 @@ from cubelet.ops.matmul.loaders.boxes import (
     MOST_AXES,
     SWIZZLE_BYTES,
     box_side,
+    result_row_bytes,
 )
 from cubelet.ops.matmul.problem import Operand, Problem
 
@@ -24,18 +25,49 @@ hw = cl.hardware
 
 _MOST_BATCH_AXES = MOST_AXES - 2
 _MOST_STAGES = 16
-_MOST_SUMS = 192  # in a unit's registers
+_MOST_SUMS = {1: 192, 2: 192, 3: 128}  # in a unit's registers, by the consumers
+_SPARE_SUMS = 64  # that some writers need. With less room, ptxas serialises the MMAs (C7514).
 _MOST_SCALED_COLUMNS = 128  # more leave no registers for the scales
+_RARE_TILE_MARGIN = 1.015  # so that lengths which vary a little compile few kernels
+_LEAST_STREAMED_BYTES = 8 << 20
 _BARRIER_BYTES = 1024
-_SHARED_TILES = (128, 256), (256, 128), (128, 192), (128, 128), (128, 64), (128, 32), (64, 256)
-_SMALL_TILES = (64, 128), (64, 64), (64, 32), (64, 16)
-_NARROW_TILES = (256, 64), (256, 8)  # for results with no more columns
-_TURN_TILES = (128, 128), (128, 64), (64, 256), (64, 128), (64, 64)
-_FULLEST_TURN_TILE = 128, 192
+# The tiles worth trying, each with the shapes of its clusters. Every one is another kernel.
+_ONE, _DOWN, _ACROSS, _SQUARE = (1, 1), (2, 1), (1, 2), (2, 2)
+_TILES = {
+    (64, 16): [_ONE],
+    (64, 32): [_ONE],
+    (64, 64): [_ONE],
+    (64, 96): [_ONE, (4, 1)],
+    (64, 128): [_ONE, _DOWN, _SQUARE],
+    (64, 192): [_ONE, (4, 1)],
+    (64, 256): [_ONE],
+    (128, 32): [_ONE],
+    (128, 64): [_ONE, _SQUARE, (1, 4)],
+    (128, 96): [_ONE],
+    (128, 128): [_ONE, _DOWN, _ACROSS, _SQUARE],
+    (128, 160): [_ONE],
+    (128, 192): [_ONE, _DOWN, _SQUARE],
+    (128, 224): [_DOWN],
+    (128, 256): [_ONE, _DOWN],
+    (192, 128): [_ACROSS],
+    (192, 192): [_ONE, _DOWN, _ACROSS],
+    (256, 8): [_ONE],
+    (256, 32): [_ONE],
+    (256, 64): [_ONE],
+    (256, 128): [_ONE, _DOWN, _ACROSS],
+    (256, 160): [_DOWN, _ACROSS],
+}
+_TURN_TILES = {
+    (64, 128): [_ONE],
+    (128, 64): [_ONE],
+    (128, 128): [_ONE, _DOWN],
+    (128, 160): [_ONE, _DOWN],
+    (128, 192): [_ONE, _DOWN],
+}
 
 
 class GroupFamily(Family):
-    settings = "tile", "stages", "cluster", "order"
+    settings: tuple[str, ...] = "tile", "stages", "cluster", "cluster_columns", "order"
     takes_boxes = can_stream = True
 
     def __init__(self, takes_turns: bool) -> None:
@@ -68,50 +100,68 @@ class GroupFamily(Family):
         return None if problem.may_repack else _obstacle_in_place(problem)
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
-        depth = box_side(problem.a.dtype)
-        narrow = tuple(tile for tile in _NARROW_TILES if problem.sizes[1] <= tile[1])
-        shared = _SHARED_TILES + _SMALL_TILES + narrow
-        # The most sums leave no registers for what an epilogue reads.
-        turned = _TURN_TILES + (() if problem.results.has_terms else (_FULLEST_TURN_TILE,))
-        for rows, columns in turned if self.takes_turns else shared:
+        (m, n, _), results = problem.sizes, problem.results
+        is_heavy = results.has_terms or results.sector_grain == 1 or not results.order
+        is_light = not (is_heavy or problem.then or problem.is_scattered)
+        for (rows, columns), clusters in (_TURN_TILES if self.takes_turns else _TILES).items():
+            alone = Variant((rows, columns, box_side(problem.a.dtype)))
             if problem.scaled_depths and columns > _MOST_SCALED_COLUMNS:
                 continue
-            yield Variant((rows, columns, depth))
-            if columns >= 128 and problem.sizes[0] > rows >= 128:
-                yield Variant((rows, columns, depth), cluster=2)
+            spare = _MOST_SUMS[self._consumers(alone)] - self._sums(problem, alone)
+            if spare < _SPARE_SUMS and not (is_light or _promotes(problem)):
+                continue
+            if self._consumers(alone) > 2 and (_promotes(problem) or results.are_ragged):
+                continue
+            for down, across in clusters:
+                is_filled = m > rows * (down - 1) and n > columns * (across - 1)
+                tiles = problem.batch_size * pieces(m, rows * down) * pieces(n, columns * across)
+                count = down * across
+                if (
+                    results.are_ragged and down > 1
+                ):  # a group's last tile would waste twice the rows
+                    continue
+                if is_filled and (count <= 2 or tiles * count <= problem.machine.reach(count)):
+                    yield alone._replace(cluster=count, cluster_columns=across)
 
     def flaw(self, problem: Problem, variant: Variant) -> str | None:
         (rows, columns, depth), side = variant.tile, box_side(problem.a.dtype)
-        if rows not in (64, 128, 256) or columns > 256 or depth != side:
-            return f"a tile has 64, 128 or 256 rows, at most 256 columns, and a K of {side}"
-        sum_rows = self._group_rows(variant) + BLOCK_ROWS * _promotes(problem)
-        if sum_rows * columns > _MOST_SUMS * hw.GROUP_DIM:
-            return f"a unit has registers for at most {_MOST_SUMS} sums"
+        if rows not in (64, 128, 192, 256) or columns > 256 or depth != side:
+            return f"a tile has 64, 128, 192 or 256 rows, at most 256 columns, and a K of {side}"
+        if self._sums(problem, variant) > (most := _MOST_SUMS[self._consumers(variant)]):
+            return f"a unit has registers for at most {most} sums"
         if problem.a.dtype.is_integer and columns % 16:
             return "for integers, a tile's columns come in steps of 16"
-        if variant.cluster not in (1, 2, 4):
-            return "a cluster has 1, 2 or 4 cubes"
+        if variant.cluster not in (1, 2, 4, 8) or variant.cluster % variant.cluster_columns:
+            return "a cluster has 1, 2, 4 or 8 cubes, in whole columns"
         if problem.is_listed and (variant.cluster > 1 or columns.bit_count() > 1 or columns < 16):
             return "for lists, it has no clusters, and a tile's columns are a power of two from 16"
-        if columns % (step := variant.cluster * (8 if _is_loaded_k_major(problem.b) else side)):
+        if problem.is_scattered and (variant.cluster_columns > 1 or rows.bit_count() > 1):
+            return "rows that units copy come in powers of two, and no other cube shares them"
+        step = 8 * variant.cluster_shape[0]
+        if not _is_loaded_k_major(problem.b):  # a box of patches must lie within one tap
+            step = 8 if problem.b.form == "array" else side
+        if columns % step:
             return f"with this layout and cluster, a tile's columns come in steps of {step}"
         if problem.then and (columns < problem.sizes[1] or columns % side or columns > 128):
             return f"a tile must span the first product's columns, with {side} or 128 of its own"
         if not 2 <= (stages := variant.stages or 2) <= _MOST_STAGES:
             return f"it takes 2 to {_MOST_STAGES} stages"
-        return shortfall(
-            problem,
-            self._other_bytes(problem, variant) + stages * self.stage_bytes(problem, variant),
-        )
+        other = self._other_bytes(problem, variant, self._result_row_bytes(problem, variant))
+        return shortfall(problem, other + stages * self.stage_bytes(problem, variant))
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
         rows, columns, _ = variant.tile
+        clocks = 0.26 + max(0.0311 * columns, 0.0192 * columns + 1.23)  # or it waits for its A
+        if rows.bit_count() > 1 or columns % BLOCK_ROWS:
+            clocks *= _RARE_TILE_MARGIN
         return Speeds(
-            stage_clocks=(0.0231 * rows * columns + 0.65 * rows) * len(problem.arithmetic.products),
-            stage_latency=96 + 550 / self._stages(problem, variant),
+            stage_clocks=rows * clocks * len(problem.arithmetic.products),
+            stage_latency=100 + 2020 / self._stages(problem, variant),
             start_clocks=1070,
-            writes_boxes=columns >= box_side(problem.results.dtypes[0]),
+            tile_clocks=800,
+            result_row_bytes=self._result_row_bytes(problem, variant),
             hides_writing=self.takes_turns,
+            fills_boxes=not problem.is_scattered,
         )
 
     def misfit(self, problem: Problem) -> Misfit:
@@ -124,36 +174,79 @@ class GroupFamily(Family):
         return GroupDesign(
             (variant.tile[0], variant.tile[1]),
             variant.order,
-            variant.cluster,
+            variant.cluster_shape,
             problem.arithmetic,
             self._stages(problem, variant),
             self._consumers(variant),
             self.takes_turns,
             (bool(_why_copied(problem.a)), bool(_why_copied(problem.b))),
             then and Chain(_chained_boxes(then, variant), group_rows, bool(_why_copied(then.b))),
+            self._result_row_bytes(problem, variant),
+            (_is_streamed(problem, variant, 0), _is_streamed(problem, variant, 1)),
         )
 
     def stage_bytes(self, problem: Problem, variant: Variant) -> int:
-        return (variant.tile[0] + variant.tile[1]) * SWIZZLE_BYTES * (1 + _is_split(problem))
+        return variant.tile[0] * SWIZZLE_BYTES * (1 + _is_split(problem)) + b_bytes(
+            problem, variant
+        )
 
     def _consumers(self, variant: Variant) -> int:
-        return 2 if self.takes_turns or variant.tile[0] > BLOCK_ROWS else 1
+        blocks = variant.tile[0] // BLOCK_ROWS
+        return 2 if self.takes_turns or blocks > 3 else blocks
+
+    def _sums(self, problem: Problem, variant: Variant) -> int:
+        """In a unit's registers."""
+        rows = self._group_rows(variant) + BLOCK_ROWS * _promotes(problem)
+        return rows * variant.tile[1] // hw.GROUP_DIM
 
     def _group_rows(self, variant: Variant) -> int:
         return variant.tile[0] // (1 if self.takes_turns else self._consumers(variant))
 
-    def _other_bytes(self, problem: Problem, variant: Variant) -> int:
-        """Shared memory that is not the ring's."""
+    def _fitting_stages(self, problem: Problem, variant: Variant, row_bytes: int) -> int:
+        free_bytes = problem.target.max_shared_bytes - self._other_bytes(
+            problem, variant, row_bytes
+        )
+        return free_bytes // self.stage_bytes(problem, variant)
+
+    def _other_bytes(self, problem: Problem, variant: Variant, row_bytes: int) -> int:
+        """Shared memory that is not the ring's, where results pass in boxes with such rows."""
         consumers, total = self._consumers(variant), _BARRIER_BYTES
         if problem.then:
             across, deep = _chained_boxes(problem.then, variant)
             rows = across * CHAINED_COLUMNS + consumers * self._group_rows(variant)
-            total += rows * deep * SWIZZLE_BYTES
-        return total + consumers * hw.BoxWriter.BUFFERS * BLOCK_ROWS * SWIZZLE_BYTES
+            total, row_bytes = total + rows * deep * SWIZZLE_BYTES, SWIZZLE_BYTES
+        return total + consumers * hw.BoxWriter.BUFFERS * BLOCK_ROWS * row_bytes
+
+    def _result_row_bytes(self, problem: Problem, variant: Variant) -> int:
+        """Of a box. It is halved if that makes room for a stage that the ring needs."""
+        results = problem.results
+        widest = result_row_bytes(variant.tile[1], results.dtypes[0]) if results.order else 0
+        wide, narrow = (self._fitting_stages(problem, variant, x) for x in (widest, widest // 2))
+        enough = variant.stages or (4 if self.takes_turns else 5)  # turns are for short K
+        is_halved = widest == SWIZZLE_BYTES and wide < min(enough, narrow)
+        return widest // 2 if is_halved else widest
 
     def _stages(self, problem: Problem, variant: Variant) -> int:
-        free_bytes = problem.target.max_shared_bytes - self._other_bytes(problem, variant)
-        return variant.stages or min(free_bytes // self.stage_bytes(problem, variant), _MOST_STAGES)
+        fitting = self._fitting_stages(problem, variant, self._result_row_bytes(problem, variant))
+        return variant.stages or min(fitting, _MOST_STAGES)
+
+
+def b_bytes(problem: Problem, variant: Variant) -> int:
+    """In a stage. Unless K is contiguous, it has whole square boxes."""
+    _, columns, side = variant.tile
+    rows = columns if _is_loaded_k_major(problem.b) else rounded_up(columns, side)
+    return int(rows * SWIZZLE_BYTES * (1 + _is_split(problem)))
+
+
+def _is_streamed(problem: Problem, variant: Variant, operand: int) -> int:
+    """Whether A (0) or B (1) is most of the traffic, and is read once by tiles that run together.
+
+    It is 0 or 1, since a bool would be part of the kernel.
+    """
+    own, others = (problem.a, problem.b)[operand], problem.sizes[1 - operand]
+    is_read_once = others <= 2 * variant.tile[1 - operand] and own.read_bytes == own.stored_bytes
+    is_large = own.read_bytes >= _LEAST_STREAMED_BYTES and problem.sizes[2] > 4 * others
+    return int(is_read_once and is_large and own.form == "array")
 
 
 def _is_split(problem: Problem) -> bool:

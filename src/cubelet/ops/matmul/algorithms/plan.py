@@ -21,6 +21,12 @@ class Variant(NamedTuple):
     loader: str = "cyclic"
     reuse: str = "b"
     order: str = "bands"
+    cluster_columns: int = 1
+
+    @property
+    def cluster_shape(self) -> tuple[int, int]:
+        """Its cubes along M and N."""
+        return self.cluster // self.cluster_columns, self.cluster_columns
 
     def slices(self, most: int, k: int) -> int:
         """Slices are equal numbers of whole stages, but for the last, and none is empty."""

@@ -28,6 +28,11 @@ _INSTRUCTION_TILES = [
     (128, 256, 128, (2, 4)), (128, 256, 64, (2, 4)), (128, 128, 64, (2, 2)),
     (128, 128, 128, (2, 4)), (128, 64, 128, (2, 2)), (64, 64, 128, (2, 2)), (32, 32, 128, (2, 2)),
 ]  # fmt: skip
+_NARROW_TILES = [
+    (128, 32, 128, (4, 1)),
+    (128, 16, 64, (4, 1)),
+    (128, 8, 64, (4, 1)),
+]
 _SMALLER_TILES = [(64, 64, 512, (4, 2)), (64, 64, 256, (4, 2)), (32, 32, 128, (2, 2))]
 # The operands of an instruction that is 16 each way leave fewer registers for the rest.
 _CROWDED_TILES = [(128, 128, 64, (2, 4)), (64, 64, 128, (2, 2)), (32, 32, 128, (2, 2))]
@@ -138,7 +143,8 @@ class InstructionFamily(_PlaneFamily):
             problem.accumulator.is_complex or found.combine != problem.arithmetic.combine
         )
         tiles = _CROWDED_TILES if min(found.shape) >= 16 else _INSTRUCTION_TILES
-        tiles = _SMALLER_TILES if has_several_sums else tiles
+        narrow = [x for x in _NARROW_TILES if problem.sizes[1] <= x[1]]
+        tiles = _SMALLER_TILES if has_several_sums else tiles + narrow
         for rows, columns, depth_bytes, planes in tiles:
             yield Variant((rows, columns, depth_bytes // size), planes)
 

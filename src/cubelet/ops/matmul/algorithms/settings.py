@@ -18,7 +18,7 @@ NAMES = (
 )  # fmt: skip
 _LENGTHS = {"tile": 3, "planes": 2, "units": 3}
 _CHOICES = {"loader": SHARINGS, "reuse": ("a", "b"), "order": ORDERS}
-_COUNTS = "stages", "cluster", "split_k", "stream_k"
+_COUNTS = "stages", "cluster", "cluster_columns", "split_k", "stream_k"
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Algorithm:
     planes: tuple[int, ...] | None = None  # that multiply, along M and N
     units: tuple[int, ...] | None = None  # of a register tile, along M, N and K
     stages: int | None = None
-    cluster: int | None = None  # cubes that share each stage of B
+    cluster: int | None = None  # cubes that share their stages
+    cluster_columns: int | None = None  # those in one row share A, and those in one column B
     loader: str | None = None
     reuse: str | None = None  # the operand whose fragments stay in registers
     order: str | None = None  # of tiles

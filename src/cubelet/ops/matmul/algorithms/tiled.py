@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 _MOST_SUM_BYTES = 512  # in a unit's registers
 _MOST_LOADED_BYTES = 512  # of a stage, by a unit
 _LEAST_REPACKED_SIDE = 512  # with fewer rows of the other operand, a copy costs more than it saves
-_MEMORY_LATENCY = 860
+_MEMORY_LATENCY = 1230
+_INDEXING = 0.02  # clocks for a byte of an implicit A
 _REGISTER_BYTES = 2**18  # of a multiprocessor
 _OTHER_REGISTER_BYTES = 224  # of a unit
 
@@ -104,12 +105,14 @@ class TiledFamily(Family):
         fitting = shared_bytes // self.shared_bytes(problem, variant, stages)
         resident = max(min(_REGISTER_BYTES // registers, fitting), 1)
         arithmetic = rows * columns * depth * self.product_clocks(problem, variant)
+        if problem.a.form == "implicit":
+            arithmetic += _INDEXING * rows * depth * problem.a.dtype.itemsize
         return Speeds(arithmetic, _MEMORY_LATENCY / max(stages[1] - 1, 1), resident)
 
     def misfit(self, problem: Problem) -> Misfit:
         if self.repacks(problem):
             return Misfit(problem.narrow_bytes)
-        return Misfit(slowdown=2 if problem.narrow_bytes and problem.a.dtype.itemsize < 4 else 1)
+        return Misfit(slowdown=2.5 if problem.narrow_bytes and problem.a.dtype.itemsize < 4 else 1)
 
     def design(self, problem: Problem, variant: Variant) -> TiledDesign:
         from cubelet.ops.matmul.designs.tiled import Feed, TiledDesign

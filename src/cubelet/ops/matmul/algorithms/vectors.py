@@ -87,7 +87,12 @@ class VectorFamily(Family):
             return Speeds(products / problem.target.plane_dim, stage_latency=100)
         if _is_k_major(problem) and variant.tile[:2] == (_CUBE_DIM // problem.target.plane_dim, 1):
             return Speeds(products / 160, stage_latency=900, resident_cubes=8)
-        return Speeds(products / 39, stage_latency=1790, resident_cubes=8)
+        # Group MMA reads one large matrix a little sooner.
+        has_rival = (
+            problem.target.supports(hw.Feature.GROUP_MMA) and not problem.a.storage.is_batched
+        )
+        rivalry = 2500 * has_rival
+        return Speeds(products / 39, stage_latency=1790, resident_cubes=8, start_clocks=rivalry)
 
     def design(self, problem: Problem, variant: Variant) -> Design:
         from cubelet.ops.matmul.designs.vectors import VectorDesign

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import cubelet as cl
 from cubelet.ops.matmul import repacking
 from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.epilogue import Epilogue
-from cubelet.ops.matmul.loaders.boxes import CHAINED_COLUMNS, Boxes, BoxLoader, box_side
+from cubelet.ops.matmul.loaders.boxes import (
+    CHAINED_COLUMNS,
+    SWIZZLE_BYTES,
+    Boxes,
+    BoxLoader,
+    box_side,
+)
 from cubelet.ops.matmul.parts import GroupWriter, Parts
 from cubelet.ops.matmul.pipelines.copying import CopyLoader
 from cubelet.ops.matmul.pipelines.specialised import SpecialisedPipeline
@@ -29,28 +36,29 @@ class Chain(NamedTuple):
 class GroupDesign(NamedTuple):
     tile_shape: tuple[int, int]
     order: str
-    cluster: int
+    cluster: tuple[int, int]  # its cubes, along M and N
     arithmetic: Arithmetic
     stages: int
     consumers: int
     takes_turns: bool
     repacks: tuple[bool, bool]  # A and B
     chain: Chain | None
+    result_row_bytes: int  # of a box, or 0 if units store their own results
+    streams: tuple[int, int]  # whether A and B are read only once, and so are evicted first
 
     @property
     def cube_dim(self) -> int:
         return (1 + self.consumers) * cl.hardware.GROUP_DIM
 
     def parts(self, task: Task) -> Parts:
-        pipeline, columns = self.pipeline(task), self.tile_shape[1]
-        writer = _chain_writer(task, self.chain) if self.chain else _writer(task, columns)
+        pipeline, row_bytes = self.pipeline(task), self.result_row_bytes
+        writer = _chain_writer(task, self.chain) if self.chain else _writer(task, row_bytes)
         return Parts(schedule_of(task, self.tile_shape, self.order, self.cluster), pipeline, writer)
 
     def pipeline(self, task: Task) -> SpecialisedPipeline:
-        (rows, columns), precision = self.tile_shape, self.arithmetic.precision
         return SpecialisedPipeline(
-            loader(task.a, self.repacks[0], precision, rows),
-            loader(task.b, self.repacks[1], precision, columns, self.cluster),
+            self.loader(task, 0),
+            self.loader(task, 1),
             self.arithmetic,
             task.scales(in_loop=True),
             self.stages,
@@ -58,22 +66,30 @@ class GroupDesign(NamedTuple):
             self.takes_turns,
         )
 
+    def loader(self, task: Task, operand: int) -> Any:
+        """For A (0), which cubes that lie side by side share; or for B (1)."""
+        sharing = (self.cluster[0], 1) if operand else self.cluster[::-1]
+        source, rows = (task.a, task.b)[operand], self.tile_shape[operand]
+        if getattr(source, "form", None) in ("list", "gathered"):
+            return CopyLoader.of(source, rows, box_side(source.dtype))
+        source = _prepared(source, self.repacks[operand], self.arithmetic.precision)
+        made = BoxLoader.of(source, rows, *sharing)
+        if self.arithmetic.precision == "tf32x3":
+            remainders = Boxes.of(repacking.tf32_remainder(source), made.boxes.rows)
+            made = replace(made, remainders=remainders)
+        elif not operand and self.consumers == 1:
+            made = made.shortened(source)
+        return replace(made, boxes=replace(made.boxes, evicts_first=self.streams[operand]))
 
-def loader(operand: Any, repacks: bool, precision: str, rows: int, shares: int = 1) -> Any:
-    if getattr(operand, "form", None) in ("list", "gathered"):
-        return CopyLoader.of(operand, rows, box_side(operand.dtype))
+
+def _prepared(operand: Any, repacks: bool, precision: str) -> Any:
     if repacks:
         operand = repacking.repacked(operand, k_major=operand.dtype.itemsize != 2)
-    if precision == "tf32":
-        operand = operand.view(cl.tf32)  # which the copy engine then rounds
-    if precision != "tf32x3":
-        return BoxLoader.of(operand, rows, shares)
-    remainders = Boxes.of(repacking.tf32_remainder(operand), rows // shares)
-    return BoxLoader.of(operand, rows, shares, remainders)
+    return operand.view(cl.tf32) if precision == "tf32" else operand  # the copy engine rounds it
 
 
-def _writer(task: Task, columns: int) -> GroupWriter:
-    return GroupBoxWriter.of(task) if GroupBoxWriter.takes(task, columns) else LineWriter.of(task)
+def _writer(task: Task, row_bytes: int) -> GroupWriter:
+    return GroupBoxWriter.of(task, row_bytes) or LineWriter.of(task)
 
 
 def _chain_writer(task: Task, chain: Chain) -> GroupWriter:
@@ -84,8 +100,8 @@ def _chain_writer(task: Task, chain: Chain) -> GroupWriter:
     return GroupChain(
         Epilogue.of(task),
         (task.sizes[1], then.sizes[1]),
-        _writer(then, CHAINED_COLUMNS),
-        loader(then.b, chain.repacks, then.arithmetic.precision, CHAINED_COLUMNS),
+        _writer(then, SWIZZLE_BYTES),
+        BoxLoader.of(_prepared(then.b, chain.repacks, then.arithmetic.precision), CHAINED_COLUMNS),
         chain.boxes,
         chain.group_rows,
     )

@@ -130,7 +130,7 @@ class LineLoader:
 class LineReader:
     """A unit's share of each stage of one tile.
 
-    Rows past the edge repeat the last one, so only the last stage of K needs any test.
+    Reads past the edge repeat the last row, so only the last stage of K needs any test.
     """
 
     loader: LineLoader
@@ -146,11 +146,14 @@ class LineReader:
         """Starts to copy a whole stage if `where` holds, or with None any stage."""
         places, source = self.loader.share().places(stage, self.loader.width), self.lines
         where = None if isinstance(source, Indexed) else where  # any of its stages may need zeros
-        indices = [index for row in self._indices(k, clamps=where is not None) for index in row]
+        indices = [index for row in self._indices(k, clamps=False) for index in row]
         if isinstance(source, Indexed):
             source, indices = source.tensor, list(map(source.locate, indices))
+        axis = 0 if self.loader.is_k_major else 1
         for place, index in zip(places, indices, strict=True):
-            hw.copy_async(place, (), source, index, where=where)
+            # Copies that repeat the last row would wait for each other.
+            is_wanted = None if where is None else where & (index[axis] < source.shape[axis])
+            hw.copy_async(place, (), source, index, where=is_wanted)
 
     def _indices(self, k: Any, clamps: bool) -> list[list[tuple[Any, Any]]]:
         share, width = self.loader.share(), self.loader.width

@@ -84,7 +84,7 @@ def produce_by_copies(ring: hw.Ring, schedule: Scheduler, a: Any, b: Any) -> Non
         for k in range(place.first_k, place.end_k, a.depth):
             full = ring.acquire()
             if not copies_b and cl.UNIT_POS == 0:
-                full.arrive(expect_bytes=b.layout.bytes)
+                full.arrive(expect_bytes=b.bytes)
                 b.load(ring.tiles[1], place.batch, place.column, k, full)
             # With a zero that it cannot foresee, the compiler holds no address across stages.
             # There are more of those than the producer has registers for.

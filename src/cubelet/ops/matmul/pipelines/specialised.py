@@ -18,6 +18,9 @@ from cubelet.ops.records import record
 hw = cl.hardware
 
 _GROUP_PLANES = 4
+# The registers of a producer and of a consumer: with two of those, with three, and with copies.
+_BUDGETS, _COPYING_BUDGETS = ((40, 232), (32, 160)), (72, 216)
+_FEW_SUMS = 64  # of a unit
 
 
 @record
@@ -41,6 +44,12 @@ class SpecialisedPipeline:
         """The groups that work on one tile."""
         return 1 if self.takes_turns else self.consumers
 
+    @property
+    def _needs_registers(self) -> bool:
+        """A cube that trades them holds all there are, so no later kernel starts beside it."""
+        sums = self.a.rows * self.b.rows // (self._sharers * hw.GROUP_DIM)
+        return sums > _FEW_SUMS or self.arithmetic.promotes or any(self.scales)
+
     @cl.func
     def run(self, schedule: Scheduler, writer: GroupWriter) -> None:
         ring = hw.Ring(self.stages, self.a.layout, self.b.layout)
@@ -57,30 +66,35 @@ class SpecialisedPipeline:
         elif cl.UNIT_POS == cl.PLANE_DIM:
             for loader in mapped:
                 loader.boxes.map.prefetch()
-        hw.sync_cluster()
+        hw.sync_cluster(relaxed=True)
         # The broadcast shows the assembler that planes do not diverge, so that MMAs can overlap.
         group = cl.plane_broadcast(cl.UNIT_POS // hw.GROUP_DIM)
+        budgets = _COPYING_BUDGETS if copies else _BUDGETS[self.consumers == 3]
+        trades = self.consumers > 1 and (copies or self._needs_registers)
         if group == 0:
-            if self.consumers > 1:
-                hw.set_registers(shrink_to=72 if copies else 40)
+            if trades:
+                hw.set_registers(shrink_to=budgets[0])
             if copies:
                 produce_by_copies(ring, schedule, self.a, self.b)
             elif cl.UNIT_POS == 0:
                 self._produce(ring, schedule)
+            if cl.CLUSTER_DIM > 1 and cl.UNIT_POS == 0:
+                for _ in range(self.stages):  # a cube must outlive the arrivals that others send it
+                    ring.acquire()
+                    ring.advance()
         else:
-            if self.consumers > 1:
-                hw.set_registers(grow_to=216 if copies else 232)
+            if trades:
+                hw.set_registers(grow_to=budgets[1])
             self._consume(ring, turns, schedule, group - 1, writing)
-        if cl.CLUSTER_DIM > 1:
-            hw.sync_cluster()  # a cube must outlive the arrivals that others send it
 
     @cl.func
     def _produce(self, ring: hw.Ring, schedule: Scheduler) -> None:
         for number in schedule.numbers():
             place = schedule.place(number)
             a, b = self.a.at(place.batch), self.b.at(place.batch)
-            for k in range(place.first_k, place.end_k, self.a.depth):
-                full = ring.acquire(self.a.layout.bytes + self.b.layout.bytes)
+            for walked in range(place.first_k, place.end_k, self.a.depth):
+                k = a.boxes.in_turn(walked)
+                full = ring.acquire(self.a.bytes + self.b.bytes)
                 a_stage, b_stage = ring.tiles
                 a.load(a_stage, place.batch, place.row, k, full)
                 b.load(b_stage, place.batch, place.column, k, full)
@@ -93,6 +107,10 @@ class SpecialisedPipeline:
         rows = self.a.rows // self._sharers
         top = group * rows if self._sharers > 1 else 0
         tile = self._tile(group, top, rows)
+        if isinstance(self.a, BoxLoader) and self.a.bytes < self.a.layout.bytes:
+            self.a.clear_unloaded(ring.operands[0], cl.UNIT_POS % hw.GROUP_DIM)
+            hw.fence_async()
+            hw.NamedBarrier(1, hw.GROUP_DIM).sync()
         is_mine, parity = group == 0, cl.i32(group == 0)
         for number in schedule.numbers():
             place = schedule.place(number)

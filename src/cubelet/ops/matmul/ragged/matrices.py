@@ -107,9 +107,9 @@ class Truncated(Ragged):
     def _rows(self, start: Any, end: Any) -> Any:
         return self.tensor[:end]
 
-    def stored_in_boxes(self, rows: int) -> Any:
+    def stored_in_boxes(self, rows: int, row_bytes: int) -> Any:
         is_barred = array_obstacle(self.tensor) or self.is_turned
-        return _TruncatedBoxes(self, None if is_barred else Boxes.of(self.tensor, rows))
+        return _TruncatedBoxes(self, None if is_barred else Boxes.of(self.tensor, rows, row_bytes))
 
 
 @record

@@ -74,13 +74,17 @@ def _multiply_groups(task: Task, ends: cl.Array, gather: Any, wanted: Algorithm 
         plan = _plan(task, wanted, may_repack=False)
 
     def by_table(tiles: Schedule) -> schedules.TokenSchedule:
-        rows, columns = tiles.tile_shape[:: -1 if plan.is_transposed else 1]
+        step = -1 if plan.is_transposed else 1
+        (rows, columns), (down, abreast) = tiles.tile_shape[::step], tiles.cluster[::step]
         indices = None if gather is None else (gather, x.shape[1])
-        table = schedules.tabulate(ends, tokens, rows * plan.variant.cluster, outs, indices)
-        across, is_block = pieces(outs[0].shape[1], columns), isinstance(tiles, BlockSchedule)
+        table = schedules.tabulate(ends, tokens, rows * down, outs, indices)
+        across, is_block = (
+            pieces(outs[0].shape[1], columns * abreast),
+            isinstance(tiles, BlockSchedule),
+        )
         kind = schedules.TokenBlockSchedule if is_block else schedules.TokenSchedule
         most, grid = (table.shape[0] - 1) * across, (across, tiles.k, tiles.order, tiles.tile_shape)
-        return kind(0, most, table, *grid, plan.is_transposed)
+        return kind(0, most, table, *grid, tiles.cluster, plan.is_transposed)
 
     running.run(plan, task, False, by_table)
 

@@ -8,7 +8,7 @@ import cubelet as cl
 from cubelet.ops.axes import pieces
 from cubelet.ops.matmul.parts import Scheduler
 from cubelet.ops.matmul.ragged.matrices import bounds
-from cubelet.ops.matmul.schedule import Order, Place
+from cubelet.ops.matmul.schedule import Order, Place, own_corner
 from cubelet.ops.records import record
 
 _CUBE_DIM = 256
@@ -28,6 +28,7 @@ class TokenSchedule:
     k: int
     order: Order
     tile_shape: cl.Const[tuple[int, int]]
+    cluster: cl.Const[tuple[int, int]]
     is_turned: cl.Const[bool]  # tokens run along the result's columns
 
     @cl.func
@@ -40,9 +41,8 @@ class TokenSchedule:
         group, first, rows, start = map(cl.index, entry)
         row, column = self.order.row_and_column(number - first * self.columns, rows, self.columns)
         step = -1 if self.is_turned else 1
-        down, across = self.tile_shape[::step]
-        token = start + (row * cl.CLUSTER_DIM + cl.CUBE_POS_CLUSTER) * down
-        top, left = (token, column * across)[::step]
+        token, channel = own_corner((row, column)[::step], self.cluster, self.tile_shape)[::step]
+        top, left = (start + token, channel)[::step]
         return Place((group,), top, left, 0, self.k)
 
 

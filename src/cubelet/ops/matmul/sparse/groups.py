@@ -8,10 +8,10 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.matmul.algorithms.costs import Speeds
-from cubelet.ops.matmul.algorithms.groups import GroupFamily
+from cubelet.ops.matmul.algorithms.groups import GroupFamily, b_bytes
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.designs import Design
-from cubelet.ops.matmul.designs.groups import GroupDesign, loader
+from cubelet.ops.matmul.designs.groups import GroupDesign
 from cubelet.ops.matmul.loaders import boxes
 from cubelet.ops.matmul.loaders.boxes import SWIZZLE_BYTES, Boxes
 from cubelet.ops.matmul.pipelines.specialised import SpecialisedPipeline
@@ -26,7 +26,7 @@ hw = cl.hardware
 
 _VALUE_BYTES = SWIZZLE_BYTES // 2  # of a stage's row
 _STEPS = 2  # instructions in a stage
-_FEW_COLUMNS = (128, 16), (128, 8), (64, 8)
+_FEW_COLUMNS = (128, 8), (64, 8)
 
 
 def _layout(rows: int, dtype: cl.DType) -> SparseLayout:
@@ -35,18 +35,20 @@ def _layout(rows: int, dtype: cl.DType) -> SparseLayout:
 
 
 class SparseGroupFamily(GroupFamily):
+    settings = "tile", "stages", "cluster", "order"
+
     def variants(self, problem: Problem) -> Iterator[Variant]:
-        yield from super().variants(problem)
+        yield from (x for x in super().variants(problem) if x.cluster_columns == 1)
         for tile in _FEW_COLUMNS:  # a few tokens are B's rows here
             yield Variant((*tile, boxes.box_side(problem.a.dtype)))
 
     def stage_bytes(self, problem: Problem, variant: Variant) -> int:
-        return _layout(variant.tile[0], problem.a.dtype).bytes + variant.tile[1] * SWIZZLE_BYTES
+        return _layout(variant.tile[0], problem.a.dtype).bytes + b_bytes(problem, variant)
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
         """An instruction is twice as deep, and so waits for its operands from shared memory."""
         rows, columns, _ = variant.tile
-        clocks = 0.0140 * rows * columns + 0.4 * rows
+        clocks = rows * (0.2 + max(0.0185 * columns, 0.0156 * columns + 0.6))
         return super().speeds(problem, variant)._replace(stage_clocks=clocks)
 
     def design(self, problem: Problem, variant: Variant) -> Design:
@@ -58,16 +60,14 @@ class _SparseDesign(GroupDesign):
     __slots__ = ()
 
     def pipeline(self, task: Task) -> SpecialisedPipeline:
-        rows, columns = self.tile_shape
-        layout = _layout(rows, task.a.values.dtype)
+        layout = _layout(self.tile_shape[0], task.a.values.dtype)
         a: Any = _SparseLoader(
             _boxes(task.a.values, layout.values.stored_shape, _VALUE_BYTES),
             _boxes(task.a.metadata, layout.metadata_shape, 0),
             layout,
         )
-        b = loader(task.b, self.repacks[1], self.arithmetic.precision, columns, self.cluster)
         rest = self.arithmetic, (None, None), self.stages, self.consumers, self.takes_turns
-        return _SparsePipeline(a, b, *rest)
+        return _SparsePipeline(a, self.loader(task, 1), *rest)
 
 
 def _boxes(matrices: cl.Array, box: tuple[int, int], swizzle_bytes: int) -> Boxes:
@@ -90,6 +90,10 @@ class _SparseLoader:
     @property
     def depth(self) -> int:
         return 2 * self.layout.values.depth
+
+    @property
+    def bytes(self) -> int:
+        return self.layout.bytes
 
     def at(self, batch: tuple[Any, ...]) -> _SparseLoader:
         return self

@@ -51,6 +51,10 @@ class PanelBoxLoader:
     def depth(self) -> int:
         return self.layout.depth * self.lanes
 
+    @property
+    def bytes(self) -> int:
+        return self.layout.bytes
+
     def at(self, batch: tuple[Any, ...]) -> PanelBoxLoader:
         return self
 
@@ -69,6 +73,10 @@ class WeightPipeline(SpecialisedPipeline):
 
     narrow: cl.DType
     blocks: Blocks
+
+    @property
+    def _needs_registers(self) -> bool:
+        return True
 
     def _tile(self, group: Any, top: Any, rows: int) -> GroupTile:
         shape, rows = (self.a.rows, self.b.rows, self.a.depth), self.b.rows // self.consumers

@@ -47,7 +47,7 @@ class LineWriter(Writer):
     @cl.func
     def write_runs(self, place: Place, runs: list[Run]) -> None:
         terms = self.terms or [self.epilogue.terms(place, run) for run in runs]
-        for out, results in zip(self.outs, self.epilogue.finished(runs, terms), strict=True):
+        for out, results in zip(self.outs, self.epilogue.finished(place, runs, terms), strict=True):
             store_runs(out[(*place.batch, ...)], place, results)
 
 

@@ -30,14 +30,21 @@ class ParallelWriter(Writer):
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def join_slices(partial: cl.Tensor, writer: LineWriter) -> None:
-    *batch, row, column = unravelled(cl.ABSOLUTE_POS, partial.lines(writer.width).shape[1:])
-    terms = partial.lines(writer.width)[(slice(None), *batch, row, column)]
+def join_slices(
+    partial: cl.Tensor, width: cl.Const[int], runs_down: cl.Const[bool], writer: LineWriter
+) -> None:
+    """A unit takes a line. If it `runs_down`, neighbouring units take neighbouring rows."""
+    *batches, rows, columns = partial.lines(width).shape[1:]
+    step = -1 if runs_down else 1
+    *batch, slow, fast = unravelled(cl.ABSOLUTE_POS, (*batches, *(rows, columns)[::step]))
+    row, column = (slow, fast)[::step]
+    terms = partial.lines(width)[(slice(None), *batch, row, column)]
     total = terms[0]
     for first in range(1, len(terms), _SLICES_AT_ONCE):
         for n, term in enumerate([terms.get(first + n) for n in range(_SLICES_AT_ONCE)]):
             total = cl.select(first + n < len(terms), total + term, total)
-    writer.write_runs(Place(tuple(batch), row, column * writer.width), [Run(0, 0, list(total))])
+    runs = [Run(0, n, list(total)[n : n + writer.width]) for n in range(0, width, writer.width)]
+    writer.write_runs(Place(tuple(batch), row, column * width), runs)
 
 
 @record
