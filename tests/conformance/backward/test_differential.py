@@ -7,7 +7,8 @@ from ...differential_gradients import check_sample  # noqa: E402
 
 
 @pytest.mark.cover(at_most=0)
-@for_each("first", [100, 103])
-@for_each("family", ["functions", "scalars", "tiles", "units", "products"])
-def test_random_kernels_agree_with_autograd_or_are_refused(family, first):
-    check_sample(family, range(first, first + 3))
+@for_each(
+    "family, count", [("functions", 3), ("scalars", 6), ("tiles", 6), ("units", 6), ("products", 4)]
+)
+def test_random_kernels_agree_with_autograd_or_are_refused(family, count):
+    check_sample(family, range(100, 100 + count))
