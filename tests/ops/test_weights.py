@@ -60,6 +60,8 @@ def test_zero_points(product_device, zeros):
     "m, n, k, dtype, block, zeros, options",
     [
         (3, 40, 608, cl.u4x2, 128, np.uint8, {}),
+        (1, 37, 2400, cl.i4x2, 128, None, {}),
+        (2, 70, 1056, cl.e2m1x2, 32, None, {"algorithm": "matvec tile=64x2x512"}),
         (11, 70, 301, cl.i4x2, 32, None, {"algorithm": "matvec tile=64x16x256"}),
         (1, 17, 200, cl.u8, 200, np.float16, {"batch": (2,)}),
         (8, 33, 1104, cl.e4m3, (16, 64), None, {"algorithm": "matvec tile=32x8x256 split_k=2"}),

@@ -13,6 +13,7 @@ from cubelet.ops.operands import Broadcast
 from cubelet.ops.records import record
 
 _SECTOR = 8  # scales that memory brings together
+_PREFETCHED_SECTORS = 4  # of a row. Later ones are read far enough ahead.
 
 
 class Coding(NamedTuple):
@@ -102,17 +103,16 @@ class Blocks:
 
     @cl.func
     def prefetch(self, place: Any, top: Any, rows: int, unit: Any, units: int) -> None:
-        """So many `units` ask for those of the `rows` from `top`, in the place's stretch of K."""
+        """So many `units` ask for those of the `rows` from `top`, from the place's first K on."""
         if self.scales is None:
             return
         across = max(units // rows, 1)
-        for first in cl.unroll(range(0, rows, units)):
-            row = (top + first + unit % rows) // self.scales.block[0]
-            start = place.first_k // self.depth + unit // rows * _SECTOR
-            for block in range(start, (place.end_k - 1) // self.depth + 1, across * _SECTOR):
-                for grid in self.zeros, self.scales:
-                    if grid is not None:
-                        grid.grid.prefetch((*place.batch, row, block))
+        row = (top + unit % rows) // self.scales.block[0]
+        start = cl.maximum(place.first_k, 0) // self.depth + unit // rows * _SECTOR
+        for n in cl.unroll(range(0, _PREFETCHED_SECTORS, across)):
+            for grid in self.zeros, self.scales:
+                if grid is not None:
+                    grid.grid.prefetch((*place.batch, row, start + n * _SECTOR))
 
 
 @record

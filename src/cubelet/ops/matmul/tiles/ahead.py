@@ -33,4 +33,8 @@ class ReadAhead:
             self._numbers, self._k = self._convert(self._loads), self._k + QUAD * self._depth
             self._loads = self._read(self._k)
         lane, self._turn = cl.UNIT_POS_PLANE // QUAD * QUAD + self._turn, (self._turn + 1) % QUAD
-        return [x if x is None else cl.plane_shuffle(x, lane) for x in self._numbers]
+        return shuffled(self._numbers, lane)
+
+
+def shuffled(numbers: Any, lane: Any) -> list[Any]:
+    return [x if x is None else cl.plane_shuffle(x, lane) for x in numbers]

@@ -18,18 +18,27 @@ from cubelet.ops.matmul.weights.groups import PanelBoxLoader, WeightPipeline
 from cubelet.ops.matmul.weights.vectors import FewVectorsPipeline
 from cubelet.ops.matmul.writers.lines import LineWriter
 
+_PLANE_DIM = 32
+
 
 class FewVectorsDesign(NamedTuple):
     """The weights are A."""
 
     shape: tuple[int, ...]
     order: str
-    cube_dim: int
+    planes: tuple[int, int]
+    folds: int
+
+    @property
+    def cube_dim(self) -> int:
+        return self.planes[0] * self.planes[1] * _PLANE_DIM
 
     def parts(self, task: Task) -> Parts:
         weights, vectors = (_in_lines(x).view(cl.u32) for x in (task.a, task.b))
         blocks, types = Blocks.of(task.codings[0]), (task.a.dtype, task.b.dtype)
-        pipeline = FewVectorsPipeline(weights, vectors, blocks, types, self.shape)
+        pipeline = FewVectorsPipeline(
+            weights, vectors, blocks, types, self.shape, self.planes, self.folds
+        )
         schedule = Schedule.of(task, (self.shape[0], self.shape[1]), self.order)
         return Parts(schedule, pipeline, LineWriter.of(task))
 

@@ -21,6 +21,7 @@ hw = cl.hardware
 
 _MOST_VECTORS = 16
 _PLANES = 8
+_COLUMNS = 8  # of a plane's instruction
 _MOST_ROW_STEPS = 64  # of a plane's stage, which give each unit eight lines in flight
 _STEP = 16  # along K, of one instruction
 _MOST_STAGES, _BARRIER_BYTES = 16, 1024
@@ -64,16 +65,17 @@ class FewVectorsFamily(Family):
         (_, n, k), span = problem.sizes, _span(problem.a)
         rows = min(_even_rows(problem), 64 if n <= 8 else 32)
         steps = covering(pieces(k, span), _PLANES * _MOST_ROW_STEPS // rows)
-        yield Variant((rows, 1 if n == 1 else 8 if n <= 8 else 16, steps * span))
+        yield Variant((rows, max(covering(n), _COLUMNS // steps), steps * span))
 
     def flaw(self, problem: Problem, variant: Variant) -> str | None:
-        (rows, columns, depth), span = variant.tile, _span(problem.a)
-        if rows not in (16, 32, 64, 128) or columns not in (1, 8, 16):
-            return "with weights, a tile has 16, 32 or 64 rows, and 1, 8 or 16 columns"
-        if depth % span or depth.bit_count() > 1:
-            return f"with these weights, a tile's K is a power of two from {span}"
-        planes = _planes(problem, variant)
-        return shortfall(problem, FoldedTile.shared_bytes(planes, (rows, columns), cl.f32))
+        rows, columns, depth = variant.tile
+        if rows not in (16, 32, 64) or columns not in (1, 2, 4, 8, 16):
+            return "with weights, a tile has 16, 32 or 64 rows, and 1, 2, 4, 8 or 16 columns"
+        least, most = _span(problem.a) * _folds(variant), 64 * _span(problem.a)
+        if not least <= depth <= most or depth.bit_count() > 1:
+            return f"with these weights, that tile's K is a power of two from {least} to {most}"
+        parts = _planes(problem, variant)[1] * _folds(variant)
+        return shortfall(problem, FoldedTile.shared_bytes(parts, (rows, columns), cl.f32))
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
         rows, columns, depth = variant.tile
@@ -86,10 +88,8 @@ class FewVectorsFamily(Family):
     def design(self, problem: Problem, variant: Variant) -> Design:
         from cubelet.ops.matmul.weights.designs import FewVectorsDesign
 
-        cube_dim = (
-            pieces(variant.tile[0], 64) * _planes(problem, variant) * problem.target.plane_dim
-        )
-        return FewVectorsDesign(variant.tile, variant.order, cube_dim)
+        planes = _planes(problem, variant)
+        return FewVectorsDesign(variant.tile, variant.order, planes, _folds(variant))
 
 
 def _even_rows(problem: Problem) -> int:
@@ -103,8 +103,16 @@ def _span(weights: Operand) -> int:
     return QUAD * LINE_BYTES * weights.dtype.lanes
 
 
-def _planes(problem: Problem, variant: Variant) -> int:
-    return min(variant.tile[2] // _span(problem.a), _PLANES)
+def _folds(variant: Variant) -> int:
+    """The columns of an instruction that each vector has."""
+    return max(_COLUMNS // variant.tile[1], 1)
+
+
+def _planes(problem: Problem, variant: Variant) -> tuple[int, int]:
+    """Along the rows, and along K."""
+    (rows, _, depth), folds = variant.tile, _folds(variant)
+    parts = min(depth // (_span(problem.a) * folds), _PLANES)
+    return min(_PLANES // parts, folds, rows * folds // 16), parts
 
 
 class GroupWeightFamily(Family):

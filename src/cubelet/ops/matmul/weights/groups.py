@@ -25,7 +25,7 @@ from cubelet.ops.records import record
 hw = cl.hardware
 
 STEP = 16  # along K, of one instruction
-_BATCH_STEPS = 4
+_BATCH_STEPS = 8
 
 
 @record
