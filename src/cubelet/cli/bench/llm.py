@@ -84,10 +84,14 @@ def _routed(bench: TorchBench) -> Iterator[Pair]:
         bounds = [*itertools.pairwise([0, *ends.tolist()])]
         lists = [ordered[start:end] for start, end in bounds], [*w.mT]
         peer = partial(torch._grouped_mm, ordered, w.mT, ends)
-        yield _checked(f"{name}: gathered", "bf16", partial(product, x, w.mT, gather=rows), peer)
-        yield _checked(f"{name}: int4", "bf16", partial(product, ordered, narrow.T), peer)
+        yield _checked(
+            f"{name}: gathered", bench.narrow_name, partial(product, x, w.mT, gather=rows), peer
+        )
+        yield _checked(
+            f"{name}: int4", bench.narrow_name, partial(product, ordered, narrow.T), peer
+        )
         timing.require_near(name, torch.cat(ops.grouped_matmul(*lists)), peer(), _TOLERANCE)
-        yield f"{name}: lists", "bf16", partial(ops.grouped_matmul, *lists), peer
+        yield f"{name}: lists", bench.narrow_name, partial(ops.grouped_matmul, *lists), peer
 
 
 def _weights(bench: TorchBench) -> Iterator[Pair]:
@@ -97,7 +101,7 @@ def _weights(bench: TorchBench) -> Iterator[Pair]:
         for rows in 1, 16, 64, 256, 2048:
             x = bench.random(rows, k)
             ours, peer = partial(ops.matmul, x, narrow.T), partial(bench.torch.mm, x, wide.T)
-            yield _checked(f"{kind}, {rows}x{n}x{k}", "bf16", ours, peer)
+            yield _checked(f"{kind}, {rows}x{n}x{k}", bench.narrow_name, ours, peer)
 
 
 def _scaled(bench: TorchBench) -> Iterator[Pair]:
@@ -133,7 +137,9 @@ def _narrow(bench: TorchBench) -> Iterator[Pair]:
             for values, wide in zip(operands, (a, b), strict=True):
                 ops.dequantise(ops.Quantised(values, one), out=wide)
         ours = partial(ops.matmul, operands[0], operands[1].T, out=bench.torch.empty_like(a))
-        yield _checked(f"{kind} by {kind}, {side}³", "bf16", ours, partial(bench.torch.mm, a, b.T))
+        yield _checked(
+            f"{kind} by {kind}, {side}³", bench.narrow_name, ours, partial(bench.torch.mm, a, b.T)
+        )
 
 
 def _chain(bench: TorchBench, product: Any, row: Any, weights: list[Any]) -> Callable[[], Any]:
@@ -169,7 +175,7 @@ def _one_row(bench: TorchBench) -> Iterator[Pair]:
         for kind, weights in ("", wide), (", int4", narrow):
             ours = _chain(bench, ops.matmul, row, weights)
             timing.require_near(work + kind, ours(), peer(), 5 * _TOLERANCE)  # each step rounds
-            yield work + kind, "bf16", ours, peer
+            yield work + kind, bench.narrow_name, ours, peer
 
 
 _PARTS = {

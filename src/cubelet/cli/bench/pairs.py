@@ -16,6 +16,7 @@ class TorchBench:
         self.torch = timing.cuda_torch() if self.is_gpu else timing.pytorch()
         self.device, self.place, self.shrink = device, timing.torch_place(device), shrink
         self.narrow = self.torch.bfloat16 if self.is_gpu else self.torch.float32
+        self.narrow_name = cl.dtype(self.narrow).name
 
     def shrunk(self, extent: int) -> int:
         return max(extent // self.shrink, 2)

@@ -11,7 +11,8 @@ import typer
 
 import cubelet as cl
 from cubelet import ops
-from cubelet.cli.bench import progress, report, timing
+from cubelet.cli.bench import timing
+from cubelet.cli.bench.pairs import Pair, TorchBench, time_pairs
 from cubelet.cli.options import (
     DeviceOption,
     ThreadsOption,
@@ -22,32 +23,21 @@ from cubelet.cli.options import (
     one_of,
 )
 
-_Row = tuple[str, str, Callable[[], Any], Callable[[], Any]]  # work, peer's name, ours, peer
 _VOCABULARY = 128256
 _SHRINK_ON_A_CPU = 32
 _MOST_SWEPT = 2**28  # elements
 
 
-class _Bench:
+class _Bench(TorchBench):
     def __init__(self, device: cl.Device, shrink: int, compiles: bool) -> None:
-        timing.require_torch_place(device)
-        self.is_gpu = not device.uses_host_memory
-        self.torch = timing.cuda_torch() if self.is_gpu else timing.pytorch()
+        super().__init__(device, shrink)
         import torch._functorch.config
 
         import cubelet.torch
 
         torch._functorch.config.donated_buffer = False  # a backward pass is timed many times
         self.ours, self.functional = cubelet.torch, torch.nn.functional
-        self.device, self.place = device, timing.torch_place(device)
-        self.narrow = torch.bfloat16 if self.is_gpu else torch.float32
-        self.shrink, self.compiles = shrink, compiles
-
-    def shrunk(self, extent: int) -> int:
-        return max(extent // self.shrink, 2)
-
-    def random(self, *shape: int, dtype: Any = None) -> Any:
-        return self.torch.randn(shape, device=self.place, dtype=dtype or self.narrow)
+        self.compiles = compiles
 
     def labels(self, count: int, classes: int) -> Any:
         return self.torch.randint(classes, (count,), device=self.place)
@@ -57,14 +47,14 @@ class _Bench:
             return "torch.compile", self.torch.compile(function, dynamic=False)
         return "PyTorch", function
 
-    def beside_copy(self, work: str, ours: Any, moved_bytes: int) -> _Row:
+    def beside_copy(self, work: str, ours: Any, moved_bytes: int) -> Pair:
         """The copy moves as many bytes, so the ratio is our share of its rate."""
         source = self.random(max(moved_bytes // 8, 1), dtype=self.torch.float32)
         return work, "a copy", ours, partial(self.torch.empty_like(source).copy_, source)
 
     def both_ways(
         self, work: str, ours: Any, theirs: Any, inputs: list[Any], moved: tuple[int, int]
-    ) -> Iterator[_Row]:
+    ) -> Iterator[Pair]:
         """`moved` has the bytes that the forward pass must move, and then the backward."""
         name, theirs = self.peer(theirs)
         inputs = [x.requires_grad_() for x in inputs]
@@ -95,7 +85,7 @@ def _name(x: Any) -> str:
     return f"{cl.dtype(x.dtype).name} {'x'.join(map(str, x.shape))}"
 
 
-def _norms(bench: _Bench) -> Iterator[_Row]:
+def _norms(bench: _Bench) -> Iterator[Pair]:
     for name, vectors in ("rms_norm", 1), ("layer_norm", 2):
         x = bench.random(bench.shrunk(32768), 4096)
         ours, theirs = (
@@ -107,7 +97,7 @@ def _norms(bench: _Bench) -> Iterator[_Row]:
         yield from bench.both_ways(f"{name}, {_name(x)}", ours, theirs, inputs, moved)
 
 
-def _elementwise(bench: _Bench) -> Iterator[_Row]:
+def _elementwise(bench: _Bench) -> Iterator[Pair]:
     def swiglu(gate: Any, up: Any) -> Any:
         return bench.functional.silu(gate) * up
 
@@ -125,7 +115,7 @@ def _elementwise(bench: _Bench) -> Iterator[_Row]:
     yield from bench.both_ways(f"rope, {_name(q)}", ours, rope, [q, k], (size, size))
 
 
-def _losses(bench: _Bench) -> Iterator[_Row]:
+def _losses(bench: _Bench) -> Iterator[Pair]:
     x = bench.random(bench.shrunk(8192), _VOCABULARY)
     labels = bench.labels(*x.shape)
     ours, theirs = (partial(m.cross_entropy, target=labels) for m in (bench.ours, bench.functional))
@@ -133,7 +123,7 @@ def _losses(bench: _Bench) -> Iterator[_Row]:
     yield from bench.both_ways(f"cross_entropy, {_name(x)}", ours, theirs, [x], moved)
 
 
-def _linear(bench: _Bench) -> Iterator[_Row]:
+def _linear(bench: _Bench) -> Iterator[Pair]:
     count, classes, depth = bench.shrunk(8192), bench.shrunk(_VOCABULARY), 2048
     inputs = [bench.random(count, depth), bench.random(classes, depth) * depth**-0.5]
     inputs, labels = [x.requires_grad_() for x in inputs], bench.labels(count, classes)
@@ -161,7 +151,7 @@ def _peak_bytes(bench: _Bench, call: Callable[[], Any]) -> int:
     return int(cuda.max_memory_allocated(bench.place) - before)
 
 
-def _scans(bench: _Bench) -> Iterator[_Row]:
+def _scans(bench: _Bench) -> Iterator[Pair]:
     x = bench.random(bench.shrunk(2**27), dtype=bench.torch.float32)
     work, ours = f"cumsum, {_name(x)}", partial(ops.cumsum, x)
     _require_near(work, ours(), x.double().cumsum(0))
@@ -169,7 +159,7 @@ def _scans(bench: _Bench) -> Iterator[_Row]:
     yield work, "PyTorch", ours, partial(x.cumsum, 0)
 
 
-def _sorts(bench: _Bench) -> Iterator[_Row]:
+def _sorts(bench: _Bench) -> Iterator[Pair]:
     x = bench.random(bench.shrunk(2**27), dtype=bench.torch.float32)
     for name, expected in zip(("sort", "argsort"), x.sort(stable=True), strict=True):
         work, ours = f"{name}, {_name(x)}", partial(getattr(ops, name), x)
@@ -191,7 +181,7 @@ def _require_equal(work: str, actual: Any, expected: Any) -> None:
         raise cl.Error(f"{work}: the result is wrong")
 
 
-def _sweep(bench: _Bench, count: int, seed: int) -> Iterator[_Row]:
+def _sweep(bench: _Bench, count: int, seed: int) -> Iterator[Pair]:
     """Sums, maxima and softmaxes, with log-uniform sizes and any axis of two or three."""
     rng, torch = random.Random(seed), bench.torch
     for _ in range(count):
@@ -245,18 +235,8 @@ def rows(
         with on_this_thread, limited_threads(threads):  # now that PyTorch's threads are there
             for name in names:
                 is_sweep = name == "sweep"
-                ratios = _time(
+                ratios = time_pairs(
                     bench, name, _sweep(bench, count, seed) if is_sweep else _PARTS[name](bench)
                 )
                 if is_sweep:
                     console.print(timing.spread(ratios))
-
-
-def _time(bench: _Bench, title: str, cases: Iterator[_Row]) -> list[float]:
-    table, ratios = timing.table(f"{title} on {bench.device.description}", "Work", "Peer"), []
-    with progress.filling(table, show=report.print_unwrapped) as add_row:
-        for work, name, ours, peer in cases:
-            result = timing.compare_checked(ours, peer, device=bench.device)
-            add_row(work, name, *timing.cells(result))
-            ratios.append(result.ratio or 0)
-    return ratios
