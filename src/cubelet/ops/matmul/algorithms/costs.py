@@ -19,7 +19,7 @@ _FROM_IDLE_CACHE, _FROM_BUSY_CACHE = 2100, 64
 _WRITTEN = {0: 36, 32: 50, 64: 72, 128: 101}  # by the bytes of a box's row; with none, in lines
 _JOINED, _HANDED_ON = 11.4, 61
 # Clocks.
-_CLUSTER, _COPYING = 850, 3500
+_CLUSTER, _TURN, _COPYING = 850, 330, 3500
 _JOINING, _SLICE, _CLEARING, _SIGNAL = 3200, 90, 3900, 1300
 _FILLED_ROW, _WALKED_ROW = 4.75, 1.1  # of a box: one past the edge, and one of patches
 # What rows that start off a line of the cache cost, by their `sector_grain`.
@@ -151,7 +151,7 @@ class Model:
         return _Work(working, waiting, writing, hidden, speeds.tile_clocks, speeds.resident_cubes)
 
     def _total(self, variant: Variant, speeds: Speeds, work: _Work, busy: float) -> float:
-        busy += work.hidden and work.writing * work.hidden + work.between
+        busy += work.hidden and work.writing * work.hidden + work.between - _TURN
         total = self._with_memory(busy) + speeds.start_clocks
         return total + _CLUSTER * (variant.cluster > 1) + self.copy_clocks
 
@@ -174,7 +174,7 @@ class _Work(NamedTuple):
         return float((cubes**_OVERLAP * self.working + self.waiting) ** (1 / _OVERLAP))
 
     def waves(self, count: int, steps: int) -> float:
-        turning = 0 if self.hidden else self.between
+        turning = _TURN if self.hidden else self.between
 
         def together(cubes: int) -> float:
             return steps * self.step(cubes) + cubes * self.writing * (1 - self.hidden) + turning

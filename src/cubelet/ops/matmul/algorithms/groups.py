@@ -28,7 +28,6 @@ _MOST_STAGES = 16
 _MOST_SUMS = {1: 192, 2: 192, 3: 128}  # in a unit's registers, by the consumers
 _SPARE_SUMS = 64  # that some writers need. With less room, ptxas serialises the MMAs (C7514).
 _MOST_SCALED_COLUMNS = 128  # more leave no registers for the scales
-_RARE_TILE_MARGIN = 1.015  # so that lengths which vary a little compile few kernels
 _LEAST_STREAMED_BYTES = 8 << 20
 _BARRIER_BYTES = 1024
 # The tiles worth trying, each with the shapes of its clusters. Every one is another kernel.
@@ -107,6 +106,8 @@ class GroupFamily(Family):
             alone = Variant((rows, columns, box_side(problem.a.dtype)))
             if problem.scaled_depths and columns > _MOST_SCALED_COLUMNS:
                 continue
+            if columns < alone.tile[2] and not _is_loaded_k_major(problem.b):
+                continue  # it would load a whole box, and use a part
             spare = _MOST_SUMS[self._consumers(alone)] - self._sums(problem, alone)
             if spare < _SPARE_SUMS and not (is_light or _promotes(problem)):
                 continue
@@ -152,8 +153,6 @@ class GroupFamily(Family):
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
         rows, columns, _ = variant.tile
         clocks = 0.26 + max(0.0311 * columns, 0.0192 * columns + 1.23)  # or it waits for its A
-        if rows.bit_count() > 1 or columns % BLOCK_ROWS:
-            clocks *= _RARE_TILE_MARGIN
         return Speeds(
             stage_clocks=rows * clocks * len(problem.arithmetic.products),
             stage_latency=100 + 2020 / self._stages(problem, variant),
