@@ -59,6 +59,34 @@ def test_any_axes_and_strides(quick_device, name):
             assert_same(out[..., 0] + 0, expected + 0, ulps=int(name == "mean"))
 
 
+@pytest.mark.cover(at_most=3)
+@for_each("target", ["cpu", "sim:neon"])
+@for_each("shape", [(37, 4), (3, 19, 13), (21, 83), (3, 150), (2, 70, 3), (9, 4200)])
+def test_axes_that_are_no_whole_number_of_vectors(target, shape):
+    x = small(*shape)
+    with cl.device(target):
+        for axis in -2, -1:
+            for name in "sum", "argmax":
+                assert_same(getattr(ops, name)(x, axis), in_numpy(name, x, axis))
+            with guarded(*shape, dtype=x.dtype) as out:
+                out[...] = x
+                ops.softmax(out, axis, out=out)
+                np.testing.assert_allclose(out, softmax(x, axis), 1e-5)
+
+
+@pytest.mark.cover(at_most=1)
+@for_each("shape", [(2, 20_001, 3), (16_384, 7), (20_000, 21)])
+def test_long_and_narrow_columns_on_a_cpu(shape):
+    x = small(*shape)
+    with cl.device("cpu"):
+        for name in "mean", "min":
+            assert_same(getattr(ops, name)(x, -2), in_numpy(name, x, -2), ulps=1)
+        expected = softmax(x, -2)
+        np.testing.assert_allclose(ops.log_softmax(x, -2), np.log(expected), 1e-5)
+        np.testing.assert_allclose(ops.softmax(x, -2), expected, 1e-5)
+        np.testing.assert_allclose(ops.softmax(x, -2, out=x), expected, 1e-5)
+
+
 @for_each("shape, axis", [((3, 70_000), 1), ((70_000, 3), 0), ((40, 2, 2000), (0, 2))])
 def test_nan_and_ties_across_parts(quick_device, shape, axis):
     x = small(*shape)

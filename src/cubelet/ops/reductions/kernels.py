@@ -22,7 +22,10 @@ class Results:
     origins: Any = None  # if the terms are earlier winners: the position that each came from
 
     @cl.func
-    def write(self, index: tuple[Any, ...], state: State) -> None:
+    def finish(self, index: tuple[Any, ...], state: State, rule: Rule) -> None:
+        if self.initial is not None:
+            state = rule.merge((rule.accumulator(self.initial), cl.bool_(True)), state)
+        state = rule.finish(state)
         if self.values is not None:
             self.values[index] = _stored(self._divided(state[0]), self.values.dtype)
         if self.positions is not None:
@@ -48,9 +51,7 @@ def reduce(
     states = _swept(x, seat, *_part(x, seat, part_chunks, sweep), sweep, rule)
     for column, state in zip(sweep.columns(seat), states, strict=True):
         if (seat.member == 0) & (column < x.shape[sweep.outer_rank]):
-            if results.initial is not None:
-                state = rule.merge((rule.accumulator(results.initial), cl.bool_(True)), state)
-            results.write((seat.part, *seat.outer, column), rule.finish(state))
+            results.finish((seat.part, *seat.outer, column), state, rule)
 
 
 def _part(x: cl.Tensor, seat: Seat, part_chunks: Any, sweep: Sweep) -> tuple[Any, Any]:
@@ -91,7 +92,7 @@ def softmax_in_registers(
     rows = [[term - peak for term in row] for row, peak in zip(rows, peaks, strict=True)]
     weights = [[cl.exp(term) for term in row] for row in rows]
     totals = _over_team(sweep, operator.add, weights)
-    pairs = zip(rows if is_log else weights, [_correction(x, is_log) for x in totals], strict=True)
+    pairs = zip(rows if is_log else weights, [correction(x, is_log) for x in totals], strict=True)
     sweep.write(out, seat, 0, [[x - by if is_log else x * by for x in row] for row, by in pairs])
 
 
@@ -100,7 +101,7 @@ def _over_team(sweep: Sweep, combine: Callable[..., Any], rows: list[list[Any]])
     return [state[0] for state in sweep.combine(states, lambda a, b: (combine(a[0], b[0]),))]
 
 
-def _correction(total: Any, is_log: bool) -> Any:
+def correction(total: Any, is_log: bool) -> Any:
     """What to multiply the weights by, or to take from their logarithms."""
     return cl.log(total) if is_log else 1 / total
 
@@ -144,8 +145,9 @@ def softmax_in_two_passes(
             found = [tuple(array.get(place) for array in parts) for place in places]
             states = list(map(rule.merge, states, found))
         states = sweep.combine(states, rule.merge)
-    states = [(peak, _correction(total, is_log)) for peak, total in states]
-    for chunk in reversed(range(first, end)):  # the last is the likeliest to be in the cache
+    states = [(peak, correction(total, is_log)) for peak, total in states]
+    # The last is the likeliest to be in the cache, but a CPU reads ahead only forwards.
+    for chunk in range(first, end) if cl.target().vector_bytes else reversed(range(first, end)):
         rows = zip(sweep.read(x, seat, chunk, padding(rule))[0], states, strict=True)
         results = [
             [term - peak - by if is_log else cl.exp(term - peak) * by for term in row]

@@ -8,13 +8,15 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops import axes, operands
 from cubelet.ops.interning import interned
-from cubelet.ops.reductions import kernels
-from cubelet.ops.reductions.rules import Exponentials, Ordered, Rule, Search
+from cubelet.ops.reductions import blocks, kernels
+from cubelet.ops.reductions.rules import Exponentials, Fold, Ordered, Rule, Search
 from cubelet.ops.reductions.sweeps import Sweep
 
 _CUBE_DIM = 256
 _CUBES_PER_MULTIPROCESSOR = 32
 _CUBES_OF_A_CPU = 512  # not from its threads, whose number must not change a result
+_CUBES_OF_BLOCKS, _LEAST_PART_OF_BLOCKS = 64, 2**17  # elements
+_NARROW, _ABREAST = 8, 128
 _STEPS, _SCALAR_STEPS = 4, 8
 _BYTES_IN_FLIGHT = 32  # of each unit, to keep memory busy
 _MOST_SPREAD, _LEAST_ACROSS = 4, 8
@@ -42,33 +44,64 @@ def reduce(
     if not isinstance(rule, (Search, Ordered)):  # whose results depend on the order
         (x,), reduced = axes.forwards([x], reduced), axes.in_memory_order(x, reduced)
     (x, out), outer_rank = _arranged([x], reduced, out)
+    if isinstance(rule, Fold) and _has_narrow_rows(x, outer_rank):
+        x = _rows_abreast(x, outer_rank, rule)
     values, positions = (None, out[None]) if is_search else (out[None], None)
     _reduce(x, kernels.Results(values, positions, divisor, initial), outer_rank, rule)
 
 
+def _has_narrow_rows(x: cl.Array, outer_rank: int) -> bool:
+    """Whether many rows, which lie end to end, would each fill little of a CPU's vector."""
+    if not x.device.target.vector_bytes or x.ndim > outer_rank + 2:
+        return False
+    columns, length = x.shape[-2:]
+    return 1 < columns < _NARROW and length >= _ABREAST**2 and x.strides[-2:] == (1, columns)
+
+
+def _rows_abreast(x: cl.Array, outer_rank: int, rule: Fold) -> cl.Array:
+    """Reduces several rows at a time, as one long row. Gives the few terms that are then left."""
+    *outer, columns, length = x.shape
+    whole = length - length % _ABREAST
+    long_rows = operands.transposed(x[..., :whole]).reshape(*outer, -1, _ABREAST * columns)
+    left: cl.Array = cl.empty((*outer, _ABREAST + 1, columns), rule.accumulator, like=x)
+    firsts, last = left[..., :-1, :].reshape(*outer, -1), left[..., -1, :]
+    for terms, into in (operands.transposed(long_rows), firsts), (x[..., whole:], last):
+        _reduce(terms, kernels.Results(into[None]), outer_rank, rule)
+    return operands.transposed(left)
+
+
 def _reduce(x: cl.Array, results: kernels.Results, outer_rank: int, rule: Rule) -> None:
-    sweep = interned(replace(_sweep(x, outer_rank, [x]), is_ordered=isinstance(rule, Ordered)))
-    cubes, chunks = math.prod(sweep.grid(x.shape)), sweep.chunks(x.shape)
-    kept = x.shape[: outer_rank + 1]
+    walk: Any = None if isinstance(rule, Ordered) else blocks.for_reduction(x, outer_rank, rule)
+    if isinstance(walk, blocks.Rows):
+        blocks.reduce[walk.cubes(x.shape), walk.lanes](x, results, None, walk, rule)
+        return
+    if walk is None:
+        walk = interned(replace(_sweep(x, outer_rank, [x]), is_ordered=isinstance(rule, Ordered)))
+        kernel, cubes, cube_dim = kernels.reduce, math.prod(walk.grid(x.shape)), walk.cube_dim
+        wanted = _cubes_wanted(x.device)
+    else:
+        kernel, cubes, cube_dim = blocks.reduce, walk.cubes(x.shape), walk.lanes
+        wanted = min(x.size // _LEAST_PART_OF_BLOCKS, _CUBES_OF_BLOCKS)
+    chunks, kept = walk.chunks(x.shape), x.shape[: outer_rank + 1]
     state_bytes = rule.accumulator.itemsize + cl.i64.itemsize * isinstance(rule, Search)
     affordable = x.size * x.dtype.itemsize // (_SCRATCH_SHARE * math.prod(kept) * state_bytes)
-    wanted = max(_cubes_wanted(x.device) // cubes, axes.pieces(chunks, _MOST_CHUNKS_IN_A_PART))
+    wanted = max(wanted // cubes, axes.pieces(chunks, _MOST_CHUNKS_IN_A_PART))
     part_chunks = max(axes.pieces(chunks, max(min(wanted, affordable), 1)), _STEPS)
     parts = axes.pieces(chunks, part_chunks)
     if parts <= 1 or results.origins is not None:
-        kernels.reduce[cubes, sweep.cube_dim](x, results, chunks, sweep, rule)
+        kernel[cubes, cube_dim](x, results, chunks, walk, rule)
         return
 
     def scratch(dtype: cl.DType) -> Any:
         """With the neighbours that `x` has."""
-        if sweep.lines_are_columns:
+        if kept[-1] > 1:
             return cl.empty((parts, *kept), dtype, like=x)
         return cl.empty((*kept, parts), dtype, like=x).transpose(-1, *range(len(kept)))
 
     partial = kernels.Results(
         scratch(rule.accumulator), scratch(cl.i64) if isinstance(rule, Search) else None
     )
-    kernels.reduce[cubes * parts, sweep.cube_dim](x, partial, part_chunks, sweep, rule)
+    kernel[cubes * parts, cube_dim](x, partial, part_chunks, walk, rule)
     values, origins = (
         None if y is None else y.transpose(*range(1, y.ndim), 0)
         for y in (partial.values, partial.positions)
@@ -79,6 +112,14 @@ def _reduce(x: cl.Array, results: kernels.Results, outer_rank: int, rule: Rule) 
 
 def softmax(x: cl.Array, out: cl.Array, axis: int, rule: Exponentials, is_log: bool) -> None:
     (x, out), outer_rank = _arranged(axes.forwards([x, out], [axis]), [axis])
+    if walk := blocks.for_held_softmax(x, outer_rank, rule):
+        launch = blocks.held_softmax[walk.cubes(x.shape), walk.lanes]
+        launch(x, out, walk, rule.accumulator, is_log)
+        return
+    walk = blocks.for_reduction(x, outer_rank, rule)
+    if isinstance(walk, blocks.Columns) and not out.overlaps(x):
+        _softmax_in_parts(x, out, walk, rule, is_log)
+        return
     sweep, dtype = _sweep(x, outer_rank, [x, out], may_split=False), rule.accumulator
     cubes, chunks = math.prod(sweep.grid(x.shape)), sweep.chunks(x.shape)
     steps = axes.covering(axes.pieces(x.shape[-1] * sweep.steps, sweep.chunk_length))
@@ -98,6 +139,18 @@ def softmax(x: cl.Array, out: cl.Array, axis: int, rule: Exponentials, is_log: b
         kernels.weigh_parts[cubes * count, sweep.cube_dim](x, parts, part_chunks, sweep, rule)
     launch = kernels.softmax_in_two_passes[cubes * count, sweep.cube_dim]
     launch(x, out, parts, part_chunks, sweep, rule, is_log)
+
+
+def _softmax_in_parts(
+    x: cl.Array, out: cl.Array, walk: blocks.Columns, rule: Exponentials, is_log: bool
+) -> None:
+    cubes, chunks = walk.cubes(x.shape), walk.chunks(x.shape)
+    wanted = _CUBES_OF_BLOCKS // (_SOFTMAX_SPLITS_LESS * cubes)
+    part_chunks = axes.pieces(chunks, max(wanted, axes.pieces(chunks, _MOST_CHUNKS_IN_A_PART)))
+    count = axes.pieces(chunks, part_chunks)
+    parts = tuple(cl.empty((count, *x.shape[:-1]), rule.accumulator, like=x) for _ in range(2))
+    blocks.weigh_parts[cubes * count, walk.lanes](x, parts, part_chunks, walk, rule)
+    blocks.scale_parts[cubes * count, walk.lanes](x, out, parts, part_chunks, walk, rule, is_log)
 
 
 def _arranged(
