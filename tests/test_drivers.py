@@ -308,14 +308,5 @@ def test_an_empty_axis_with_terms_and_epilogues(m, k, hidden, n):
         single = ops.matmul(a, b, bias=bias, epilogue=relu)
     np.testing.assert_array_equal(chained, activated @ c + 1, strict=True)
     np.testing.assert_array_equal(single, activated, strict=True)
-
-
-def test_a_small_or_strided_matrix_by_vectors_takes_a_tile_that_is_quick_to_compile():
-    def rows(a):
-        (offer,) = ops.matmul_algorithms(a, np.ones((a.shape[1], 2), "f4"), algorithm="matvec")
-        return max(variant.tile[0] for variant in offer.variants)
-
-    large, plane = np.empty((1024, 1024), "f4").T, cl.target().plane_dim
-    assert rows(large[:257, :2]) == rows(large[::-1]) == 2 * plane < rows(large)
     a, b = np.arange(520, dtype="f4").reshape(2, 260)[:, :257].T[::-1], np.ones((2, 2, 2), "f4")
     np.testing.assert_array_equal(ops.matmul(a, b), a @ b)

@@ -36,7 +36,7 @@ SUPPORTED = {
     "gfx1100": (*[TWO_STAGE | FRAGMENTS] * 3, NONE, NONE),
     "gfx942": (*[TWO_STAGE | FRAGMENTS] * 4, TWO_STAGE),
     "metal": (FRAGMENTS, FRAGMENTS, NONE, FRAGMENTS, NONE),
-    "neon": (PANELS,) * 5,
+    "neon": (PANELS | {"matvec"},) * 5,
 }
 
 

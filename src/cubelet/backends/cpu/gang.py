@@ -77,6 +77,7 @@ class Gang(Assembler):
         self.kernel = kernel
         self.width = width
         self.is_large = sum(1 for _ in ir.walk(kernel.body)) > LARGE_KERNEL
+        self.prefetched = {x.buffer for x in ir.walk(kernel.body) if x.opcode is opcodes.PREFETCH}
         self.count = -(-kernel.cube_dim // self.width)  # of gangs in a cube
         self.strides = LaneStrides(kernel, self.width)
         self.mask: Operand | None = None  # the active lanes, or None if all are

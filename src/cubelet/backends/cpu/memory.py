@@ -184,7 +184,8 @@ class Access:
 
     def _read_ahead(self, row: Operand) -> None:
         """Long arithmetic leaves too few loads in flight for the hardware to cover the latency."""
-        if self.buffer.space is ir.Space.GLOBAL and not self.gang.is_large:
+        is_left_to_us = self.buffer not in self.gang.prefetched
+        if self.buffer.space is ir.Space.GLOBAL and is_left_to_us and not self.gang.is_large:
             row_bytes = self.gang.width * self.buffer.element.bytes
             for offset in range(0, row_bytes, CACHE_LINE_BYTES):
                 _prefetch_line(self.gang, self.gang.advance(row, "i8", _AHEAD_BYTES + offset))

@@ -145,12 +145,12 @@ class TileScales:
 
     def _stored(self, scales: Scales, operand: int, row: Any, stage_k: Any, k: int) -> Any:
         first_row = (self.place.row, self.place.column)[operand]
-        row = _block(first_row, self.shape[operand], row, scales.block[0])
-        block = _block(stage_k, self.shape[2], k, scales.block[1])
+        row = block_of(first_row, self.shape[operand], row, scales.block[0])
+        block = block_of(stage_k, self.shape[2], k, scales.block[1])
         return scales.grid.nearest((*self.place.batch, row, block))
 
 
-def _block(first: Any, side: int, offset: Any, block: int) -> Any:
+def block_of(first: Any, side: int, offset: Any, block: int) -> Any:
     """`(first + offset) // block`, in a form that lets equal loads be seen to be equal."""
     if block % side == 0:
         return first // block

@@ -19,6 +19,7 @@ from cubelet.ops.matmul.algorithms.plan import Plan, Variant
 from cubelet.ops.matmul.algorithms.registers import RegisterFamily
 from cubelet.ops.matmul.algorithms.rings import RingFamily
 from cubelet.ops.matmul.algorithms.settings import Algorithm
+from cubelet.ops.matmul.algorithms.unpacked import UnpackedFamily
 from cubelet.ops.matmul.algorithms.vectors import VectorFamily
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.streaming import Streaming
@@ -37,6 +38,7 @@ FAMILIES: dict[str, Family] = {
     "register_tiles": RegisterFamily(2),
     "register_tiles_single": RegisterFamily(1),
 }
+_ON_A_CPU = FAMILIES | {"matvec": UnpackedFamily()}
 _LEAST_SLICE_STAGES, _LEAST_STREAM_STAGES = 4, 12
 _MOST_STREAM_SLICES = 6  # one cube adds them all, so more are better left to a second kernel
 _LEAST_IDLE_SHARE = 0.05  # of the device, for stream-K to be weighed
@@ -73,7 +75,7 @@ def families_for(problem: Problem) -> dict[str, Family]:
 
         return FAMILIES | FOR_WEIGHTS
     if problem.a.form != "sparse":
-        return FAMILIES
+        return _ON_A_CPU if problem.target.vector_bytes else FAMILIES
     from cubelet.ops.matmul.sparse import families  # which few programs need
 
     return families.FAMILIES

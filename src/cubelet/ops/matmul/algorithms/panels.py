@@ -5,6 +5,7 @@ from __future__ import annotations
 from cubelet.ops.matmul.algorithms.costs import Speeds
 from cubelet.ops.matmul.algorithms.family import Family
 from cubelet.ops.matmul.algorithms.plan import Variant
+from cubelet.ops.matmul.algorithms.unpacked import UnpackedFamily
 from cubelet.ops.matmul.designs import Design
 from cubelet.ops.matmul.problem import Problem
 
@@ -15,6 +16,9 @@ _SLICE_GRAIN = 16
 
 class PanelFamily(Family):
     settings = ("order",)
+
+    def is_contender(self, problem: Problem) -> bool:
+        return not (problem.target.vector_bytes and UnpackedFamily().is_contender(problem))
 
     def obstacle(self, problem: Problem) -> str | None:
         if not problem.target.vector_registers:

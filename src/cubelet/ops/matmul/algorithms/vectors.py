@@ -21,7 +21,6 @@ MOST_VECTORS = 8
 _CUBE_DIM = 128
 _LINES_AT_ONCE = 8  # of a unit. A small matrix is read at memory's speed only if all is in flight.
 _MOST_PRODUCTS = 512  # by a unit, in a stage
-_LEAST_STREAMED_BYTES = 2 << 20  # less stays in a core's cache
 
 
 class VectorFamily(Family):
@@ -48,12 +47,8 @@ class VectorFamily(Family):
         return "it cannot chain a second product" if problem.then else None
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
-        vectors, units, width = covering(problem.sizes[1]), _cube_dim(problem), _width(problem)
-        if problem.target.vector_bytes and _is_k_major(problem):
-            shapes = [(4, 2 * units)]
-        elif problem.target.vector_bytes:
-            shapes = [(32 * units, 4), (4 * units, 8)] if _streams(problem) else [(2 * units, 4)]
-        elif _is_k_major(problem):
+        vectors, units, width = covering(problem.sizes[1]), _CUBE_DIM, _width(problem)
+        if _is_k_major(problem):
             planes = units // problem.target.plane_dim
             step = problem.target.plane_dim * width
             shapes = [(2 * planes, 2 * step)]
@@ -83,8 +78,6 @@ class VectorFamily(Family):
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
         products = math.prod(variant.tile)
-        if problem.target.vector_bytes:
-            return Speeds(products / problem.target.plane_dim, stage_latency=100)
         if _is_k_major(problem) and variant.tile[:2] == (_CUBE_DIM // problem.target.plane_dim, 1):
             return Speeds(products / 160, stage_latency=900, resident_cubes=8)
         # Group MMA reads one large matrix a little sooner.
@@ -107,21 +100,9 @@ def _is_k_major(problem: Problem) -> bool:
     return problem.a.storage.is_k_major
 
 
-def _streams(problem: Problem) -> bool:
-    """Whether long runs of A come from memory. Only then is a tall tile worth its compilation."""
-    m, _, k = problem.sizes
-    is_large = m * k * problem.a.dtype.itemsize >= _LEAST_STREAMED_BYTES
-    return is_large and problem.a.storage.has_unit_stride
-
-
-def _cube_dim(problem: Problem) -> int:
-    return problem.target.plane_dim if problem.target.vector_bytes else _CUBE_DIM
-
-
 def _width(problem: Problem) -> int:
-    """Where planes are vector registers, their units' scalars are a line already."""
-    return 1 if problem.target.vector_bytes else min(LINE_BYTES // problem.a.dtype.itemsize, 8)
+    return min(LINE_BYTES // problem.a.dtype.itemsize, 8)
 
 
 def _sharing(problem: Problem) -> Sharing:
-    return Sharing("tile_wise" if _is_k_major(problem) else "cyclic", _cube_dim(problem))
+    return Sharing("tile_wise" if _is_k_major(problem) else "cyclic", _CUBE_DIM)

@@ -85,11 +85,6 @@ class DirectPipeline:
     def _sum(self, totals: Any, read: Callable[..., Any], place: Place) -> None:
         last_k = place.last_k(depth := self.a.layout.depth)
         stage = read(last_k, is_last=True)
-        if cl.target().vector_bytes:
-            self._add(totals, *stage)
-            for k in range(place.first_k, last_k, depth):
-                self._add(totals, *read(k))
-            return
         # The loop's edge lies between a read and its use, so a stage's loads are in flight at once.
         for k in range(place.first_k, last_k + 1, depth):
             self._add(totals, *stage)
