@@ -71,6 +71,8 @@ def mma_sync(sizes: Sizes) -> _Cases:
     device = cl.device()
     architecture = device.target.architecture.removesuffix("a")
     with cl.device(f"sim:{architecture}") if device.target.is_simulated else device:
+        tiles = dict.fromkeys([*sizes.matmul_tiles, sizes.mlp_tile])  # the second is a square
+        sizes = replace(sizes, matmul_tiles=tuple(tiles))
         cases = list(_matmuls("matmul held to mma.sync", sizes.matmul_sides[0], sizes))
     for case in cases:
         call = partial(ops.matmul, *case.inputs, out=case.poisoned(), algorithm="mma_sync")
