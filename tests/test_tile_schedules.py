@@ -197,6 +197,7 @@ def one_start_for_two_layouts(q, k, v, start, out):
     out[0].tiles((128, 128))[0, 0], out[1].tiles((128, 128))[0, 0] = total, turned
 
 
+@pytest.mark.filterwarnings("ignore:the group MMAs")  # two such sums leave few registers
 @pytest.mark.parametrize("name", HOPPER)
 def test_no_group_has_its_turn_while_a_loops_first_tiles_are_converted(name):
     q, k, v, start = small(128, 16), small(32, 16), small(48, 128), small(128, 128, dtype="f")
