@@ -308,5 +308,8 @@ def test_an_empty_axis_with_terms_and_epilogues(m, k, hidden, n):
         single = ops.matmul(a, b, bias=bias, epilogue=relu)
     np.testing.assert_array_equal(chained, activated @ c + 1, strict=True)
     np.testing.assert_array_equal(single, activated, strict=True)
+
+
+def test_a_small_reversed_matrix_by_a_batch_of_vectors():
     a, b = np.arange(520, dtype="f4").reshape(2, 260)[:, :257].T[::-1], np.ones((2, 2, 2), "f4")
     np.testing.assert_array_equal(ops.matmul(a, b), a @ b)
