@@ -37,6 +37,8 @@ class Merger(NamedTuple):
         ):
             return None
         side, width = box_side(dtype), LINE_BYTES // dtype.itemsize
+        if 2 * channels >= side:  # a plane's instruction takes these as quickly, with no zeros
+            return None
         for count in range(min(side // channels, _MOST_FILTERS // filters), 1, -1):
             if not (groups % count or count * channels % width) and 2 * count * channels > side:
                 return cls(count, channels, filters)

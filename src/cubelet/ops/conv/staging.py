@@ -113,7 +113,7 @@ class Staging:
         pixel_bytes = images.shape[-1] * self._size
         if pixel_bytes <= _FEW_CHANNEL_BYTES:
             return True
-        is_large = images.size * self._size >= _LEAST_COPIED_BYTES
+        is_large = len(images) == 1 and images.size * self._size >= _LEAST_COPIED_BYTES
         is_worth_a_copy = is_large or not self._is_fit(images, images.shape[-1])
         return self._takes_boxes and pixel_bytes <= _HALF_BOX_BYTES and is_worth_a_copy
 
