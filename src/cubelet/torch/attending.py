@@ -9,6 +9,7 @@ import cubelet as cl
 from cubelet import ops
 from cubelet.torch import attention_operators, autocast, functions
 from cubelet.torch.attention_operators import Rare
+from cubelet.torch.eager import is_watched
 
 _Paged = ops.Paged
 
@@ -97,6 +98,10 @@ def _attend(
         q, k, v = autocast.narrowed(q), autocast.narrowed(k), autocast.narrowed(v)
     if not has_lse and torch.is_grad_enabled():
         has_lse = any([getattr(x, "requires_grad", False) for x in (q, k, v, mask, sinks)])  # noqa: C419
+    if not (has_lse or rare or is_watched()) and mask is sinks is None:
+        out = attention_operators.attend_usually(q, k, v, scale, causal, before, after)
+        if out is not None:
+            return out, None
     return attention_operators.attention(
         q, k, v, mask, sinks, scale, causal, before, after, has_lse, *rare
     )

@@ -10,7 +10,7 @@ import torch
 import cubelet as cl
 from cubelet import ops
 from cubelet.torch import functions
-from cubelet.torch.eager import Rule
+from cubelet.torch.eager import PLAIN, Rule, attempt, is_usual_backward
 from cubelet.torch.registry import register, require_one_float_type
 
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks"  # which have gradients
@@ -96,6 +96,13 @@ def _run(
     return found if has_lse else (found, q.new_empty(0, dtype=torch.float32))
 
 
+def attend_usually(q: Any, k: Any, v: Any, scale: Any, *band: Any) -> Any:
+    """With no gradient, and none of the operator's own cost. None if that must take the call."""
+    if type(q) is type(k) is type(v) is torch.Tensor and type(scale) in (float, NoneType):
+        return attempt("cubelet::attention", _forward, (q, k, v, None, None, scale, *band, False))
+    return None
+
+
 @cl.replayed(inputs=["scale"], any_length=True)
 def _forward(
     q: Any, k: Any, v: Any, mask: Any, sinks: Any,
@@ -148,6 +155,15 @@ def _gradients(
     )  # fmt: skip
 
 
+@cl.replayed(inputs=["scale"], any_length=True)
+def _usual_gradients(
+    grad: Any, grad_lse: Any, out: Any, lse: Any, q: Any, k: Any, v: Any,
+    scale: Any, causal: bool, before: Any, after: Any, deterministic: bool,
+) -> Any:  # fmt: skip
+    options = {"causal": causal, "window": (before, after), "deterministic": deterministic}
+    return _gradients(grad, grad_lse, out, lse, q, k, v, None, scale, **options)
+
+
 def _rare_gradients(of_mask: bool, q: Any, k: Any, mask: Any, sinks: Any) -> tuple[Any, Any]:
     """Those of the mask and the sinks, with nothing written yet."""
     wide = torch.float64 if of_mask and mask.dtype is torch.float64 else torch.float32
@@ -162,6 +178,12 @@ def _fake_backward(*arguments: Any) -> Any:
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.is_usual = inputs[9] and {*map(type, (*inputs[3:5], *inputs[10:]))} == {NoneType}
+    if ctx.is_usual:
+        ctx.save_for_backward(*output, *inputs[:3])
+        ctx.others = inputs[3:9]
+        return
     rare = Rare(*inputs[10:])
     ctx.others = given = [*inputs[:9], *rare]
     ctx.places = [n for n, x in enumerate(given) if x is not None and isinstance(x, torch.Tensor)]
@@ -170,10 +192,22 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         given[place] = None
     ctx.has_lse = inputs[9]
     ctx.kept_alive = functions.named(rare.score), functions.named(rare.mask_function)
-    ctx.set_materialize_grads(False)
+
+
+def _differentiate_usual(ctx: Any, grad: Any, grad_lse: Any) -> tuple[Any, ...]:
+    out, lse, q, k, v = ctx.saved_tensors
+    grad, found = torch.zeros_like(out) if grad is None else grad, None
+    if is_usual_backward(grad, q, k) and {type(v), type(grad_lse)} <= PLAIN:
+        is_ordered = torch.are_deterministic_algorithms_enabled()
+        arguments = grad, grad_lse, out, lse, q, k, v, *ctx.others[2:], is_ordered
+        found = attempt("cubelet::attention_backward", _usual_gradients, arguments)
+    found = found or _backward(grad, grad_lse, out, lse, False, q, k, v, *ctx.others)[:3]
+    return *found, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
 def _differentiate(ctx: Any, grad: Any, grad_lse: Any) -> tuple[Any, ...]:
+    if ctx.is_usual:
+        return _differentiate_usual(ctx, grad, grad_lse)
     (out, lse, *saved), given, needs = ctx.saved_tensors, [*ctx.others], ctx.needs_input_grad
     for place, x in zip(ctx.places, saved, strict=False):
         given[place] = x
