@@ -225,7 +225,7 @@ def test_the_epilogue_reaches_every_element(quick_device, operator):
 
 def test_a_strided_gradient_skips_the_taps_that_cannot_contribute(chosen):
     case = Case((1, 16, 12, 12), (16, 16, 3, 3), 2, 1)
-    case.check(operators=["dgrad"])
+    case.check(operators=["dgrad"], split_k=1)  # which a CPU too gives to matmul's algorithms
     assert sum(np.prod(task.sizes) for _, task in chosen) == 6 * 6 * 16 * 16 * 9
 
 

@@ -12,8 +12,8 @@ from cubelet.ops.matmul import running
 
 from ..conformance.support import for_each, guarded
 from ..devices import open_or_skip
-from .convolutions import Case, last
-from .support import small
+from .convolutions import Case, last, random_case
+from .support import scattered, small
 
 pytestmark = pytest.mark.cover("cases")
 
@@ -167,3 +167,55 @@ def test_large_images_meet_all_taps_a_box_of_channels_at_a_time(hopper, monkeypa
     monkeypatch.setattr(patches, "_CACHED_BYTES", 0)
     case = Case((1, 136, 6, 5), (72, 136, 3, 1), 1, 1)
     case.check(np.float16, algorithm="group_mma tile=64x64x64 cluster=1 split_k=2")
+
+
+@pytest.mark.cover(at_most=3)
+@for_each("is_last", [False, True])
+@for_each(
+    "target, shapes, geometry",
+    [
+        (
+            "cpu",
+            ((3, 21, 19, 17), (70, 21, 3, 3)),
+            (1, 1),
+        ),  # several blocks, and panels of two widths
+        ("cpu", ((5, 40, 12, 11), (6, 20, 3, 2)), (2, 2, 1, 2)),  # room to pad only some images
+        ("cpu", ((2, 37, 40, 15), (37, 1, 3, 5)), ([1, 2], 2, [2, 1], 37)),  # several bands
+        ("sim:neon", ((2, 3, 5, 4), (9, 3, 2, 3)), (1, 1)),
+        ("sim:neon", ((1, 6, 5, 6), (6, 1, 3, 2)), (2, 1, 1, 6)),
+    ],
+)
+def test_a_cpu_has_channels_in_its_lanes(caplog, target, shapes, geometry, is_last):
+    case = Case(*shapes, *geometry)
+
+    def arrange(_, x):
+        return (last(x) if is_last else x).astype(np.float32, order="C")
+
+    options = {"layout": "channels_last"} if is_last else {}
+    with open_or_skip(target), caplog.at_level(logging.INFO, "cubelet.plan"):
+        for operator in "fprop", "dgrad":
+            expected = arrange(None, case.expected[operator])
+            with guarded(*expected.shape, dtype=np.float32) as out:
+                assert (case.call(operator, arrange, out=out, **options) == expected).all()
+    assert set(caplog.messages) == {"direct"}
+
+
+@pytest.mark.cover(at_most=1)
+@for_each("seed", range(8))
+def test_random_depthwise_geometry_on_a_cpu(seed):
+    rng = np.random.default_rng(seed)
+    case, dtype = random_case(rng, [1], groups=(9, 16, 35)), [np.float16, np.float64][seed % 2]
+    with cl.device("cpu"):
+        for operator in "fprop", "dgrad":
+            actual = case.call(operator, lambda _, x: scattered(rng, x.astype(dtype)))
+            assert (actual == case.expected[operator]).all(), (operator, case)
+
+
+@pytest.mark.cover(at_most=0)
+@for_each("groups", [1, 16])
+def test_a_cpu_takes_steps_that_are_past_32_bits(groups):
+    x, w = small(1, 16, 4, 4), small(16, 16 // groups, 1, 1)
+    with cl.device("cpu"):
+        corner = ops.conv(x, w, groups=groups)[..., :1, :1]
+        assert (ops.conv(x, w, groups=groups, stride=2**33, dilation=2**32) == corner).all()
+        assert not ops.conv(x, w, groups=groups, stride=2**36, padding=2**32).any()

@@ -33,6 +33,8 @@ class Solver(NamedTuple):
     def forward(self, task: Task) -> None:
         """M is the output's pixels, N its channels, and K the taps by the input's channels."""
         (images, filters), (*others, last) = (task.a, task.b), self.windows
+        if self._solved_in_vectors(task, self.windows):
+            return
         if self._is_direct(filters):
             direct.correlate(self._staged_for_direct(task), self.windows)
         elif self._is_plain_product(task):
@@ -58,12 +60,20 @@ class Solver(NamedTuple):
             return
         merger = None if is_direct else self._merger(task)
         task, solver = merger.merged(task) if merger else task, self._replace(merger=merger)
-        task = self._staged_for_direct(task) if is_direct else self._staged(task)
+        staged = self._staged_for_direct if is_direct else self._staged
+        # A CPU's own kernels read images in either order.
+        stages_late = self._has_vectors(task) and not any(map(task.overwrites, (task.a, task.b)))
+        if not stages_late:
+            task = staged(task)
+        elif not is_direct:
+            task = task._replace(b=self.staging.filters(task.b, task.b.shape[-1]))
         by_axis = [list(x.residues(size)) for x, size in zip(self.windows, sizes, strict=True)]
         for residues in itertools.product(*by_axis):
             positions, taps, windows = zip(*residues, strict=True)
             part = task.with_results(_picking(positions))._replace(b=_picking(taps)(task.b))
-            (direct.correlate if is_direct else solver._correlate)(part, windows)
+            if not self._solved_in_vectors(part, windows):
+                part = staged(part) if stages_late else part
+                (direct.correlate if is_direct else solver._correlate)(part, windows)
         gaps = [
             window if len(reached) < min(window.stride, size) else None
             for window, reached, size in zip(self.windows, by_axis, sizes, strict=True)
@@ -127,6 +137,18 @@ class Solver(NamedTuple):
             mender = Mender(task.a, task.b, self.merger)
             task, in_boxes = (x._replace(mender=mender) for x in (task, in_boxes))
         self.tactics.solve(task, False, in_boxes, self.staging.spare_bytes)
+
+    def _has_vectors(self, task: Task) -> bool:
+        return bool(task.target.vector_bytes) and self._is_free
+
+    def _solved_in_vectors(self, task: Task, windows: Sequence[Window]) -> bool:
+        """Runs a CPU's own kernels, and says whether they could take the task."""
+        if not self._has_vectors(task):
+            return False
+        from cubelet.ops.conv.vectors import dense, depthwise
+
+        kind = depthwise if direct.is_depthwise(task.b) else dense
+        return bool(kind.correlate(task, windows, self.staging))
 
     def _is_direct(self, filters: cl.Array) -> bool:
         return self._is_free and direct.is_depthwise(filters)

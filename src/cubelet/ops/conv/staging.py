@@ -106,6 +106,11 @@ class Staging:
                 return runs
         return None
 
+    def room_for_images(self, task: Task) -> int:
+        """In bytes, beside filters that are copied only if the result overlaps them."""
+        filter_bytes = task.b.size * task.b.dtype.itemsize * task.overwrites(task.b)
+        return int(self.spare_bytes - filter_bytes)
+
     def disjoint(self, array: cl.Array) -> cl.Array:
         return copied(array) if self._overwrites(array) else array
 

@@ -31,6 +31,12 @@ class Window(NamedTuple):
         return self.origin + place * self.stride + tap * self.step
 
     @property
+    def reach(self) -> tuple[int, int]:
+        """The least and the greatest position."""
+        span = (self.taps - 1) * self.step
+        return self.origin + min(span, 0), self.position(self.places - 1, 0) + max(span, 0)
+
+    @property
     def of_filter(self) -> Window:
         """The one that covers the filter itself, once."""
         return Window(1, 1, 0, 1, self.taps)

@@ -93,6 +93,9 @@ def transpose_in_cache(
     for column in range(out.shape[1]):
         for row in range(cl.UNIT_POS, len(out), cl.CUBE_DIM):
             staged[column, row] = source[row, column]
+        for row in range(len(out), len(out) + -len(out) % height):  # to fill the last line
+            if cl.UNIT_POS == 0:
+                staged[column, row] = source[0, column]
     cl.sync_plane()
     for first in range(0, len(out), height):
         for column in range(cl.UNIT_POS, out.shape[1], cl.CUBE_DIM):
