@@ -120,7 +120,56 @@ def test_the_fused_loss_gives_way():
     model.loss_function = lambda logits, **_: logits.sum()
     assert_same(model(**inputs).loss, plain(**inputs).logits.sum())
     assert "`loss_function` has been replaced" in ct.coverage(model)[""]
-    assert "on a probe" in ct.coverage(ct.accelerate(model, everywhere=True, fused_loss=True))[""]
+    assert "of its own" in ct.coverage(ct.accelerate(model, everywhere=True, fused_loss=True))[""]
     assert "`loss_function`" in ct.coverage(ct.accelerate(plain_model("t5"), fused_loss=True))[""]
     with pytest.raises(cl.ArgumentError, match="needs a causal language model"):
         ct.accelerate(plain_model("vit"), fused_loss=True)
+
+
+def weigh_some_tokens(model):
+    def loss(logits, labels, vocab_size, num_items_in_batch=None, **_):
+        weights = torch.ones(vocab_size).index_fill(0, torch.arange(10, 50), 5)
+        given = logits[:, :-1].mT, labels[:, 1:], weights
+        if num_items_in_batch is None:
+            return torch.nn.functional.cross_entropy(*given)
+        return torch.nn.functional.cross_entropy(*given, reduction="sum") / num_items_in_batch
+
+    model.loss_function = loss
+    return model
+
+
+def mask_more_labels(model):
+    class Masking(type(model)):
+        def forward(self, labels, **options):
+            return super().forward(labels=labels.where(labels % 10 != 2, -100), **options)
+
+    model.__class__ = Masking
+    return model
+
+
+def learn_the_scale(model):
+    del model.logit_scale
+    model.logit_scale = torch.nn.Parameter(torch.tensor(0.5))
+    return model
+
+
+def cap_the_head(model):
+    usual = model.lm_head.forward
+    model.lm_head.forward = lambda x: usual(x).tanh()
+
+
+def clip_the_heads_gradient(model):
+    model.lm_head.register_full_backward_pre_hook(lambda _, grads: (grads[0].clamp(-0.01, 0.01),))
+
+
+@for_each(
+    "change",
+    [weigh_some_tokens, mask_more_labels, learn_the_scale, cap_the_head, clip_the_heads_gradient],
+)
+def test_the_fused_loss_heeds_what_a_probe_cannot_see(change):
+    (model, plain), inputs = pair("cohere", fused_loss=True), batch("cohere")
+    change(plain)
+    if change(model):  # it changed what the model computes
+        ct.accelerate(model, everywhere=True, fused_loss=True)
+    assert_same(loss_and_gradients(model, inputs), loss_and_gradients(plain, inputs))
+    assert "for its loss" in ct.coverage(model)[""]

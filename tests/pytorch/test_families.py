@@ -66,6 +66,14 @@ def test_training(place, family, request):
     assert_same(loss_and_gradients(model, inputs), loss_and_gradients(plain, inputs))
 
 
+@pytest.mark.cover(at_most=0)
+@for_each("family", ["gemma2", "gpt_oss", "llama"])
+def test_training_with_padding_on_the_left(place, family):
+    """The last padding sees no key, and yet predicts the first token."""
+    inputs = {name: x.flip(1) for name, x in batch(family, place, is_padded=True).items()}
+    assert_same(*(loss_and_gradients(each, inputs) for each in pair(family, place)))
+
+
 def test_a_llama_with_the_fused_loss(place):
     (model, plain), inputs = pair("llama", place, fused_loss=True), batch("llama", place)
     assert_same(loss_and_gradients(model, inputs), loss_and_gradients(plain, inputs))

@@ -50,6 +50,34 @@ class MLP(nn.Module):
         return self.w2(self.activation(self.w1(x).clamp(max=self.limit)) * self.w3(x))
 
 
+class ScaledMLP(MLP):
+    """Its scale is 1 until a checkpoint is loaded."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+class PenalisedMLP(MLP):
+    def forward(self, x):
+        inner = self.activation(self.w1(x)) * self.w3(x)
+        self.penalty = inner.abs().mean()
+        return self.w2(inner)
+
+
+class CountingMLP(MLP):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls.add_(1)
+        return super().forward(x)
+
+
 class SelfAttention(nn.Module):
     def __init__(self):
         super().__init__()
@@ -85,6 +113,9 @@ DIFFERENT = {
     "a clamp": lambda: MLP(limit=7),
     "exact GELU": lambda: MLP(nn.GELU()),
     "a learnt activation": lambda: MLP(nn.PReLU()),
+    "a buffer that is neutral for now": ScaledMLP,
+    "an attribute that it sets": PenalisedMLP,
+    "a buffer that it writes": CountingMLP,
 }
 
 

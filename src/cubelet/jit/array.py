@@ -142,7 +142,7 @@ class Array:
         raise ArgumentError("an Array is neither true nor false; read its values with .numpy()")
 
     def __eq__(self, other: object) -> bool:
-        if isinstance(other, (int, float)):
+        if isinstance(other, (int, float, complex, np.generic)):
             raise ArgumentError("an Array does not compare; read its values with .numpy()")
         return self is other
 

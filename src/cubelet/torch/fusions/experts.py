@@ -45,7 +45,7 @@ class ExpertsFusion(Fusion):
         chosen = probing.random(_TOKENS, count).topk(min(2, count)).indices
         shares = probing.random(*chosen.shape)
         copies = [probing.stand_in(layer, parts | bare, mode) for mode in (True, False)]
-        results = [stock(copied, x, chosen, shares) for copied in copies]
+        results = [probing.result(stock, copied, x, chosen, shares) for copied in copies]
         for gate in [*GATES, None] if hasattr(layer, "_apply_gate") else GATES:
             gated = _halved(getattr(formulas, gate)) if gate else copies[1]._apply_gate
             expected = formulas.experts(x, chosen, shares, gated, *_parameters(copies[1], form))

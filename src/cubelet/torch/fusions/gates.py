@@ -42,7 +42,7 @@ class GateFusion(Fusion):
             leaves = [x, *(part.weight for part in parts.values())]
             copies = [probing.stand_in(layer, parts | bare, mode) for mode in (True, False)]
             try:
-                results = [stock(copied, x) for copied in copies]
+                results = [probing.result(stock, copied, x) for copied in copies]
             except RuntimeError:  # the projections have other parts to play
                 continue
             for gate in GATES:

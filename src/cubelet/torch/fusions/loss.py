@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 from cubelet.torch.fusions import probing
-from cubelet.torch.fusions.base import DiffersError, Fusion, running
+from cubelet.torch.fusions.base import DiffersError, Fusion, running, source_of
 from cubelet.torch.losses import shared_loss
 from cubelet.torch.switches import LinearSwitch
 from cubelet.torch.switching import ATTRIBUTE
@@ -58,6 +58,11 @@ class LossFusion(Fusion):
         head = probing.projection(_WIDTH, classes := layer._modules[name].out_features)
         labels = torch.tensor([[1, 0, _IGNORED], [0, 1, classes - 1]], device="cpu")
         usual = _usual_function(layer)
+        # A probe has too few tokens and arguments to show what else someone's own code may heed.
+        for role, function in ("loss_function", usual), ("forward", source_of(layer)):
+            home = getattr(function, "__globals__", {}).get("__name__", "")
+            if not home.startswith("transformers."):
+                raise DiffersError(f"it has a `{role}` of its own")
 
         def run(head: Any, function: Any, **options: Any) -> Any:
             parts = {child: _Backbone(states) for child in layer._modules}
@@ -161,8 +166,10 @@ def _of_model(model: Any, head: Any) -> str | None:
     if type(head.__dict__.get(ATTRIBUTE)) is not HeadSwitch:
         return "its output layer has been replaced; call `accelerate` again"
     is_sharded = hasattr(type(head), "unshard")  # FSDP2 has one hook there
-    if len(head._forward_hooks) > is_sharded:
+    if len(head._forward_hooks) > is_sharded or head._backward_hooks or head._backward_pre_hooks:
         return "its output layer has hooks, which expect logits"
+    if "forward" in head.__dict__ and "_hf_hook" not in head.__dict__:  # which only offloads
+        return "its output layer's `forward` has been replaced, and expects logits"
     return None
 
 

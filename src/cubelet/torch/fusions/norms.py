@@ -55,7 +55,7 @@ class NormFusion(Fusion):
         scales = 1, eps**0.5, 1000, 0.01
         inputs = [probing.random(*(3, 2, 4)[1 - n :], width or 48, scales=scales) for n in _RANKS]
         copies = [probing.stand_in(layer, parts, is_training) for is_training in (True, False)]
-        results = [(x, stock(copied, x)) for copied in copies for x in inputs]
+        results = [(x, probing.result(stock, copied, x)) for copied in copies for x in inputs]
         weight, bias = parts.get("weight"), parts.get("bias")
         for centres, adds_one in itertools.product((False, True), (False, True)[: 1 + present[0]]):
             terms = weight + 1 if weight is not None and adds_one else weight, bias, eps, centres

@@ -32,14 +32,33 @@ def isolated() -> Iterator[None]:
             raise DiffersError(f"it failed on a small probe, with {error!r}") from None
 
 
+class TensorThatCubeletWouldIgnore:
+    """Any use of it fails the probe. The real one may be neutral now, and change later."""
+
+
 def stand_in(layer: Any, parts: dict[str, Any], is_training: bool = True) -> Any:
     """A shallow copy of a layer, with other parameters or children, and without its mark."""
     copied = object.__new__(type(layer))
     for name, value in vars(layer).items():
         if name != "forward" and not name.endswith(("_hook", "_forward")):
             vars(copied)[name] = copy.copy(value) if isinstance(value, dict | list) else value
+    for name, value in (vars(layer) | layer._parameters | layer._buffers).items():
+        if isinstance(value, torch.Tensor):
+            vars(copied)[name] = TensorThatCubeletWouldIgnore()
     vars(copied).update(parts, training=is_training, **{ATTRIBUTE: None})
     return copied
+
+
+def result(forward: Callable[..., Any], copied: Any, *args: Any) -> Any:
+    """Of code that a fused call would skip, and which must therefore leave no trace."""
+    before = dict(vars(copied))
+    lengths = {name: len(x) for name, x in before.items() if isinstance(x, dict | list)}
+    found = forward(copied, *args)
+    for name, value in vars(copied).items():
+        is_same = name in before and value is before[name]
+        if not is_same or (name in lengths and len(value) != lengths[name]):
+            raise DiffersError(f"it changes its `{name}`, which a fused call would not")
+    return found
 
 
 def random(*shape: int, scales: Sequence[float] = (1,)) -> torch.Tensor:
