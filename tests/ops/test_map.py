@@ -125,6 +125,8 @@ def test_assignment_to_an_array(device):
     assert_same(a.numpy(), expected)
     assert_same(before.numpy(), small(4, 6))
     assert (a[2, 0].item(), int(a[3, 3]), float(a[2, :1])) == (2.5, -1, 2.5)
+    with pytest.raises(cl.ArgumentError, match="does not compare"):
+        _ = cl.empty(2) == np.float32(0)
     with pytest.raises(cl.ArgumentError, match="not one number"):
         a.item()
     with pytest.raises(cl.ArgumentError, match="does not broadcast"):

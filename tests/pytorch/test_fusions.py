@@ -178,7 +178,7 @@ def test_copies_scripts_exports_and_offload_hooks():
     model, plain, x = block()
     expected, hooked = plain(x), copy.deepcopy(plain)
     for layer in hooked.modules():
-        if not isinstance(layer, nn.MultiheadAttention):
+        if not isinstance(layer, nn.MultiheadAttention | nn.SiLU):  # that has nothing to offload
             hook(layer)
     for each in copy.deepcopy(model), reloaded(model), ct.accelerate(hooked, everywhere=True):
         assert_close(each(x), expected)

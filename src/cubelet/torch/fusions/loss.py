@@ -19,6 +19,7 @@ from cubelet.torch.switches import LinearSwitch
 from cubelet.torch.switching import ATTRIBUTE
 
 _IGNORED, _WIDTH = -100, 8
+_OFFLOADING = "AlignDevicesHook"  # of Hugging Face's `accelerate`, which only moves tensors
 _TOLERANCE = 1e-3  # of a probe, whose large logits magnify the rounding of their scale
 
 
@@ -168,7 +169,7 @@ def _of_model(model: Any, head: Any) -> str | None:
     is_sharded = hasattr(type(head), "unshard")  # FSDP2 has one hook there
     if len(head._forward_hooks) > is_sharded or head._backward_hooks or head._backward_pre_hooks:
         return "its output layer has hooks, which expect logits"
-    if "forward" in head.__dict__ and "_hf_hook" not in head.__dict__:  # which only offloads
+    if "forward" in head.__dict__ and type(head.__dict__.get("_hf_hook")).__name__ != _OFFLOADING:
         return "its output layer's `forward` has been replaced, and expects logits"
     return None
 
