@@ -200,6 +200,21 @@ def test_awq(quick_device):
     check_checkpoint(q, values, zeros, scales, np.arange(96) // 32)
 
 
+@pytest.mark.cover(at_most=1)
+@for_each("group", [32, 24])
+def test_a_group_size_is_not_guessed_where_two_would_fit(quick_device, group):
+    values, zeros, scales = checkpoint(4, 72, group=group)
+    of_row, order = np.arange(72) // group, [0, 2, 4, 6, 1, 3, 5, 7]
+    for read, stored in (
+        (ops.Quantised.from_gptq, [words(values, 0), words((zeros - 1) % 16, 1)]),
+        (ops.Quantised.from_awq, [words(x, 1, order=order) for x in (values, zeros)]),
+    ):
+        with pytest.raises(cl.ArgumentError, match="may be 24 or 32 long"):
+            read(*stored, scales)
+        found = ops.dequantise(read(*stored, scales, group_size=group))
+        assert ((values - zeros[of_row]) * scales[of_row] == found.T).all()
+
+
 @pytest.mark.cover("cases")
 @for_each(
     "named, changes",
@@ -210,6 +225,8 @@ def test_awq(quick_device):
         ("g_idx", {"g_idx": np.arange(96)}),
         ("g_idx", {"g_idx": np.zeros(95, np.int32)}),
         ("version", {"version": 3}),
+        ("group_size", {"group_size": 64}),
+        ("group_size", {"group_size": -1}),
     ],
 )
 def test_a_bad_checkpoint_is_named(named, changes):

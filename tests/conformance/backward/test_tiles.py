@@ -167,6 +167,21 @@ def test_rows_of_padding_spoil_no_sum():
     assert_gradients(normalised.backward.cubes(1), plain, {"x": x, "w": w})
 
 
+def test_masked_scores_spoil_no_scale():
+    @cl.kernel
+    def tempered(x, w, out):
+        row = x[cl.CUBE_POS]
+        padded = row.tiles(4, pad=-np.inf)[0] * cl.exp(w[0])
+        masked = cl.select(cl.indices(4)[0] < 2, row.tiles(4)[0], -np.inf) / cl.exp(w[1])
+        out[cl.CUBE_POS] = cl.log(cl.exp(padded).sum()) + cl.log(cl.exp(masked).sum())
+
+    def plain(x, w):
+        return (x * w[0].exp()).logsumexp(1) + (x[:, :2] / w[1].exp()).logsumexp(1)
+
+    x, w = normal((2, 3), (2,))
+    assert_gradients(tempered.backward.cubes(2), plain, {"x": x, "w": w})
+
+
 def test_gathers_and_sums_into_a_grid():
     @cl.kernel
     def embed(table, out, tokens):

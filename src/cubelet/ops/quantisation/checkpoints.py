@@ -15,6 +15,7 @@ from cubelet.ops.quantisation.quantised import SCALE_TYPES, Quantised
 from cubelet.ops.records import record
 
 _WORD_BITS = 32
+_ONE_GROUP = -1  # as a checkpoint's `group_size`
 
 
 @record
@@ -35,7 +36,9 @@ class _Fields:
         return bits >> cl.u32(place * self.bits) & (1 << self.bits) - 1
 
 
-def from_gptq(qweight: Any, qzeros: Any, scales: Any, g_idx: Any, version: int) -> Quantised:
+def from_gptq(
+    qweight: Any, qzeros: Any, scales: Any, g_idx: Any, version: int, group_size: int | None
+) -> Quantised:
     operands.require_choice("version", version, (1, 2))
     words, zeros, factors = _checked(qweight, qzeros, scales)
     *batch, groups, n = factors.shape
@@ -44,20 +47,21 @@ def from_gptq(qweight: Any, qzeros: Any, scales: Any, g_idx: Any, version: int) 
         raise _misshapen(words, zeros, factors, "(K/8, N), (groups, N/8)", ", or /4 for 8 bits")
     k, bits, order = words.shape[-2] * count, _WORD_BITS // count, None
     if g_idx is None:
-        block, sources = _even_block(k, groups), None
+        block, sources = _group_size(group_size, k, groups), None
     else:
         order, block, sources = _sorted_groups(g_idx, k, groups, words)
     fields = _Fields(words, bits, packs_k=True), _Fields(zeros, bits, packs_k=False)
     return _converted(*fields, factors, (*batch, n, k), block, qweight, 2 - version, order, sources)
 
 
-def from_awq(qweight: Any, qzeros: Any, scales: Any) -> Quantised:
+def from_awq(qweight: Any, qzeros: Any, scales: Any, group_size: int | None) -> Quantised:
     words, zeros, factors = _checked(qweight, qzeros, scales)
     (*batch, groups, n), k = factors.shape, words.shape[-2]
     if not 8 * words.shape[-1] == 8 * zeros.shape[-1] == n:
         raise _misshapen(words, zeros, factors, "(K, N/8), (groups, N/8)")
     values, points = (_Fields(x, 4, packs_k=False, is_interleaved=True) for x in (words, zeros))
-    return _converted(values, points, factors, (*batch, n, k), _even_block(k, groups), qweight)
+    block = _group_size(group_size, k, groups)
+    return _converted(values, points, factors, (*batch, n, k), block, qweight)
 
 
 def _checked(qweight: Any, qzeros: Any, scales: Any) -> list[cl.Array]:
@@ -79,14 +83,23 @@ def _misshapen(words: Any, zeros: Any, scales: Any, expected: str, note: str = "
     return cl.ArgumentError(f"argument {found}; expected {expected} and (groups, N){note}")
 
 
-def _even_block(k: int, groups: int) -> int:
-    """Groups that leave a short one at the end are a power of two long."""
-    block = k // groups if k % groups == 0 else covering(pieces(k, groups))
-    if pieces(k, block) != groups:
+def _group_size(given: Any, k: int, groups: int) -> int:
+    """The shapes do not always tell: 8 groups in 960 are 120 long, or 128 with a short last one."""
+    if given is not None:
+        size = k if given == _ONE_GROUP else given
+        if not operands.is_integer(size, 1) or pieces(k, size) != groups:
+            found = f"`scales` has {groups} groups for a K of {k}"
+            raise cl.ArgumentError(f"argument `group_size` is {given!r}, but {found}")
+        return int(size)
+    likely = {k // groups if k % groups == 0 else None, covering(pieces(k, groups))}
+    sizes = sorted(size for size in likely if size and pieces(k, size) == groups)
+    if len(sizes) != 1 and groups > 1:
+        reading = f"may be {sizes[0]} or {sizes[1]} long" if sizes else "have no usual length"
         raise cl.ArgumentError(
-            f"argument `scales` has {groups} groups, which cannot fit a K of {k}"
+            f"argument `scales` has {groups} groups for a K of {k}, which {reading}; "
+            "pass the checkpoint's `group_size`"
         )
-    return block
+    return sizes[0]
 
 
 def _sorted_groups(g_idx: Any, k: int, groups: int, words: cl.Array) -> tuple[Any, int, cl.Array]:

@@ -61,20 +61,28 @@ class Quantised:
     @staticmethod
     @cl.graph_break
     def from_gptq(
-        qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, *, version: int = 1
+        qweight: Any,
+        qzeros: Any,
+        scales: Any,
+        g_idx: Any = None,
+        *,
+        version: int = 1,
+        group_size: int | None = None,
     ) -> "Quantised":
         """The (N, K) weights of a GPTQ layer. Its first `version` stores each zero less one."""
         from cubelet.ops.quantisation import checkpoints  # which imports this module
 
-        return checkpoints.from_gptq(qweight, qzeros, scales, g_idx, version)
+        return checkpoints.from_gptq(qweight, qzeros, scales, g_idx, version, group_size)
 
     @staticmethod
     @cl.graph_break
-    def from_awq(qweight: Any, qzeros: Any, scales: Any) -> "Quantised":
+    def from_awq(
+        qweight: Any, qzeros: Any, scales: Any, *, group_size: int | None = None
+    ) -> "Quantised":
         """The (N, K) weights of an AWQ layer, in its GEMM format."""
         from cubelet.ops.quantisation import checkpoints
 
-        return checkpoints.from_awq(qweight, qzeros, scales)
+        return checkpoints.from_awq(qweight, qzeros, scales, group_size)
 
     @property
     def T(self) -> "Transposed":  # noqa: N802

@@ -1,7 +1,8 @@
 """Which values vary with the tensors that have gradients, and what cannot be differentiated."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 
 from cubelet import ir
 from cubelet.errors import CompileError
@@ -15,6 +16,10 @@ LOADS = opcodes.LOAD, opcodes.TILE_LOAD
 STORES = opcodes.STORE, opcodes.TILE_STORE
 WRITES = *STORES, opcodes.ATOMIC
 _PASS_ON = opcodes.TILE_TAKE, opcodes.TILE_PRODUCT, opcodes.TILE_ITEMS, opcodes.TILE_LOAD
+_KEEP_INFINITY = (
+    *(opcodes.ADD, opcodes.SUB, opcodes.NEG, opcodes.MUL, opcodes.DIV, opcodes.FMA),
+    *(opcodes.CAST, opcodes.SELECT, opcodes.TILE_LOAD, opcodes.TILE_TAKE),
+)
 
 
 def refusal(what: str, op: ir.Op) -> CompileError:
@@ -73,30 +78,51 @@ def varying_values(
     cut: Collection[ir.Op] = (),
 ) -> set[ir.Value]:
     """Those that depend on loads of the buffers, or on `sources`, but not through `cut`."""
+
+    def passes_on(op: ir.Op, value: ir.Value) -> bool:
+        if op in cut or op.opcode in WRITES:
+            return False
+        return op.opcode in _PASS_ON or applying.passes_on(op, value, "kernel.backward")
+
+    loads = (op for op in every_op(body) if op.opcode in LOADS and op.buffer in buffers)
+    return _reached(body, buffers, [*sources, *(x for op in loads for x in op.results)], passes_on)
+
+
+def masked_values(body: ir.Region) -> set[ir.Value]:
+    """Those that an infinite constant reaches, as a softmax's scores past a mask or an edge."""
+    ops = list(every_op(body))
+    given = [x for op in ops for x in op.operands]
+    given += [
+        x for op in ops if "function" in op.attributes for x in op.attributes["function"].results
+    ]
+    constants = (x for x in given if isinstance(x, ir.Constant) and x.type.is_float)
+    infinite = [x for x in constants if math.isinf(x.number)]
+    return _reached(body, (), infinite, lambda op, _: op.opcode in _KEEP_INFINITY)
+
+
+def _reached(
+    body: ir.Region,
+    buffers: Container[ir.Buffer],
+    sources: Iterable[ir.Value],
+    passes_on: Callable[[ir.Op, ir.Value], bool],
+) -> set[ir.Value]:
     users: defaultdict[ir.Value, list[ir.Op]] = defaultdict(list)
     becomes: defaultdict[ir.Value, list[ir.Value]] = defaultdict(list)
-    pending = list(sources)
     for op in every_op(body):
-        if op.opcode in LOADS and op.buffer in buffers:
-            pending += op.results
         pairs = _through_function(op, buffers) if "function" in op.attributes else handed_over(op)
         for receiver, value in pairs:
             becomes[value].append(receiver)
-        if not (op.target or op.regions or "function" in op.attributes or op in cut):
+        if not (op.target or op.regions or "function" in op.attributes):
             for operand in op.operands:
                 users[operand].append(op)
-    varying: set[ir.Value] = set()
+    reached: set[ir.Value] = set()
+    pending = list(sources)
     for value in pending:
-        if value in varying or isinstance(value, ir.Constant):
-            continue
-        varying.add(value)
-        pending += becomes[value]
-        for op in users[value]:
-            if op.opcode in WRITES:
-                continue
-            if op.opcode in _PASS_ON or applying.passes_on(op, value, "kernel.backward"):
-                pending += op.results
-    return varying
+        if value not in reached:
+            reached.add(value)
+            pending += becomes[value]
+            pending += (x for op in users[value] if passes_on(op, value) for x in op.results)
+    return reached
 
 
 def _through_function(op: ir.Op, buffers: Container[ir.Buffer]) -> list[tuple[ir.Value, ir.Value]]:

@@ -58,7 +58,8 @@ def derive(
     )
     rules = CONTROL | tile_rules.rules() | accesses.rules()
     arguments = {x for x in program.tensors if not _is_ours(x, program, sums)}
-    context = Context(varying, rules, arguments, program.gradients, _uniform_test(program))
+    masked = activity.masked_values(body)
+    context = Context(varying, masked, rules, arguments, program.gradients, _uniform_test(program))
     reversal = Reversal(context, {}, {})
     for number, axis in method.products:
         if number in sums:

@@ -31,6 +31,7 @@ Rule = Callable[["Reversal", ir.Op], None]
 @dataclass
 class Context:
     varying: Container[ir.Value]
+    masked: Container[ir.Value]  # these may be infinite on purpose
     rules: dict[ir.Opcode, Rule]  # for what is not scalar arithmetic
     arguments: Container[object]  # the forward kernel's buffers
     differentiated: Container[ir.Buffer]
@@ -155,8 +156,12 @@ def _arithmetic(reversal: Reversal, op: ir.Op) -> None:
     gradient, is_steady = wide(given, op.result), reversal.is_steady(given)
     values = [applying.widened(x) for x in (reversal.value(op.result), *operands)]
     is_tame = op.opcode is opcodes.MUL and any(map(_is_finite, operands))
+    factors = op.operands[:2] if op.opcode in (opcodes.MUL, opcodes.DIV, opcodes.FMA) else []
     for slope, operand in zip(applying.slopes(op, operands), op.operands, strict=False):
         if slope and reversal.varies(operand):
+            if any(x in reversal.context.masked and x is not operand for x in factors):
+                # A softmax gives a masked score a gradient of 0, and its scale must get no NaN.
+                slope = slope._replace(applies=lambda *_: gradient != 0)
             term, source = slope.scale(gradient, *values), reversal.sources.get(op.result)
             if not (source or is_steady or is_tame or rules.keeps_zero(slope)):
                 source = given
