@@ -70,3 +70,9 @@ def test_other_processes_compile_every_kernel(bench, caplog, work):
 def test_an_option_of_the_other_work_is_refused(bench, line):
     with pytest.raises(cl.ArgumentError, match="is not for"):
         bench(f"sweep {line}")
+
+
+def test_products_beside_pytorch(bench):
+    pytest.importorskip("torch")
+    output, rows = bench("sweep products --count 1 --pytorch")
+    assert "PyTorch" in output and len(rows) == 1

@@ -172,7 +172,7 @@ def test_arrays_give_an_array(product_device):
 @for_each("dtype", [np.float32, np.float64])
 @only_where(lambda device: device.name.startswith("cpu"))
 def test_packed_panels_cross_every_edge_of_their_blocks(dtype, a_order, b_order):
-    for m, n, k in (1045, 531, 387), (13, 1, 192), (1, 33, 193):
+    for m, n, k in (1045, 531, 387), (13, 1, 192), (1, 33, 193), (29, 47, 200):
         a, b = small(m, k, dtype=dtype, order=a_order), small(k, n, dtype=dtype, order=b_order)
         with guarded(m, n, dtype=dtype) as out:
             ops.matmul(a, b, out=out, algorithm="packed_panels")

@@ -65,7 +65,7 @@ def test_an_infinity_at_an_edge_meets_no_padding(cpu, order):
 @for_each("order", "CF")
 def test_slices_of_k_in_the_simulator(order):
     with open_or_skip("sim:neon"):
-        check("matvec tile=8x2x32", 3, 13, 75, np.float32, "C" + order, split_k=2)
+        check("matvec tile=8x2x64", 3, 13, 75, np.float32, "C" + order, split_k=2)
 
 
 def test_large_matrices_are_packed_only_for_many_rows():

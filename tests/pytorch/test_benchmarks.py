@@ -63,7 +63,9 @@ def test_models_checks_and_times_each_side(monkeypatch):
         models("llama-forward")
 
 
-@pytest.mark.parametrize("part", ["experts", "routed", "weights", "scaled", "narrow", "one-row"])
+@pytest.mark.parametrize(
+    "part", ["experts", "routed", "weights", "scaled", "narrow", "one-row", "few-rows"]
+)
 @pytest.mark.cover(at_most=0)
 def test_llm_checks_and_times_each_part(monkeypatch, part):
     monkeypatch.setattr(cl, "benchmark", lambda *_, **__: timing.Benchmark(1.0, 2.0, 2.0))

@@ -50,8 +50,11 @@ def _prefetch(gang: Gang, op: ir.Op) -> None:
     lanes_per_line = gang.width if stride == 0 else CACHE_LINE_BYTES // element.bytes
     step = 1 if stride is None else max(lanes_per_line // abs(stride or 1), 1)
     for lane in range(0, gang.width, step):
-        wide = gang.convert("sext", gang.in_lane(offset, constant(I32, lane)), I64)
-        _prefetch_line(gang, gang.advance(gang.buffers[op.buffer], stored(element), wide))
+        # Lanes in a progression share the first one's address, plus a constant.
+        source, past = (lane, 0) if stride is None else (0, lane * stride)
+        wide = gang.convert("sext", gang.in_lane(offset, constant(I32, source)), I64)
+        start = gang.advance(gang.buffers[op.buffer], stored(element), wide)
+        _prefetch_line(gang, gang.advance(start, stored(element), past))
 
 
 def _prefetch_line(gang: Gang, pointer: Operand) -> None:

@@ -178,9 +178,22 @@ def _one_row(bench: TorchBench) -> Iterator[Pair]:
             yield work + kind, bench.narrow_name, ours, peer
 
 
+def _few_rows(bench: TorchBench) -> Iterator[Pair]:
+    torch, (side,) = bench.torch, _sizes(bench, 4096)
+    for dtype in torch.float32, torch.bfloat16:
+        w, name = bench.random(side, side, dtype=dtype), cl.dtype(dtype).name
+        forms = {f"{name}, w.T": (w.T, w.T), f"{name}, w": (w, w)}
+        if dtype is torch.bfloat16:
+            forms["int4, w.T"] = tuple(x.T for x in _int4(bench, w))
+        for (form, (own, theirs)), rows in itertools.product(forms.items(), (1, 2, 4, 8)):
+            x = bench.random(rows, side, dtype=dtype)
+            ours, peer = partial(ops.matmul, x, own), partial(torch.mm, x, theirs)
+            yield _checked(f"{form}, {rows}x{side}x{side}", name, ours, peer)
+
+
 _PARTS = {
     "experts": _experts, "routed": _routed, "weights": _weights, "scaled": _scaled,
-    "narrow": _narrow, "one-row": _one_row,
+    "narrow": _narrow, "one-row": _one_row, "few-rows": _few_rows,
 }  # fmt: skip
 
 

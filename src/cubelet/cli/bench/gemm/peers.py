@@ -72,6 +72,20 @@ class Peer:
         return self._generator.standard_normal(shape)
 
 
+class _TorchOnHost(Peer):
+    """PyTorch multiplies NumPy's arrays."""
+
+    name = "PyTorch"
+
+    def __init__(self, device: cl.Device) -> None:
+        super().__init__(device)
+        self._torch = timing.pytorch()
+
+    def product(self, numbers: Numbers, a: Any, b: Any, out: Any) -> Callable[[], Any]:
+        a, b, out = map(self._torch.from_numpy, (a, b, out))
+        return partial(self._torch.matmul, a, b, out=out)
+
+
 class _Torch(Peer):
     default_dtype = "bf16"
 
@@ -137,8 +151,9 @@ def _poison(dtype: cl.DType) -> Any:
 
 
 @contextmanager
-def beside(device: cl.Device) -> Iterator[Peer]:
-    peer = Peer(device) if device.uses_host_memory else _Torch(device)
+def beside(device: cl.Device, wants_torch: bool = False) -> Iterator[Peer]:
+    on_host = _TorchOnHost if wants_torch else Peer
+    peer = on_host(device) if device.uses_host_memory else _Torch(device)
     try:
         yield peer
     except getattr(peer.functions, "OutOfMemoryError", MemoryError) as error:

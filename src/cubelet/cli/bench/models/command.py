@@ -14,7 +14,15 @@ from cubelet.cli.bench import progress, report, timing
 from cubelet.cli.bench.models import sides
 from cubelet.cli.bench.models.sides import Side
 from cubelet.cli.bench.models.works import WORKS, Setting, Work
-from cubelet.cli.options import DeviceOption, chosen_device, console, listed, one_of
+from cubelet.cli.options import (
+    DeviceOption,
+    ThreadsOption,
+    chosen_device,
+    console,
+    limited_threads,
+    listed,
+    one_of,
+)
 from cubelet.jit.tuning.benchmark import Benchmark
 
 _NAMES = [*WORKS, "example"]
@@ -38,10 +46,13 @@ def models(
     tokens: _Size = None,
     layers: _Size = None,
     new_tokens: Annotated[int, typer.Option(min=1, help="That the Llama generates.")] = 128,
+    smol: Annotated[bool, typer.Option(help="Give that Llama SmolLM2-135M's sizes.")] = False,
+    bf16: Annotated[bool, typer.Option(help="Take bf16 on the CPU too.")] = False,
     tiny: Annotated[bool, typer.Option(help="Shrink everything, to try the command.")] = False,
     rounds: Annotated[int, typer.Option(min=1, help="Of which a figure is the median.")] = 5,
     example: Annotated[Path, typer.Option(help="The decoder's folder.")] = Path("examples/llama"),
     device: DeviceOption = None,
+    threads: ThreadsOption = 0,
 ) -> None:
     """Time whole models after `accelerate`, and the example's decoder, beside PyTorch.
 
@@ -61,10 +72,13 @@ def models(
         torch = timing.cuda_torch() if is_gpu else timing.pytorch()
         torch.manual_seed(0)
         torch.backends.cudnn.benchmark = True
-        dtype = torch.bfloat16 if is_gpu else torch.float32
-        setting = Setting(dtype, tiny, images, sequences, tokens, layers, new_tokens)
+        dtype = torch.bfloat16 if is_gpu or bf16 else torch.float32
+        setting = Setting(dtype, tiny, images, sequences, tokens, layers, new_tokens, smol)
         table = timing.table(f"Models on {chosen.description}, beside PyTorch", *_HEADERS)
-        with progress.filling(table, show=report.print_unwrapped) as add_row:
+        with (
+            limited_threads(threads),
+            progress.filling(table, show=report.print_unwrapped) as add_row,
+        ):
             # The example shares the model and the peers of `generate`.
             for name in dict.fromkeys("llama" if x == "example" else x for x in names):
                 with torch.device(timing.torch_place(chosen)):  # which slows each call

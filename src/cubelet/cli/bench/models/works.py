@@ -14,6 +14,10 @@ _LLAMA = {  # as Llama 3.2 1B
     "num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True,
     "eos_token_id": None,  # so that it never stops early
 }  # fmt: skip
+_SMOL = _LLAMA | {  # as SmolLM2-135M
+    "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
+    "num_attention_heads": 9, "num_key_value_heads": 3,
+}  # fmt: skip
 _MIXTRAL = {
     "vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 7168, "num_hidden_layers": 4,
     "num_attention_heads": 16, "num_key_value_heads": 4, "num_local_experts": 8,
@@ -46,6 +50,7 @@ class Setting(NamedTuple):
     tokens: int | None
     layers: int | None
     new_tokens: int
+    is_smol: bool = False  # the Llama that generates
 
     def model(self, kind: str, family: str, **sizes: Any) -> Any:
         library = _transformers()
@@ -86,7 +91,7 @@ def llama_forward(setting: Setting) -> list[Work]:
 
 
 def llama_generate(setting: Setting) -> list[Work]:
-    model = setting.model("CausalLM", "llama", **_LLAMA).eval()
+    model = setting.model("CausalLM", "llama", **(_SMOL if setting.is_smol else _LLAMA)).eval()
     prompt = timing.pytorch().randint(model.config.vocab_size, (1, _PROMPT_TOKENS))
 
     def step(model: Any, count: int = setting.new_tokens, **options: Any) -> Any:
@@ -94,7 +99,7 @@ def llama_generate(setting: Setting) -> list[Work]:
         options |= {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
         return model.generate(prompt, max_new_tokens=count, **options).logits[0]
 
-    name = f"Llama, `generate` of {setting.new_tokens} tokens"
+    name = f"{'SmolLM2' if setting.is_smol else 'Llama'}, `generate` of {setting.new_tokens} tokens"
     return [Work(name, model, step, prompt=prompt)]
 
 

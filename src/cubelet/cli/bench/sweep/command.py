@@ -55,6 +55,9 @@ def sweep(
             min=0, help="Processes that compile ahead.", show_default="one a core on a GPU, else 0"
         ),
     ] = None,
+    pytorch: Annotated[
+        bool, typer.Option(help="On the CPU, time products beside PyTorch and not NumPy.")
+    ] = False,
     csv: CsvOption = None,
     json: JsonOption = None,
     plot: PlotOption = None,
@@ -74,7 +77,7 @@ def sweep(
         planned = list(itertools.islice(endless, count))
         with rehearsing.processes(chosen, jobs) as rehearse:
             rehearsals = rehearse(planned)  # while PyTorch is being imported
-            with peers.beside(chosen) as peer:
+            with peers.beside(chosen, pytorch) as peer:
                 name, title = peer.name, "matmul"
                 measure: Callable[[Any], Row] = lambda case: next(gemm.measure(case, peer))  # noqa: E731
                 if work is Work.CONVOLUTIONS:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from cubelet.ops.axes import rounded_up
 from cubelet.ops.matmul.algorithms.costs import Speeds
 from cubelet.ops.matmul.algorithms.family import Family
 from cubelet.ops.matmul.algorithms.plan import Variant
@@ -12,6 +13,7 @@ from cubelet.ops.matmul.problem import Problem
 # A block's packed share of B is 384 KiB, which a core's second cache holds.
 _BLOCK_ROWS, _BLOCK_ROW_BYTES, _BLOCK_DEPTH = 1032, 2048, 192
 _SLICE_GRAIN = 16
+_NARROW_ROWS = 12  # enough sums to hide the latency of a multiply-add
 
 
 class PanelFamily(Family):
@@ -32,6 +34,10 @@ class PanelFamily(Family):
         width = 2 if registers >= 16 * parts else 1  # in registers, for each part of a row
         spare = max(registers // 4, parts * (width + 2))
         rows, columns = (registers - spare) // (parts * width), width * target.vector_bytes // size
+        # Half the width is slower for each column, but may have far fewer of them to pad.
+        n, half = problem.sizes[1], columns // 2
+        if width == 2 and parts == 1 and 4 * rounded_up(n, half) <= 3 * rounded_up(n, columns):
+            rows, columns = _NARROW_ROWS, half
         return [Variant((rows, columns, _SLICE_GRAIN))]
 
     def flaw(self, problem: Problem, variant: Variant) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import cubelet as cl
@@ -17,76 +17,107 @@ from cubelet.ops.records import record
 
 @record
 class RowLoader:
-    """In a step each unit reads so many `loads`, and neighbouring units read neighbours."""
+    """In a step along K each unit reads so many `loads`, and neighbouring units read neighbours."""
 
     operand: Any
     loads: cl.Const[int]
     scales: Scales | None
     zeros: Scales | None
-    k: int | None  # if the values are quantised
     batch: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, operand: Any, coding: Coding | None, loads: int) -> RowLoader:
-        scales, zeros = Scales.of(coding, in_loop=True), Scales.zeros_of(coding)
-        is_decoded = coding and (scales or zeros or operand.dtype.lanes > 1)
-        k = coding.sizes[1] if coding and is_decoded else None
-        return cls(lists.as_argument(operand), loads, scales, zeros, k)
+        blocks = Scales.of(coding, in_loop=True), Scales.zeros_of(coding)
+        return cls(lists.as_argument(operand), loads, *blocks)
 
     def at(self, batch: tuple[Any, ...]) -> RowLoader:
         """For one matrix, which is what the methods that load take."""
         return replace(self, operand=self.operand[(*batch, ...)], batch=batch)
 
     @property
-    def step(self) -> int:
-        """Along K."""
-        return self.loads * int(cl.CUBE_DIM) * self._lanes
-
-    @property
-    def _lanes(self) -> int:
+    def lanes(self) -> int:
         return int(self.operand.dtype.lanes)
 
-    def places(self, first_k: Any, step: Any) -> list[Any]:
-        """Along K, of the values that a `reader` gives."""
-        lanes = range(self._lanes)
-        return [at * len(lanes) + n for at in self._elements(first_k, step) for n in lanes]
+    @property
+    def count(self) -> int:
+        """Of a unit's values in a step."""
+        return self.loads * self.lanes
 
-    def prefetch(self, first_k: Any, row: Any, step: Any) -> None:
-        self.operand.prefetch((row, first_k // self._lanes + step * (self.step // self._lanes)))
+    @property
+    def step(self) -> int:
+        return self.count * int(cl.CUBE_DIM)
 
-    def reader(self, row: Any) -> Callable[[Any, Any], Iterator[Any]]:
-        """Gives this unit's values in a step. Past K they are 0, and past the last row its own."""
-        row = cl.minimum(row, self.operand.shape[0] - 1)
-        return partial(self._values, run_along(self.operand, 1, row), row)
+    @property
+    def sharers(self) -> int:
+        """How many of those values, one after another, have the same scale."""
+        depth = self.scales.block[1] if self.scales else 0
+        return max(math.gcd(depth, self.step) // self.span * self.lanes, 1)
 
-    def _values(self, get: Any, row: Any, first_k: Any, step: Any) -> Iterator[Any]:
-        """Each is made when it is asked for, which keeps few in registers."""
-        places = iter(self.places(first_k, step))
-        for load, element in enumerate(map(get, self._elements(first_k, step))):
-            if self.k is None:
-                yield element
-                continue
-            for value, k in zip(decode(cl.line(element)), places, strict=False):
-                where = row, first_k + step * self.step, load, k
-                if self.zeros is not None:
-                    value -= self._of_block(self.zeros, *where)
-                if self.scales is not None:
-                    value *= self._of_block(self.scales, *where)
-                yield cl.select(k < self.k, value, 0)
+    @property
+    def span(self) -> int:
+        """Along K, of one load by all units."""
+        return self.lanes * int(cl.CUBE_DIM)
 
-    def _elements(self, first_k: Any, step: Any) -> list[Any]:
-        first = first_k // self._lanes + step * (self.step // self._lanes) + cl.UNIT_POS
-        return [first + load * int(cl.CUBE_DIM) for load in range(self.loads)]
+    def element(self, first_k: Any, step: Any, load: int) -> Any:
+        return first_k // self.lanes + (step * self.loads + load) * cl.CUBE_DIM + cl.UNIT_POS
 
-    def _of_block(self, grid: Scales, row: Any, step_k: Any, load: int, k: Any) -> Any:
-        """One number serves all units if no block ends within a load."""
-        (rows, depth), span = grid.block, self.step // self.loads
-        block = k // depth if depth % span else block_of(step_k, self.step, load * span, depth)
-        return grid.value(grid.grid.nearest((*self.batch, row // rows, block)))
+    def k(self, first_k: Any, step: Any, n: int) -> Any:
+        """Of this unit's value n."""
+        return self.element(first_k, step, n // self.lanes) * self.lanes + n % self.lanes
+
+    def prefetch(self, first_k: Any, row: Any, step: Any, steps: int) -> None:
+        first = first_k // self.lanes + step * (self.step // self.lanes)
+        self.operand.prefetch((row, first + cl.UNIT_POS * (steps * self.loads)))
 
 
-def run_along(matrix: Any, axis: int, place: Any) -> Callable[[Any], Any]:
+class RowReader:
+    """Of one row, from `first_k` on. Past the last row, it reads that one again."""
+
+    def __init__(self, loader: RowLoader, row: Any, first_k: Any) -> None:
+        self._loader, self._first_k = loader, first_k
+        self._row = cl.minimum(row, loader.operand.shape[0] - 1)
+
+    def values(self, step: Any, is_whole: bool) -> Iterator[Any]:
+        """Not yet scaled, and finite past K. Each is made when asked for, to spare registers."""
+        loader = self._loader
+        get = run_along(loader.operand, 1, self._row, is_whole)
+        for load in range(loader.loads):
+            element = get(loader.element(self._first_k, step, load))
+            is_coded = loader.scales or loader.zeros or loader.lanes > 1
+            for n, value in enumerate(_decoded(element) if is_coded else [element]):
+                zero = self._of_block(loader.zeros, step, load * loader.lanes + n)
+                yield value if zero is None else value - zero
+
+    def scale(self, step: Any, n: int) -> Any:
+        """Of value n, or None."""
+        return self._of_block(self._loader.scales, step, n)
+
+    def _of_block(self, blocks: Scales | None, step: Any, n: int) -> Any:
+        if blocks is None:
+            return None
+        loader, (rows, depth) = self._loader, blocks.block
+        if depth % loader.span:
+            block = loader.k(self._first_k, step, n) // depth
+        else:  # one number serves all units
+            step_k, offset = self._first_k + step * loader.step, n // loader.lanes * loader.span
+            block = block_of(step_k, loader.step, offset, depth)
+        return blocks.value(blocks.grid.nearest((*loader.batch, self._row // rows, block)))
+
+
+def run_along(matrix: Any, axis: int, place: Any, is_inside: bool = False) -> Callable[[Any], Any]:
     """`get` along that axis. The `place` on the other axis is in bounds, so it is not tested."""
     if isinstance(matrix, Implicit):
         return lambda n: matrix.get((place, n) if axis else (n, place))
-    return (matrix[place] if axis else matrix[:, place]).get  # type: ignore[no-any-return]
+    run = matrix[place] if axis else matrix[:, place]
+    return run.__getitem__ if is_inside else run.get  # type: ignore[no-any-return]
+
+
+def _decoded(element: Any) -> Any:
+    """A CPU converts integers as fast as it adds, and shifts take no registers for constants."""
+    part = element.dtype.part
+    if not part.is_integer:
+        return decode(cl.line(element))
+    byte = cl.i32(cl.bitcast(element, cl.i8 if part.is_signed else cl.u8))
+    if part.bits == 8:
+        return [cl.f32(byte)]
+    return [cl.f32(byte << 28 >> 28 if part.is_signed else byte & 15), cl.f32(byte >> 4)]

@@ -5,16 +5,15 @@ One plane takes a block of the matrix's rows. Its units lie along the matrix's n
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from itertools import product
 from typing import Any
 
 import cubelet as cl
 from cubelet.ops.axes import pieces
 from cubelet.ops.matmul.arithmetic import Arithmetic
+from cubelet.ops.matmul.codings import scaled
 from cubelet.ops.matmul.loaders.panels import PanelLoader
-from cubelet.ops.matmul.loaders.rows import RowLoader, run_along
+from cubelet.ops.matmul.loaders.rows import RowLoader, RowReader, run_along
 from cubelet.ops.matmul.parts import Scheduler
 from cubelet.ops.matmul.tiles.columns import ColumnTile, sums_by_unit
 from cubelet.ops.matmul.writers import Writer
@@ -35,7 +34,9 @@ class DotPipeline:
     def run(self, schedule: Scheduler, writer: Writer) -> None:
         (_, columns, depth), units, step = self.shape, int(cl.CUBE_DIM), self.matrix.step
         staged = cl.shared(
-            (pieces(depth, step), step // units, columns, units), self.arithmetic.staged, align=64
+            (pieces(depth, step), self.matrix.count, columns, units),
+            self.arithmetic.staged,
+            align=64,
         )
         by_unit = cl.shared((columns, units, units), self.arithmetic.accumulator, align=64)
         tile = ColumnTile(self.shape, self.arithmetic.accumulator)
@@ -61,27 +62,50 @@ class DotPipeline:
         """Widens the vectors, in the order in which each unit meets the matrix's values."""
         for column in range(self.shape[1]):
             for step in range(len(stretch)):
-                for n, k in cl.unroll(enumerate(self.matrix.places(first_k, step))):
-                    value = vectors.get((first_column + column, k))
+                for n in cl.unroll(range(self.matrix.count)):
+                    value = vectors.get((first_column + column, self.matrix.k(first_k, step, n)))
                     stretch[step, n, column, cl.UNIT_POS] = self.arithmetic.staged(value)
 
     @cl.func
     def _dots(self, matrix: RowLoader, top: Any, stretch: cl.Tensor, first_k: Any) -> Any:
         """This unit's sums, by row and then by column."""
-        count, columns, add = self.rows_at_once, self.shape[1], self.arithmetic.add_product
-        sums = [[self.arithmetic.accumulator(0)] * columns for _ in range(count)]
-        readers = [matrix.reader(top + row) for row in range(count)]
-        ahead = top + count, cl.index(0)
-        for step in range(len(stretch)):
-            ahead = _prefetch_next(partial(matrix.prefetch, first_k), ahead, count, len(stretch))
-            rows = [read(first_k, step) for read in readers]
-            for n in cl.unroll(range(stretch.shape[1])):
-                values = [self.arithmetic.staged(next(row)) for row in rows]
-                for column in cl.unroll(range(columns)):
-                    factor = stretch[step, n, column, cl.UNIT_POS]
-                    for row in cl.unroll(range(count)):
-                        sums[row][column] = add(sums[row][column], values[row], factor)
+        count, columns, zero = self.rows_at_once, self.shape[1], self.arithmetic.accumulator(0)
+        readers = [RowReader(matrix, top + row, first_k) for row in range(count)]
+        sums, ahead = [[zero] * columns for _ in readers], (top + count, cl.index(0))
+        rest = max(matrix.operand.shape[1] * matrix.lanes - first_k, 0)
+        whole = min(rest // matrix.step, len(stretch))
+        for step in range(whole):
+            matrix.prefetch(first_k, *ahead, count)
+            ahead = _advanced(*ahead, count, len(stretch))
+            sums = self._step(sums, readers, stretch, step, is_whole=True)
+        if whole < len(stretch):
+            matrix.prefetch(first_k, *ahead, count)
+            sums = self._step(sums, readers, stretch, whole, is_whole=False)
         return sums
+
+    def _step(self, sums: Any, readers: Any, stretch: cl.Tensor, step: Any, is_whole: bool) -> Any:
+        rows, sharers = [x.values(step, is_whole) for x in readers], self.matrix.sharers
+        for first in range(0, self.matrix.count, sharers):
+            factors = stretch[step, first : first + sharers, :, cl.UNIT_POS]
+            sums = self._added(sums, rows, [x.scale(step, first) for x in readers], factors)
+        return sums
+
+    def _added(self, sums: Any, rows: list[Any], scales: list[Any], factors: cl.Tensor) -> Any:
+        """With each row's next values. Their scale goes to them or to their sums, the fewer."""
+        (count, columns), arithmetic = factors.shape, self.arithmetic
+        scales_sums = scales[0] is not None and 2 * columns <= count
+        parts = [[arithmetic.accumulator(0)] * columns for _ in rows] if scales_sums else sums
+        for n in range(count):
+            for part, row, scale in zip(parts, rows, scales, strict=True):
+                value = arithmetic.staged(next(row) if scales_sums else scaled(next(row), scale))
+                for column in range(columns):
+                    part[column] = arithmetic.add_product(part[column], value, factors[n, column])
+        if not scales_sums:
+            return parts
+        return [
+            [total + x * scale for total, x in zip(totals, part, strict=True)]
+            for totals, part, scale in zip(sums, parts, scales, strict=True)
+        ]
 
 
 @record
@@ -121,13 +145,10 @@ class AxpyPipeline:
     def _add(self, tile: ColumnTile, matrix: Any, panel: cl.Tensor, at: Any, runs: int) -> None:
         (top, k), columns, add = at, range(self.shape[1]), self.arithmetic.add_product
         readers = [run_along(matrix, 0, k + n) for n in range(runs)]
-
-        def prefetch(k: Any, band: Any) -> None:
-            matrix.prefetch((top + band * cl.CUBE_DIM + cl.UNIT_POS, k))
-
         ahead, bands = (k + runs, cl.index(0)), pieces(tile.rows, cl.CUBE_DIM)
         for band in range(bands):
-            ahead = _prefetch_next(prefetch, ahead, runs, bands)
+            matrix.prefetch((top + ahead[1] * cl.CUBE_DIM + cl.UNIT_POS * runs, ahead[0]))
+            ahead = _advanced(*ahead, runs, bands)
             row = band * cl.CUBE_DIM + cl.UNIT_POS
             sums = [tile.sums[column, row] for column in columns]
             for n in cl.unroll(range(runs)):
@@ -137,13 +158,10 @@ class AxpyPipeline:
                 tile.sums[column, row] = sums[column]
 
 
-def _prefetch_next(prefetch: Callable[[Any, Any], None], at: Any, count: int, steps: Any) -> Any:
-    """Asks for `count` steps from `at`, a run and a step in it, and gives the place after them.
+def _advanced(run: Any, step: Any, count: int, steps: Any) -> tuple[Any, Any]:
+    """The next place to prefetch, `count` further on, where a run has so many `steps`.
 
-    Arithmetic takes several runs side by side, but memory is twice as fast one run after another.
+    Arithmetic takes several runs side by side, but memory is faster for one after another.
     """
-    run, step = at
-    for n in range(count):
-        prefetch(run, step + n)
     ends_run = step + count >= steps
     return run + cl.index(ends_run), step + count - cl.select(ends_run, steps, 0)
