@@ -169,7 +169,7 @@ def test_large_images_meet_all_taps_a_box_of_channels_at_a_time(hopper, monkeypa
     case.check(np.float16, algorithm="group_mma tile=64x64x64 cluster=1 split_k=2")
 
 
-@pytest.mark.cover(at_most=3)
+@pytest.mark.cover(at_most=2)
 @for_each("is_last", [False, True])
 @for_each(
     "target, shapes, geometry",

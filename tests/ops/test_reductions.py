@@ -59,7 +59,7 @@ def test_any_axes_and_strides(quick_device, name):
             assert_same(out[..., 0] + 0, expected + 0, ulps=int(name == "mean"))
 
 
-@pytest.mark.cover(at_most=3)
+@pytest.mark.cover(at_most=2)
 @for_each("target", ["cpu", "sim:neon"])
 @for_each("shape", [(37, 4), (3, 19, 13), (21, 83), (3, 150), (2, 70, 3), (9, 4200)])
 def test_axes_that_are_no_whole_number_of_vectors(target, shape):

@@ -22,7 +22,8 @@ from cubelet.ops.reductions.sweeps import State
 
 _STEPS_AT_ONCE = 4
 _LONGEST_OF_A_UNIT = 3  # such rows are better taken side by side, one in each lane
-_LONGEST_ROW = 4096  # of a reduction. Cubes share longer ones.
+_LONGEST_ROW = 2**16  # of a reduction, and the most terms in its block. Cubes share longer rows.
+_LEAST_WIDE_ROW = 256
 _LEAST_MATRIX = 32  # elements, to repay finding a block
 _MOST_SLOTS, _LEAST_SLOTS = 128, 4  # of a block of columns
 _STREAMS, _NARROW_STEPS = 8, 64  # of a chunk: rows that are far apart in memory, or close
@@ -229,8 +230,10 @@ def _added(rule: Commuting, state: State, term: Term, block: Any, slot: Any, ste
 
 def for_reduction(x: cl.Array, outer_rank: int, rule: Commuting) -> Rows | Columns | None:
     """None where a `Sweep` does as well."""
-    walk = _widest(x, outer_rank, rule)
-    return None if isinstance(walk, Rows) and x.shape[-1] > _LONGEST_ROW else walk
+    walk, length = _widest(x, outer_rank, rule), x.shape[-1]
+    if not isinstance(walk, Rows) or walk.slots * length <= _LONGEST_ROW:
+        return walk
+    return replace(walk, slots=_LONGEST_ROW // length) if length <= _LONGEST_ROW else None
 
 
 def for_held_softmax(x: cl.Array, outer_rank: int, rule: Commuting) -> Rows | Columns | None:
@@ -255,7 +258,10 @@ def _widest(x: cl.Array, outer_rank: int, rule: Commuting) -> Rows | Columns | N
     if columns == 1:
         if length <= _LONGEST_OF_A_UNIT:
             return None
-        lanes = _lanes_within(length, register)
+        # Each step of a search waits for the last, so a long row needs two registers to overlap.
+        is_long = length >= _LEAST_WIDE_ROW and target.vector_registers > 16
+        is_wide = is_long and isinstance(rule, Search)
+        lanes = _lanes_within(length, register * (2 if is_wide else 1))
         return Rows(lanes, lanes, int(axes.pieces(length, lanes)) if length <= 2 * lanes else None)
     if columns * length < _LEAST_MATRIX:
         return None
@@ -266,8 +272,8 @@ def _widest(x: cl.Array, outer_rank: int, rule: Commuting) -> Rows | Columns | N
 
 
 def _most_slots(rule: Commuting) -> int:
-    """A board stays in the first cache, so larger states get fewer."""
-    return _MOST_SLOTS if isinstance(rule, Fold) else _MOST_SLOTS // 4
+    """A board stays in the first cache, so the largest states get fewer."""
+    return _MOST_SLOTS // 4 if isinstance(rule, Search) else _MOST_SLOTS
 
 
 def _lanes_within(extent: int, most: int) -> int:
@@ -284,7 +290,13 @@ def reduce(
 ) -> None:
     block: Any = walk.block(x.shape, part_chunks)
     states = block.fold(rule, _reader(x, block, rule.accumulator))
-    block.finish(states, lambda index, state: results.finish(index, state, rule))
+
+    def write(index: tuple[Any, ...], state: State) -> None:
+        if results.initial is not None:
+            state = results.after_initial(state, rule)
+        results.write(index, rule.finish(state))
+
+    block.finish(states, write)
 
 
 @cl.kernel(checked=False)

@@ -22,15 +22,15 @@ class Results:
     origins: Any = None  # if the terms are earlier winners: the position that each came from
 
     @cl.func
-    def finish(self, index: tuple[Any, ...], state: State, rule: Rule) -> None:
-        if self.initial is not None:
-            state = rule.merge((rule.accumulator(self.initial), cl.bool_(True)), state)
-        state = rule.finish(state)
+    def write(self, index: tuple[Any, ...], state: State) -> None:
         if self.values is not None:
             self.values[index] = _stored(self._divided(state[0]), self.values.dtype)
         if self.positions is not None:
             origins = self.origins
             self.positions[index] = state[1] if origins is None else origins[(*index[1:], state[1])]
+
+    def after_initial(self, state: State, rule: Rule) -> State:
+        return rule.merge((rule.accumulator(self.initial), cl.bool_(True)), state)
 
     def _divided(self, total: Any) -> Any:
         if self.divisor is None:
@@ -51,7 +51,9 @@ def reduce(
     states = _swept(x, seat, *_part(x, seat, part_chunks, sweep), sweep, rule)
     for column, state in zip(sweep.columns(seat), states, strict=True):
         if (seat.member == 0) & (column < x.shape[sweep.outer_rank]):
-            results.finish((seat.part, *seat.outer, column), state, rule)
+            if results.initial is not None:
+                state = results.after_initial(state, rule)
+            results.write((seat.part, *seat.outer, column), rule.finish(state))
 
 
 def _part(x: cl.Tensor, seat: Seat, part_chunks: Any, sweep: Sweep) -> tuple[Any, Any]:
