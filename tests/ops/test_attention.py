@@ -294,7 +294,7 @@ def test_huge_logits_stay_finite(product_device, dtype):
     """A row that a mask of the type's least number covers has equal weights, as in PyTorch."""
     q, k, v = operands(dtype, 1)
     mask = np.where(blocky(70, 90), 0, cl.dtype(dtype).min).astype(dtype)
-    check(q, k, v, mask=mask, backward=False)
+    check(q, k, v, mask=mask)
     assert np.isfinite(ops.attention(q, k, v, scale=1e4).astype(np.float32)).all()
 
 
@@ -327,6 +327,13 @@ def test_a_score_may_branch_and_its_numbers_compile_nothing(fast_device, monkeyp
         ):
             assert_near("a gradient", actual, expected, q.dtype)
         monkeypatch.setattr("cubelet.jit.kernel.found_or_traced", None)
+
+
+@for_each("sinks", [None, np.float32([-1e30, 0, 1, 2])])
+def test_a_row_under_a_huge_mask_has_the_gradients_of_equal_weights(fast_device, sinks):
+    """Its log-sum-exp is too large to hold the logarithm of their count."""
+    mask = np.where(np.arange(70)[:, None] % 3, normal(70, 90), -1e30).astype(np.float32)
+    check(*operands(batch=1), mask=mask, sinks=sinks, causal=True)
 
 
 def test_offsets_past_two_to_the_31():

@@ -18,6 +18,7 @@ from cubelet.ops.axes import unravelled
 from cubelet.ops.records import record
 
 _SUMMED_ROWS = 1024
+_EXACT_LEVELS = {16: 2.0**13, 32: 2.0**8, 64: 2.0**8}  # by the bits of the inputs
 
 
 @record
@@ -153,6 +154,47 @@ class _Weights:
         if self.scoring.score is not None:  # whose slope may be anything where it is hidden
             return cl.select(self.signed == 0, 0, of_logits * self.slopes)
         return of_logits if self.slopes is None else of_logits * self.slopes
+
+
+def renormalise(
+    grad: cl.Tensor,
+    q: cl.Tensor,
+    k: cl.Tensor,
+    sinks: cl.Tensor | None,
+    rows: Rows,
+    scaled: cl.Tensor,
+    batch: Batch,
+    scoring: Scoring,
+    tiling: cl.Const[Tiling],
+) -> None:
+    """Mends the rows whose level is too large to be exact, as when a mask of -1e9 covers all keys.
+
+    Their weights do not add up to 1. Gradients are linear in `grad`, so that is divided instead.
+    """
+    entry, head = divmod(cl.CUBE_POS_Y, q.shape[1])
+    block, wide = batch.block(entry, cl.CUBE_POS_X, tiling), sums_of(q.dtype)
+    if not block.is_real:
+        return
+    sequence, i, count = block.sequence, block.number, tiling.queries
+
+    def grid(x: cl.Tensor, width: int) -> Any:
+        return sequence.queries(x, head).tiles((count, width))
+
+    levels, gains = rows.load(rows.levels, sequence, head, i, count), cl.tile(count, wide, fill=1)
+    is_coarse = (abs(levels) > _EXACT_LEVELS[q.dtype.bits]) & (levels != math.inf)
+    if is_coarse.any():
+        queries, steps = grid(q, tiling.depth)[i, 0], walk(block, head, scoring.band, None, tiling)
+        keys = sequence.key_tiles(k, head // (q.shape[1] // k.shape[1]), tiling.depth, tiling)
+        total = cl.tile(count, wide) if sinks is None else cl.exp(wide(sinks[head]) - levels)
+        for j in range(steps.first, steps.end):
+            patch = Patch(sequence, head, i, j, tiling)
+            logits = scoring.hide(scoring.logits(queries @ keys[j, 0].T, patch), patch, True)
+            total += scoring.weights(logits, levels[:, None]).sum(axis=1)
+        gains = cl.select(is_coarse & (total > 0), 1 / total, 1)
+        means = rows.means[entry, head].tiles(count)
+        means[block.slot] *= gains
+    depth = tiling.value_depth
+    grid(scaled, depth)[i, 0] = wide(grid(grad, depth)[i, 0]) * gains[:, None]
 
 
 def of_queries(

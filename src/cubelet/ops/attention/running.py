@@ -98,6 +98,11 @@ def differentiate(
     backward.prepare.cubes(entries * heads * slots)(
         grad, out, lse, grad_lse, rows, query_sums, batch, scoring.unit, by_queries
     )
+    if scoring.may_offset_rows:
+        given, grad = grad, cl.empty(grad.shape, grad.dtype, like=q)
+        _launcher(backward.renormalise, stated, by_queries, entries * heads)(
+            given, q, k, stated.sinks, rows, grad, batch, scoring, by_queries
+        )
     if "grad_sinks" in results:
         backward.of_sinks.cubes(heads)(stated.sinks, rows, results["grad_sinks"], scoring.unit)
     if "grad_mask" in results:  # of which hidden tiles are never visited

@@ -125,6 +125,12 @@ class Scoring:
     # That is for logits of modest size: the product's rounding error must stay well under 1.
     defers_factor: cl.Const[bool]
 
+    @property
+    def may_offset_rows(self) -> bool:
+        """Whether a mask or a function may add a huge number to all of a row's logits."""
+        array = None if self.mask is None else self.mask.array
+        return self.score is not None or (array is not None and array.dtype.is_float)
+
     def logits(self, products: Any, patch: Patch) -> Any:
         if self.defers_factor:
             return products if self.softcap is None else self._tanh(products)

@@ -11,7 +11,7 @@ import torch
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from cubelet.torch import attending, formulas, operands
+from cubelet.torch import attending, formulas
 from cubelet.torch.fusions import probing, rotations
 from cubelet.torch.fusions.base import (
     DiffersError,
@@ -28,7 +28,6 @@ from cubelet.torch.switching import ATTRIBUTE, PATCHED
 SDPA = torch._C._nn.scaled_dot_product_attention
 _INTERFACE, _EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
 _MOST_DEPTH = 256
-_LARGEST_SCORE = 32  # a mask whose rounding error is greater swallows the scores
 _BYPASSED = "its attention implementation has changed; call `accelerate` again"
 
 
@@ -149,22 +148,7 @@ def rotation_of(layer: Any, everywhere: bool) -> rotations.Rotation | None:
 
 
 def _as_eager(q: Any, k: Any, v: Any, mask: Any, scale: Any, cap: Any, sinks: Any, p: Any) -> Any:
-    out = attending.attention(q, k, v, mask=mask, scale=scale, softcap=cap, sinks=sinks, dropout=p)
-    if mask is None or sinks is not None or not out.requires_grad:
-        return out
-    return torch.lerp(out.detach(), out, _lost_shares(mask, k).to(out.dtype))
-
-
-def _lost_shares(mask: Any, k: Any) -> Any:
-    """The factor that mends each query's gradient, which is 1 unless the mask covers its whole row.
-
-    Such a query, as in padding on the left, weighs its n keys equally. But its log-sum-exp is too
-    large to hold log(n), so the backward pass would give each of them a weight of 1.
-    """
-    wide, mask = operands.wide_type(k), mask.expand(*mask.shape[:-1], k.shape[2])
-    peak = mask.amax(-1, keepdim=True)
-    is_lost = peak.to(wide) * torch.finfo(wide).eps < -_LARGEST_SCORE
-    return (mask == peak).sum(-1, keepdim=True, dtype=wide).reciprocal().where(is_lost, 1)
+    return attending.attention(q, k, v, mask=mask, scale=scale, softcap=cap, sinks=sinks, dropout=p)
 
 
 def _is_causal(layer: Any, query: Any, mask: Any, options: dict[str, Any]) -> bool:
