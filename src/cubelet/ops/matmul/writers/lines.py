@@ -42,6 +42,9 @@ class LineWriter(Writer):
 
     @cl.func
     def write(self, tile: Tile, place: Place) -> None:
+        terms = self.epilogue.c, self.epilogue.bias, *self.epilogue.arguments
+        if self.terms and any(term is not None for term in terms):
+            cl.sync_storage()  # spare units have read terms too, which may be written in place
         tile.visit(partial(self.write_runs, place), self.width)
 
     @cl.func
