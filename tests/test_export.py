@@ -517,6 +517,7 @@ def test_the_page_runs_independent_units(page, tmp_path):
     assert page.text_content("#fault") == message
 
 
+@pytest.mark.cover(at_most=0)
 def test_the_page_runs_cubes(page, tmp_path):
     open_in(page, tmp_path, "row_sums", ROW_SUMS)
     np.testing.assert_array_equal(run_in(page, 4), matrix(4, 4).sum(1))  # the page's own inputs

@@ -148,13 +148,13 @@ def test_selftest(also_compiled):
     assert len(found) == len({x.name for x in cl.target().matrix_instructions})
 
 
-@pytest.mark.cover(at_most=1)
+@pytest.mark.cover(at_most=0)
 def test_the_rest_of_the_library(also_compiled):
     check_the_rest_of_the_library()
     assert len(also_compiled) >= 8
 
 
-@pytest.mark.cover(at_most=2)
+@pytest.mark.cover(at_most=1)
 def test_large_problems_take_the_matrix_unit_and_fit_in_registers(also_compiled, monkeypatch):
     monkeypatch.setattr(cl.device().hip, "hipModuleLaunchKernel", lambda *_: hip.OK)
     x, w = cl.empty((32, 56, 56, 256), cl.bf16), cl.empty((256, 3, 3, 256), cl.bf16)

@@ -31,6 +31,7 @@ def gpu(monkeypatch):
         yield device.gpu
 
 
+@pytest.mark.cover(at_most=0)
 def test_selftest(gpu):
     assert "f64" not in assert_passes("--device", "metal:0")
 

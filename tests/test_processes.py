@@ -80,6 +80,7 @@ def test_cpu_code_loads_when_free_pages_lie_far_apart():
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.cover(at_most=0)
 def test_demo():
     result = python("-m", "cubelet", "demo")
     assert result.returncode == 0 and result.stdout.count("matches NumPy") == 2

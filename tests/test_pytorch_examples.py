@@ -15,6 +15,7 @@ torch = pytest.importorskip("torch")
 EXAMPLES = Path(__file__).parents[1] / "examples" / "pytorch"
 
 
+@pytest.mark.cover(at_most=1)
 @for_each("name", ["train", "resnet50", "gpt2"])
 def test_example(name, request):
     if name != "train" and not os.environ.get("CUBELET_TEST_NETWORK"):
@@ -25,6 +26,7 @@ def test_example(name, request):
         assert pytest.importorskip("cubelet.torch").coverage(names["model"]) == {}
 
 
+@pytest.mark.cover(at_most=0)
 @for_each("ranks, gpus", [(2, ""), (1, "0")])
 def test_tensor_parallel_ranks_share_one_cold_cache(ranks, gpus, tmp_path):
     if gpus and not torch.cuda.is_available():

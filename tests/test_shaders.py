@@ -97,7 +97,7 @@ def test_a_matmul_uses_the_cooperative_matrices_that_a_device_has(dtype, monkeyp
     assert "OpCooperativeMatrixMulAddKHR" in listings[-1].source
 
 
-@pytest.mark.cover(at_most=1)
+@pytest.mark.cover(at_most=0)
 @for_each("bits", [128, 512])
 def test_other_plane_sizes(bits):
     """A sample. For all of it, run the suite with LP_NATIVE_VECTOR_WIDTH set."""

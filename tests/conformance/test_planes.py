@@ -30,6 +30,7 @@ def assert_planes(function, oracle, cube_dim, dtype=np.int32, out_dtype=None):
 CUBE_DIMS = [1, 5, 64, 75]
 
 
+@pytest.mark.cover(at_most=4)
 @for_each("cube_dim", CUBE_DIMS)
 @for_each("dtype", [np.int64, np.float32, bfloat16])
 def test_reductions_reach_every_lane(cube_dim, dtype):

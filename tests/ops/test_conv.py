@@ -91,7 +91,7 @@ def test_each_generation_gets_its_own_pipeline(chosen, target, name):
     assert [plan.algorithm.name for plan, _ in chosen] == [name] * 3
 
 
-@pytest.mark.cover(at_most=1)
+@pytest.mark.cover(at_most=0)
 @for_each(
     "case",
     [

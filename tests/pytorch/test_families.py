@@ -74,6 +74,7 @@ def test_training_with_padding_on_the_left(place, family):
     assert_same(*(loss_and_gradients(each, inputs) for each in pair(family, place)))
 
 
+@pytest.mark.cover(at_most=0)
 def test_a_llama_with_the_fused_loss(place):
     (model, plain), inputs = pair("llama", place, fused_loss=True), batch("llama", place)
     assert_same(loss_and_gradients(model, inputs), loss_and_gradients(plain, inputs))
