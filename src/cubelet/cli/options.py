@@ -22,6 +22,12 @@ ThreadsOption: TypeAlias = Annotated[
 console = Console(markup=False, highlight=False)
 
 
+def shrink_option(on_a_cpu: int) -> Any:
+    return typer.Option(
+        min=1, help="Divides the sizes.", show_default=f"1, or {on_a_cpu} on the CPU"
+    )
+
+
 def chosen_device(name: str | None) -> cl.Device:
     is_set = os.environ.get("CUBELET_DEVICE") or cl.settings().device != "cpu"
     return cl.device(name) if name or is_set else cl.devices()[0]

@@ -20,7 +20,7 @@ class Cloner:
         copy.target = op.target and self.targets.get(op.target, op.target)
         for originals, copies in ((op.results, copy.results), (op.params, copy.params)):
             for value in originals:
-                copies.append(Value(value.type, copy, value.name, value.shape))
+                copies.append(value.anew(copy))
                 self.values.setdefault(value, copies[-1])
         self.targets[op] = copy
         copy.regions = tuple(map(self.region, op.regions))

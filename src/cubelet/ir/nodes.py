@@ -40,6 +40,10 @@ class Value:
         self.name = name  # a hint for readers of generated code
         self.serial = next_serial()
 
+    def anew(self, op: Op) -> Value:
+        """Another like it, for that operation to define."""
+        return Value(self.type, op, self.name, self.shape)
+
 
 class Constant(Value):
     """A known value. It belongs to no kernel and is visible everywhere."""

@@ -179,7 +179,7 @@ def _by_operators(
 
 
 def require_linear_shapes(x: Any, weight: Any) -> None:
-    if not x.ndim or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
+    if not x.ndim or len(weight.shape) != 2 or x.shape[-1] != weight.shape[1]:
         shapes = f"`x` has shape {tuple(x.shape)}, and `weight` {tuple(weight.shape)}"
         raise cl.ArgumentError(f"argument {shapes}; expected (..., K) and (N, K)")
 

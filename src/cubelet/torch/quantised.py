@@ -14,9 +14,7 @@ def linear(x: Any, weight: ops.Quantised, bias: Any, epilogue: Any, arguments: A
     """None if the epilogue needs a gradient, which takes `dequantised` weights."""
     x, bias = autocast.narrowed(x), autocast.narrowed(bias)
     operands.require_floats(x=x, bias=bias)
-    if not x.ndim or weight.shape[1:] != x.shape[-1:]:
-        shapes = f"`x` has shape {tuple(x.shape)}, and `weight` {weight.shape}"
-        raise cl.ArgumentError(f"argument {shapes}; expected (..., K) and (N, K)")
+    products.require_linear_shapes(x, weight)
     if not (torch.is_grad_enabled() and any(map(_requires_grad, (x, bias, *arguments)))):
         return _product(x, weight, bias, epilogue, tuple(arguments))
     return _Linear.apply(x, weight, bias) if epilogue is None else None

@@ -18,6 +18,7 @@ from cubelet.cli.options import (
     limited_threads,
     listed,
     one_of,
+    shrink_option,
 )
 
 _EXPERTS = (8, 16384, 14336, 4096), (128, 32768, 1536, 2048), (64, 512, 1408, 2048)
@@ -201,12 +202,7 @@ def llm(
     device: DeviceOption = None,
     threads: ThreadsOption = 1,
     only: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(_PARTS)}.")] = None,
-    shrink: Annotated[
-        int | None,
-        typer.Option(
-            min=1, help="Divides the sizes.", show_default=f"1, or {_SHRINK_ON_A_CPU} on the CPU"
-        ),
-    ] = None,
+    shrink: Annotated[int | None, shrink_option(_SHRINK_ON_A_CPU)] = None,
 ) -> None:
     """Time experts, quantised weights, narrow floats and single rows, beside PyTorch."""
     names = listed(only, partial(one_of, "--only", [*_PARTS])) or _PARTS

@@ -21,6 +21,7 @@ from cubelet.cli.options import (
     limited_threads,
     listed,
     one_of,
+    shrink_option,
 )
 
 _VOCABULARY = 128256
@@ -207,12 +208,7 @@ def rows(
     device: DeviceOption = None,
     threads: ThreadsOption = 1,
     only: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(_NAMES)}.")] = None,
-    shrink: Annotated[
-        int | None,
-        typer.Option(
-            min=1, help="Divides the sizes.", show_default=f"1, or {_SHRINK_ON_A_CPU} on the CPU"
-        ),
-    ] = None,
+    shrink: Annotated[int | None, shrink_option(_SHRINK_ON_A_CPU)] = None,
     compiles: Annotated[
         bool | None,
         typer.Option(

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 import cubelet as cl
 from cubelet.ops import axes
+from cubelet.ops.lanes import merged_by_lane
 from cubelet.ops.records import record
 from cubelet.ops.reductions.kernels import Results, correction
 from cubelet.ops.reductions.rules import Exponentials, Fold, Search, padding
@@ -80,7 +81,7 @@ class _RowBlock:
             board.put(slot, rule.add(state, [end], [self.position(last)]))
         for slot in range(self.slots, cl.CUBE_DIM):
             board.put(slot, rule.start())
-        return _across_lanes(rule, [board.get(slot) for slot in range(int(cl.CUBE_DIM))])
+        return merged_by_lane([board.get(slot) for slot in range(int(cl.CUBE_DIM))], rule.merge)
 
     def by_slot(self, state: State, change: Callable[[Any], Any]) -> Callable[[Any], Any]:
         changed = change(state[0])
@@ -97,19 +98,6 @@ class _RowBlock:
             for step in range(self.steps):
                 cl.sync_plane()
                 out[self.index(slot, step)] = term(slot, step)
-
-
-def _across_lanes(rule: Commuting, states: list[State]) -> State:
-    """Each round halves the vectors, so a row costs one merge and not one for each bit."""
-    while (half := len(states) // 2) > 0:
-        is_upper, merged = cl.UNIT_POS & half != 0, []
-        for lower, upper in zip(states[:half], states[half:], strict=True):
-            pairs = list(zip(lower, upper, strict=True))
-            kept = tuple(cl.select(is_upper, b, a) for a, b in pairs)
-            given = tuple(cl.plane_shuffle_xor(cl.select(is_upper, a, b), half) for a, b in pairs)
-            merged.append(rule.merge(kept, given))
-        states = merged
-    return states[0]
 
 
 @record

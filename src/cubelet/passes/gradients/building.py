@@ -66,7 +66,7 @@ def branch(condition: ir.Value, sides: Sequence[Callable[[], dict[Any, ir.Value]
             builder.jump(
                 opcodes.EXIT, op, [held.get(k) or zeros(x.type, x.shape) for k, x in pairs]
             )
-    op.results = _like([merged[key] for key in differing], op)
+    op.results = [merged[key].anew(op) for key in differing]
     return merged | dict(zip(differing, op.results, strict=True))
 
 
@@ -78,7 +78,7 @@ def repeat(
     """`body(step, state)` gives the next state. What it leaves unchanged is not carried."""
     builder = tracing.current().builder
     loop = builder.construct(opcodes.LOOP, index(0).ir, *starts)
-    step, *state = _like(loop.operands, loop)
+    step, *state = [x.anew(loop) for x in loop.operands]
     with builder.inside(loop.regions[0]):
         is_left = builder.emit(opcodes.LT, step, count, results=[ir.types.BOOL]).result
         test = builder.construct(opcodes.IF, is_left)
@@ -91,7 +91,7 @@ def repeat(
         next_step = (Value.of(step) + 1).ir
         builder.jump(opcodes.REPEAT, loop, [next_step, *(following[n] for n in changing)])
     loop.operands[1:], loop.params = [starts[n] for n in changing], [state[n] for n in changing]
-    loop.results = _like(loop.params, loop)
+    loop.results = [x.anew(loop) for x in loop.params]
     loop.params.insert(0, step)
     substitute(loop.regions[0], {x: starts[n] for n, x in enumerate(state) if n not in changing})
     results = dict(zip(changing, loop.results, strict=True))
@@ -101,10 +101,6 @@ def repeat(
 def substitute(region: ir.Region, values: Counterparts) -> None:
     for op in ir.walk(region) if values else ():
         op.operands = [values.get(operand, operand) for operand in op.operands]
-
-
-def _like(values: Sequence[ir.Value], op: ir.Op) -> list[ir.Value]:
-    return [ir.Value(value.type, op, value.name, value.shape) for value in values]
 
 
 class Steps(NamedTuple):

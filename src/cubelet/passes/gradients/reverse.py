@@ -155,7 +155,7 @@ def _arithmetic(reversal: Reversal, op: ir.Op) -> None:
     given, operands = reversal.gradients[op.result], list(map(reversal.value, op.operands))
     gradient, is_steady = wide(given, op.result), reversal.is_steady(given)
     values = [applying.widened(x) for x in (reversal.value(op.result), *operands)]
-    is_tame = op.opcode is opcodes.MUL and any(map(_is_finite, operands))
+    is_tame = op.opcode is opcodes.MUL and any(map(is_finite_constant, operands))
     factors = op.operands[:2] if op.opcode in (opcodes.MUL, opcodes.DIV, opcodes.FMA) else []
     for slope, operand in zip(applying.slopes(op, operands), op.operands, strict=False):
         if slope and reversal.varies(operand):
@@ -172,7 +172,7 @@ def _arithmetic(reversal: Reversal, op: ir.Op) -> None:
                 reversal.add(operand, term.ir, is_steady, source)
 
 
-def _is_finite(value: ir.Value) -> bool:
+def is_finite_constant(value: ir.Value | None) -> bool:
     return isinstance(value, ir.Constant) and abs(value.number) < float("inf")
 
 

@@ -212,7 +212,7 @@ class _Structurer:
         if (known := self._known.get(key)) is not None:
             return known
         copy = self._builder.emit(op.opcode, *operands, buffers=op.buffers, **op.attributes)
-        copy.results = [ir.Value(x.type, copy, x.name, x.shape) for x in op.results]
+        copy.results = [x.anew(copy) for x in op.results]
         if op.results and (op.opcode.is_pure or op.opcode in _REPEATABLE):
             self._known[key] = copy.results
         return copy.results
@@ -231,7 +231,7 @@ class _Structurer:
         building.locate(op)
         attributes: dict[str, Any] = op.attributes | {"function": function}
         copy = self._builder.emit(op.opcode, *tiles, *function.close(), **attributes)
-        copy.results = [ir.Value(x.type, copy, x.name, x.shape) for x in op.results]
+        copy.results = [x.anew(copy) for x in op.results]
         return copy.results
 
     def _on_cells(self, op: ir.Op, operands: list[ir.Value]) -> list[ir.Value]:

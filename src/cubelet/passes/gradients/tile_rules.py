@@ -20,7 +20,7 @@ from cubelet.lang.tiles.tile import Tile, indices
 from cubelet.lang.values import DType, Value
 from cubelet.passes.gradients import pruning
 from cubelet.passes.gradients.building import ALWAYS
-from cubelet.passes.gradients.reverse import Reversal, Rule, wide, wide_or_zeros
+from cubelet.passes.gradients.reverse import Reversal, Rule, is_finite_constant, wide, wide_or_zeros
 from cubelet.passes.tiles.graph import scalars_of, tiles_of
 
 
@@ -144,7 +144,7 @@ def _is_data(tile: ir.Value) -> bool:
     while only_moves(tile.op):
         tile = tile.op.operands[0]  # type: ignore[union-attr]
     pad = tile.op.operands[0] if tile.op and tile.op.opcode is opcodes.TILE_LOAD else None
-    return isinstance(pad, ir.Constant) and abs(pad.number) < float("inf")
+    return is_finite_constant(pad)
 
 
 def _where_used(operand: Tile, gradient: Any, axis: int) -> Any:

@@ -11,7 +11,8 @@ import typer
 import cubelet as cl
 from cubelet.cli.bench import progress, report, timing
 from cubelet.cli.bench.gradients import ours
-from cubelet.cli.options import DeviceOption, chosen_device, listed, one_of
+from cubelet.cli.bench.pairs import TorchBench
+from cubelet.cli.options import DeviceOption, chosen_device, listed, one_of, shrink_option
 from cubelet.jit.tuning.benchmark import Benchmark
 
 _Row = tuple[str, str, Benchmark]  # with the work and the peer's name
@@ -23,12 +24,11 @@ def _backward(
     device: cl.Device, work: str, operator: Any, theirs: Any, shapes: Any, compiles: bool
 ) -> _Row:
     """Through autograd on both sides, with the gradients of all inputs."""
-    is_gpu = not device.uses_host_memory
-    torch = timing.cuda_torch() if is_gpu else timing.pytorch()
+    bench = TorchBench(device, shrink=1)
+    torch, is_gpu = bench.torch, bench.is_gpu
     # A backward pass is timed many times.
     importlib.import_module("torch._functorch.config").donated_buffer = False  # type: ignore[attr-defined]
-    dtype, place = torch.bfloat16 if is_gpu else torch.float32, timing.torch_place(device)
-    inputs = [torch.randn(x, dtype=dtype, device=place, requires_grad=True) for x in shapes]
+    inputs = [bench.random(*shape).requires_grad_() for shape in shapes]
     peer = torch.compile(theirs, dynamic=False) if compiles and is_gpu else theirs
     results = operator(*inputs), peer(*inputs)
     grad = torch.randn_like(results[0])
@@ -134,12 +134,7 @@ _PARTS = {"gated": _gated, "norm": _norm, "matmul": _matmul, "jax": _jax}
 def gradients(
     device: DeviceOption = None,
     only: Annotated[list[str] | None, typer.Option(help=f"Some of: {', '.join(_PARTS)}.")] = None,
-    shrink: Annotated[
-        int | None,
-        typer.Option(
-            min=1, help="Divides the sizes.", show_default=f"1, or {_SHRINK_ON_A_CPU} on the CPU"
-        ),
-    ] = None,
+    shrink: Annotated[int | None, shrink_option(_SHRINK_ON_A_CPU)] = None,
 ) -> None:
     """Time derived backward passes beside PyTorch's, and a matmul inside `jax.jit`."""
     names = listed(only, partial(one_of, "--only", _PARTS)) or _PARTS

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.lanes import merged_by_lane
 from cubelet.ops.matmul.parts import Scheduler
 from cubelet.ops.matmul.schedule import Place
 from cubelet.ops.matmul.tiles.sums import Run, Visitor
@@ -36,12 +37,5 @@ class ColumnTile:
 
 
 def sums_by_unit(values: list[Any]) -> Any:
-    """Unit n gets the sum over all units of `values[n]`. Each round halves the list."""
-    while half := len(values) // 2:
-        is_upper = cl.UNIT_POS & half != 0
-        values = [
-            cl.select(is_upper, upper, lower)
-            + cl.plane_shuffle_xor(cl.select(is_upper, lower, upper), half)
-            for lower, upper in zip(values[:half], values[half:], strict=True)
-        ]
-    return values[0]
+    """Unit n gets the sum over all units of `values[n]`."""
+    return merged_by_lane([(x,) for x in values], lambda a, b: (a[0] + b[0],))[0]

@@ -96,8 +96,8 @@ class _Delay:
         region = opening.region(self._head)
         loop = ir.Op(opcodes.LOOP, self._handed_on(opening, self._sums), block.location)
         loop.attributes = dict(block.attributes)
-        loop.params = [_like(x, loop) for x in self._params + self._passed]
-        loop.results = [_like(x, loop) for x in [*block.results, self._sums, *self._passed]]
+        loop.params = [x.anew(loop) for x in self._params + self._passed]
+        loop.results = [x.anew(loop) for x in [*block.results, self._sums, *self._passed]]
         loop.regions, exited = self._step(loop)
 
         count = len(block.results)
@@ -133,7 +133,3 @@ class _Delay:
         values = [*self._repeat.operands, *self._passed]
         values[self._place] = sums
         return [cloner.values.get(value, value) for value in values]
-
-
-def _like(value: ir.Value, op: ir.Op) -> ir.Value:
-    return ir.Value(value.type, op, value.name, value.shape)
