@@ -13,15 +13,12 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from cubelet.errors import OutOfMemoryError
 from cubelet.runtime import settings
 from cubelet.runtime.locks import fork_safe_lock
 from cubelet.runtime.memory import ALLOCATION_ALIGNMENT
-
-if TYPE_CHECKING:
-    from cubelet.runtime.device import Device
 
 SLICED_PAGE_BYTES = 4 << 20
 LARGEST_SLICE_BYTES = 1 << 20
@@ -29,6 +26,18 @@ _SIZES_PER_DOUBLING = 8  # of exclusive pages, so one wastes an eighth at most
 
 _log = logging.getLogger("cubelet.memory")
 _lock = fork_safe_lock()
+
+
+class PageSource(Protocol):
+    """What a pool needs of its device. `Device` says what each member means."""
+
+    allocation_limit: tuple[int, str]
+
+    def allocate(self, byte_count: int) -> int | None: ...
+    def free(self, address: int) -> None: ...
+    def wait(self, stream: int | None = None) -> None: ...
+    def order(self, earlier: int, later: int) -> None: ...
+    def is_capturing(self, stream: int | None = None) -> bool: ...
 
 
 class MemoryUsage(NamedTuple):
@@ -108,7 +117,7 @@ class Allocation:
 class Pool:
     clock = staticmethod(time.monotonic)  # a finaliser may outlive this module's globals
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: PageSource) -> None:
         self.device = device
         self.returned: deque[tuple[_Page, int, int, set[int], bool, float]] = deque()
         self.captured: set[Allocation] = set()

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from cubelet.backends.webgpu.native import Buffer, Gpu, Handle, Pipeline, Window
+from cubelet.backends.webgpu.gpu import Buffer, Gpu, Handle, Pipeline, Window
 from cubelet.runtime.device import Dim3
 from cubelet.runtime.queued import Place
 
@@ -28,7 +28,7 @@ class Batches:
         self._pass: Handle = None
         self._dispatches = self._uploaded_bytes = 0
         self._submitted = self._finished = 0
-        self._in_flight: deque[tuple[int, int]] = deque()  # our number, and the library's index
+        self._in_flight: deque[tuple[int, Handle]] = deque()  # each number, and its submission
         self._bind_groups: dict[tuple[Pipeline, tuple[Window, ...]], Handle] = {}
         # Every batch starts the ring again: the queue orders its write after the last one's reads.
         self._ring = gpu.buffer(RING_BYTES, "Uniform", "CopyDst")

@@ -13,12 +13,11 @@ import os
 import sys
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
-from cubelet.errors import CompileError, Error, KernelError, OutOfMemoryError, UnsupportedError
-
-Handle: TypeAlias = Any
+from cubelet.backends.webgpu.gpu import Adapter, Buffer, Gpu, Handle, Pipeline, Window
+from cubelet.errors import CompileError, KernelError, UnsupportedError
+from cubelet.runtime import libraries
 
 # Flags that the header writes as shifts, which cffi cannot evaluate.
 _VULKAN_METAL_AND_D3D12 = 1 << 0 | 1 << 2 | 1 << 3
@@ -35,39 +34,6 @@ _FEATURES = {
     "timestamps": "WGPUFeatureName_TimestampQuery",
     "timestamps between passes": "WGPUNativeFeature_TimestampQueryInsideEncoders",
 }
-
-
-@dataclass(frozen=True)
-class Adapter:
-    handle: Handle
-    name: str
-    backend: str
-    kind: str
-    vendor: int  # its PCI number
-    subgroup_sizes: tuple[int, int]  # the least and the greatest, or zeros if it does not say
-    features: frozenset[str]
-    limits: dict[str, int]
-
-
-@dataclass(eq=False)
-class Buffer:
-    handle: Handle = field(repr=False)
-    size: int
-
-
-class Window(NamedTuple):
-    """The part of a buffer that one binding shows."""
-
-    buffer: Buffer
-    start: int
-    size: int
-
-
-@dataclass(eq=False)
-class Pipeline:
-    handle: Handle
-    layout: Handle  # of its one bind group
-    argument_bytes: int
 
 
 class Library:
@@ -143,19 +109,28 @@ class Library:
 library = functools.cache(Library)
 
 
-class Gpu:
-    """A device and its queue, for one thread at a time.
+def adapters() -> list[Adapter]:
+    library().refuse_if_inherited()
+    if not library().adapters:
+        raise UnsupportedError(
+            "`wgpu` found no Vulkan, Metal or D3D12 adapter. On Linux it needs a Vulkan loader "
+            "(libvulkan.so.1) and a driver: the GPU's own, or Mesa's lavapipe for the CPU"
+        )
+    return library().adapters
 
-    The library aborts the process if a submission or a poll fails. So errors are collected from
+
+class NativeGpu(Gpu):
+    """The library aborts the process if a submission or a poll fails. So errors are collected from
     the calls that report them, and neither of those two is made after one.
     """
 
     def __init__(self, adapter: Adapter, name: str) -> None:
-        self.library, self.adapter, self.name = library(), adapter, name
+        super().__init__(adapter, name)
+        if adapter.name.startswith("llvmpipe"):
+            libraries.require_own_llvm(libraries.MESA_SOFTWARE_DRIVER, name)
+        self.library = library()
         self._ffi, self._lib = ffi, lib = self.library.ffi, self.library.lib
         self._new = self.library.new
-        self._errors: list[tuple[int, str]] = []
-        self._loss = ""
         self._dropped: deque[tuple[str, Handle]] = deque()
         self._replies: list[tuple[int, Handle, str]] = []
         self._offset = ffi.new("uint32_t *")
@@ -165,7 +140,14 @@ class Gpu:
             self._loss = text(message) or "no reason given"
 
         def on_error(_device: Handle, kind: int, message: Any, *_: Any) -> None:
-            self._errors.append((kind, text(message)))
+            detail = text(message).removeprefix("Validation Error\n\nCaused by:\n")
+            # Some errors of the device arrive as errors of validation.
+            if "device is lost" in detail:
+                self._loss = self._loss or "the driver reset or removed it"
+            is_out_of_memory = (
+                kind == lib.WGPUErrorType_OutOfMemory or "Not enough memory" in detail
+            )
+            self._errors.append((is_out_of_memory, detail))
 
         def on_device(status: int, device: Handle, message: Any, *_: Any) -> None:
             self._replies.append((status, device, text(message)))
@@ -204,25 +186,14 @@ class Gpu:
             raise UnsupportedError(f"{name} ({adapter.name}) cannot be opened: {message}")
         self._queue = lib.wgpuDeviceGetQueue(self._device)
 
-    def check(self, kind: type[Error] = KernelError, subject: str = "") -> None:
-        """Raises what the library has reported since the last check, and a loss every time."""
+    @property
+    def is_inherited(self) -> bool:  # type: ignore[override]
+        return self.library.is_inherited
+
+    def _require_usable(self) -> None:
         self.library.refuse_if_inherited()
-        if not (self._errors or self._loss):
-            return
-        errors, self._errors = self._errors, []
-        # Some errors of the device arrive as errors of validation.
-        if any("device is lost" in message for _, message in errors):
-            self._loss = self._loss or "the driver reset or removed it"
-        if self._loss:
-            raise KernelError(f"{self.name} is lost, with all its arrays: {self._loss}")
-        code, message = errors[0]
-        if code == self._lib.WGPUErrorType_OutOfMemory or "Not enough memory" in message:
-            raise OutOfMemoryError(f"{self.name} has run out of memory")
-        detail = message.removeprefix("Validation Error\n\nCaused by:\n").rstrip()
-        raise kind(f"{self.name} refused {subject or 'a command'}:\n{detail}")
 
     def destroy(self) -> None:
-        """Loses the device."""
         self._lib.wgpuDeviceDestroy(self._device)
 
     def _create(self, kind: str, **members: Any) -> Handle:
@@ -257,7 +228,6 @@ class Gpu:
     def pipeline(
         self, name: str, source: str, entry: str, argument_bytes: int, is_written: Sequence[bool]
     ) -> Pipeline:
-        """Binding 0 is uniform, at an offset that each dispatch gives. The rest are storage."""
         ffi, lib, subject = self._ffi, self._lib, f"the WGSL of kernel `{name}`"
         self.check()
         code, entry_point = self._string(source), self._string(entry)
@@ -306,7 +276,7 @@ class Gpu:
     def seconds_per_tick(self) -> float:
         return float(self._lib.wgpuQueueGetTimestampPeriod(self._queue)) * 1e-9
 
-    # Commands. Their errors appear when the encoder is submitted.
+    # Commands
 
     def encoder(self) -> Handle:
         self.check()
@@ -353,14 +323,12 @@ class Gpu:
     # The queue
 
     def write(self, buffer: Buffer, offset: int, source: int, size: int) -> None:
-        """It takes effect at the start of the next submission."""
         self.check()
         data = self._ffi.cast("void *", source)
         self._lib.wgpuQueueWriteBuffer(self._queue, buffer.handle, offset, data, size)
         self.check()
 
     def submit(self, encoder: Handle) -> int:
-        """Consumes the encoder, and returns the submission's index."""
         ffi, lib = self._ffi, self._lib
         commands = lib.wgpuCommandEncoderFinish(encoder, ffi.NULL)
         try:
@@ -382,7 +350,6 @@ class Gpu:
         return bool(self._lib.wgpuDevicePoll(self._device, False, self._ffi.NULL))
 
     def read(self, destination: int, buffer: Buffer, offset: int, size: int) -> None:
-        """From a buffer that the host may map, and that no work is still using."""
         lib, mapped_bytes = self._lib, offset + size + -(offset + size) % 4
         reply = self._new("BufferMapCallbackInfo", **self._callbacks["BufferMap"])
         self.check()

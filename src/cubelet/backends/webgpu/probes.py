@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import struct
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cubelet.backends.webgpu.native import Window
+from cubelet.backends.webgpu.gpu import Window
+from cubelet.backends.webgpu.memory import BufferDevice
 from cubelet.errors import CompileError
 from cubelet.ir.semantics import Array
 from cubelet.runtime.queued import Place
-
-if TYPE_CHECKING:
-    from cubelet.backends.webgpu.device import WebGpuDevice
 
 _UNITS = 128
 _NVIDIA, _APPLE = 0x10DE, 0x106B
@@ -39,7 +36,7 @@ fn main(@builtin(local_invocation_index) unit: u32) {{
 }}"""
 
 
-def plane_dim(device: WebGpuDevice) -> int:
+def plane_dim(device: BufferDevice) -> int:
     """The size of a subgroup, if every kernel gets the same and units fill them in order."""
     adapter = device.gpu.adapter
     least, greatest = adapter.subgroup_sizes
@@ -58,7 +55,7 @@ def plane_dim(device: WebGpuDevice) -> int:
     return size if np.array_equal(words, expected) else 1
 
 
-def converts_halves_exactly(device: WebGpuDevice) -> bool:
+def converts_halves_exactly(device: BufferDevice) -> bool:
     """WGSL lets a driver round either way, flush subnormals, and overflow to anything."""
     if "f16" not in device.gpu.adapter.features:
         return False
@@ -87,7 +84,7 @@ def _same(found: Array, expected: Array) -> bool:
     return bool(np.all(is_equal | (np.isnan(found) & np.isnan(expected))))
 
 
-def _run(device: WebGpuDevice, source: str, words: Array) -> bool:
+def _run(device: BufferDevice, source: str, words: Array) -> bool:
     """Changes the words in place, unless the shader is refused."""
     try:
         pipeline = device.gpu.pipeline("probe", source, "main", 16, [True])

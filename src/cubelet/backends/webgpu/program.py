@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import bisect
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from cubelet import ir
 from cubelet.backends.webgpu import linking
-from cubelet.backends.webgpu.native import Buffer, Pipeline, Window
+from cubelet.backends.webgpu.gpu import Buffer, Pipeline, Window
+from cubelet.backends.webgpu.memory import BufferDevice
 from cubelet.errors import UnsupportedError
 from cubelet.runtime import packing
 from cubelet.runtime.device import Converter, Dim3
 from cubelet.runtime.executable import Executable
 from cubelet.runtime.queued import Place, QueuedProgram
-
-if TYPE_CHECKING:
-    from cubelet.backends.webgpu.device import WebGpuDevice
 
 _ROW_BYTES = 16  # a shader may see any binding as an array of vec4<u32>
 
@@ -33,7 +31,7 @@ class _Group:
 
 
 class WebGpuProgram(QueuedProgram):
-    def __init__(self, device: WebGpuDevice, executable: Executable) -> None:
+    def __init__(self, device: BufferDevice, executable: Executable) -> None:
         self.name, self._device, self._executable = executable.name, device, executable
         self._params = cast("list[ir.Param | ir.Buffer]", executable.params)  # no tensor maps
         self._positions = [n for n, each in enumerate(self._params) if isinstance(each, ir.Buffer)]

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from cubelet.backends.webgpu.native import Adapter
+from cubelet.backends.webgpu.gpu import Adapter
+from cubelet.backends.webgpu.memory import BufferDevice
 from cubelet.runtime.device import Event
 from cubelet.runtime.queued import Place
-
-if TYPE_CHECKING:
-    from cubelet.backends.webgpu.device import WebGpuDevice
 
 _MOST_UNREAD = 2048
 
@@ -25,7 +21,7 @@ def has_clock(adapter: Adapter) -> bool:
 class Clock:
     """Its methods need the device's lock. Timestamps are fetched together, once one is wanted."""
 
-    def __init__(self, device: WebGpuDevice) -> None:
+    def __init__(self, device: BufferDevice) -> None:
         self._device, gpu = device, device.gpu
         self.seconds_per_tick = gpu.seconds_per_tick()
         self._timestamps = gpu.timestamps(_MOST_UNREAD)
@@ -50,7 +46,7 @@ class Clock:
 
 
 class Timestamp(Event):
-    def __init__(self, device: WebGpuDevice, clock: Clock) -> None:
+    def __init__(self, device: BufferDevice, clock: Clock) -> None:
         self.device, self._clock, self._batch = device, clock, device.batches.current
         self.ticks = -1  # until the clock is read
 

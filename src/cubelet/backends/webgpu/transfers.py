@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Iterator
 
 from cubelet.backends.webgpu.batching import Batches
-from cubelet.backends.webgpu.native import Buffer
+from cubelet.backends.webgpu.gpu import Buffer
 from cubelet.runtime.queued import Place
 
 _WORD_BYTES = 4
