@@ -78,7 +78,7 @@ def _require_no_overflow(strand: Strand, op: ir.Op, mask: Array) -> None:
     exact = _EXACTLY[op.opcode](*(values.astype(np.float64) for values in operands))
     if (overflows := mask & ((exact < type.lowest) | (exact > type.highest))).any():
         numbers = ", ".join(str(values[overflows.argmax()]) for values in operands)
-        strand.launch.fault(
+        strand.launch.faults.note(
             f"index overflow: {op.opcode.name}({numbers}) does not fit {type.bits} bits. "
             "Cast to cl.u32 to wrap, or to cl.i64 to widen",
             op,

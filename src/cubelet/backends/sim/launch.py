@@ -47,8 +47,8 @@ def simulate(kernel: ir.Kernel, cube_count: Dim3, arguments: Sequence[Any]) -> K
                 cubes = Cubes(launch, positions[first : first + batch])
                 (_run_planes if has_own_strands else _run_in_lockstep)(cubes)
         except KernelError as fatal:
-            return launch.first_fault or fatal
-    return launch.first_fault
+            return launch.faults.first or fatal
+    return launch.faults.first
 
 
 def _lockstep_batch(launch: Launch) -> int:

@@ -43,7 +43,7 @@ class Places:
                 start, stop = mma.attributes["registers"]
                 if mma.location and ((start <= offsets) & (offsets < stop)).any():
                     message = f"before the wait for the MMA of line {mma.location.line}"
-                    launch.fault(f"this accumulator is used {message}", op)
+                    launch.faults.note(f"this accumulator is used {message}", op)
                     break
         elif buffer.space is ir.Space.GLOBAL:
             (self.storage, origin), address = launch.spans[buffer], launch.views[buffer].address

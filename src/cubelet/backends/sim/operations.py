@@ -48,8 +48,8 @@ def _report(strand: Strand, op: ir.Op, mask: Array) -> None:
     lines = (site.render([x[lane] for x in operands], op.location) for lane in np.flatnonzero(mask))
     if site.kind == "print":
         sys.stdout.write("".join(text for text, _ in lines))
-    elif mask.any() and not launch.first_fault:
-        launch.first_fault = records.fault(launch.kernel.name, *next(lines))
+    elif mask.any() and not launch.faults.first:
+        launch.faults.first = records.fault(launch.kernel.name, *next(lines))
 
 
 @handles(opcodes.PLANE_BROADCAST, opcodes.PLANE_SHUFFLE)

@@ -7,16 +7,15 @@ number in the launch, and the time of the access. Each operation that touches me
 from __future__ import annotations
 
 import enum
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from cubelet import ir
+from cubelet.backends.sim.faults import Faults
+from cubelet.backends.sim.ordering import LockstepOrdering, PlaneOrdering
 from cubelet.ir import opcodes
 from cubelet.ir.semantics import Array
-
-if TYPE_CHECKING:
-    from cubelet.backends.sim.state import Launch, Strand
 
 _PAGE_BITS = 10
 _WRITE, _READ, _OTHER_READ = range(3)
@@ -30,6 +29,13 @@ class Kind(enum.IntEnum):
     ATOMIC = 1
     IN_FLIGHT = 2  # asynchronous, and not yet waited for
     SETTLED = 3  # a write that every unit may rely on
+
+
+class Accessor(Protocol):
+    """What the checker needs of the strand that makes an access."""
+
+    numbers: Array  # of each lane's unit, in the launch
+    ordering: LockstepOrdering | PlaneOrdering
 
 
 class Access(NamedTuple):
@@ -63,8 +69,10 @@ class Shadow:
 
 
 class Checker:
-    def __init__(self, launch: Launch) -> None:
-        self._launch = launch
+    def __init__(self, kernel: ir.Kernel, faults: Faults) -> None:
+        self._cube_dim, self._faults = kernel.cube_dim, faults
+        sizes = [buffer.bytes for buffer in kernel.shared_offsets]
+        self._reuses_shared_memory = sum(sizes) > kernel.shared_bytes
         self._history: list[tuple[ir.Op, ir.Buffer | None, bool]] = []  # with whether it wrote
         self._kinds = np.zeros(1024, np.int8)
         # Between cubes, an access is ordered if its cube then released and the other acquired.
@@ -86,7 +94,7 @@ class Checker:
     def fence(self, units: Array) -> None:
         self._fenced |= dict.fromkeys(units.tolist(), self.now)
 
-    def read(self, strand: Strand, op: ir.Op, access: Access, kind: Kind = Kind.PLAIN) -> Array:
+    def read(self, strand: Accessor, op: ir.Op, access: Access, kind: Kind = Kind.PLAIN) -> Array:
         """Returns the new records."""
         places, mine = self._begin(strand, op, access, kind, writes=False)
         records = access.shadow.records
@@ -102,7 +110,7 @@ class Checker:
 
     def write(
         self,
-        strand: Strand,
+        strand: Accessor,
         op: ir.Op,
         access: Access,
         kind: Kind = Kind.PLAIN,
@@ -142,32 +150,32 @@ class Checker:
         return len(self._history)
 
     def _begin(
-        self, strand: Strand, op: ir.Op, access: Access, kind: Kind, writes: bool
+        self, strand: Accessor, op: ir.Op, access: Access, kind: Kind, writes: bool
     ) -> tuple[Array, Array]:
         time = self._tick(op, access.buffer, kind, writes)
         return access.shadow.places(access.cells), strand.numbers[access.lanes] << 32 | time
 
-    def _require_set(self, strand: Strand, op: ir.Op, access: Access, written: Array) -> None:
+    def _require_set(self, strand: Accessor, op: ir.Op, access: Access, written: Array) -> None:
         if access.shadow.space is not ir.Space.SHARED:
             return
         is_unset = written == 0
-        if self._launch.reuses_shared_memory:  # another buffer's contents do not count
+        if self._reuses_shared_memory:  # another buffer's contents do not count
             for time in np.unique(written[~is_unset] & _TIME_MASK).tolist():
                 owner = self._history[time - 1][1]
                 if access.buffer and owner not in (None, access.buffer):
                     is_unset |= written & _TIME_MASK == time
         if is_unset.any():
             unit = self._unit(strand.numbers[access.lanes[is_unset.argmax()]])
-            self._launch.fault(
+            self._faults.note(
                 f"{unit} reads an unset element of {_name(access)}; write it first, with a barrier "
                 "after another unit's write, or allocate it with fill=",
                 op,
             )
 
     def _require_ordered(
-        self, strand: Strand, op: ir.Op, access: Access, theirs: Array, mine: Array
+        self, strand: Accessor, op: ir.Op, access: Access, theirs: Array, mine: Array
     ) -> None:
-        if self._launch.first_fault or not theirs.any():
+        if self._faults.first or not theirs.any():
             return
         units, times = theirs >> 32, theirs & _TIME_MASK
         kinds = self._kinds[times]
@@ -176,7 +184,7 @@ class Checker:
             is_safe |= kinds == Kind.ATOMIC
         if not is_safe.all():
             is_safe |= times < strand.ordering.horizon(access.shadow.space, access.lanes, units)
-        cube_dim = self._launch.kernel.cube_dim
+        cube_dim = self._cube_dim
         for n in np.flatnonzero(~is_safe | (kinds == Kind.IN_FLIGHT)).tolist():
             released = self._released.get(int(units[n]) // cube_dim, 0)
             acquired = self._acquired.get(int(mine[n] >> 32) // cube_dim, 0)
@@ -195,7 +203,7 @@ class Checker:
             is_fenced = time < max(own_fence, self._fenced.get(unit, 0))
             if not is_fenced and other.opcode not in _BEYOND_BARRIERS:
                 line = f" at line {other.location.line}" if other.location else ""
-                self._launch.fault(
+                self._faults.note(
                     f"this `{op.opcode.name}` may overtake what {self._unit(unit)} "
                     f"{'writes to' if they_wrote else 'reads from'} {_name(access)}{line}. "
                     "Call fence_async() after that access, and before the barrier",
@@ -209,10 +217,10 @@ class Checker:
         lines = [f"at line {x.location.line}" if x.location else "" for x in (op, other)]
         this = f"{self._unit(mine >> 32)} {'writes' if self._history[-1][2] else 'reads'}"
         this += f" an element of {_name(access)} {lines[0]}"
-        cube_dim = self._launch.kernel.cube_dim
+        cube_dim = self._cube_dim
         if self._kinds[theirs & _TIME_MASK] == Kind.IN_FLIGHT:
             that = f"the asynchronous `{other.opcode.name}` {lines[1]}"
-            self._launch.fault(f"{this} before the wait for {that}. It starts here:{where}", op)
+            self._faults.note(f"{this} before the wait for {that}. It starts here:{where}", op)
             return
         barrier = (
             "cl.sync_cube()" if access.shadow.space is ir.Space.SHARED else "cl.sync_storage()"
@@ -220,12 +228,12 @@ class Checker:
         is_one_cube = (mine >> 32) // cube_dim == (theirs >> 32) // cube_dim
         advice = f"Put {barrier} between them" if is_one_cube else "No barrier spans two cubes"
         that = f"{self._unit(theirs >> 32)} {'writes' if they_wrote else 'reads'} {lines[1]}"
-        self._launch.fault(
+        self._faults.note(
             f"data race: {this}, which {that}. {advice}; or use atomics. It is here:{where}", op
         )
 
     def _unit(self, number: int) -> str:
-        cube, unit = divmod(int(number), self._launch.kernel.cube_dim)
+        cube, unit = divmod(int(number), self._cube_dim)
         return f"unit {unit} of cube {cube}"
 
 

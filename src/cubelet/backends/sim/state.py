@@ -11,6 +11,7 @@ from weakref import WeakSet
 import numpy as np
 
 from cubelet import ir
+from cubelet.backends.sim.faults import Faults
 from cubelet.backends.sim.ordering import LockstepOrdering, PlaneOrdering
 from cubelet.backends.sim.races import Access, Checker, Shadow
 from cubelet.errors import KernelError
@@ -37,12 +38,10 @@ class Launch:
         self.kernel = kernel
         self.cube_count = cube_count
         self.shared_bytes = SHARED_BASE + kernel.shared_bytes + -kernel.shared_bytes % 16
-        sizes = [buffer.bytes for buffer in kernel.shared_offsets]
-        self.reuses_shared_memory = sum(sizes) > kernel.shared_bytes
         self.spins = set(_loops_that_may_wait(kernel))
-        self.checker = Checker(self)
+        self.faults = Faults(kernel.name)
+        self.checker = Checker(kernel, self.faults)
         self.changes = 0  # to memory that units share, so that one that spins can wait for the next
-        self.first_fault: KernelError | None = None
         self.scalars: dict[ir.Value, Array] = {}
         self.views: dict[ir.Buffer | ir.TensorMap, View] = {}
         self.spans: dict[ir.Buffer, tuple[Array, int]] = {}  # elements, and where offset 0 is
@@ -74,11 +73,8 @@ class Launch:
                 shadow = Shadow((max(stops) - starts[0]) // size, ir.Space.GLOBAL)
                 yield from ((buffer, (shadow, starts[0], size)) for buffer in group)
 
-    def fault(self, message: str, op: ir.Op) -> None:
-        """Notes a fault that the launch survives."""
-        self.first_fault = self.first_fault or self.error(message, op)
-
     def error(self, message: str, op: ir.Op) -> KernelError:
+        """A fault that ends the launch."""
         return records.fault(self.kernel.name, message, op.location)
 
 
