@@ -96,6 +96,29 @@ def test_running_out_releases_the_pool_then_names_the_sizes():
     assert driver.pool.allocate(2 << 20)
 
 
+def test_exclusive_pages_are_exact_and_never_reused():
+    driver, sizes = Driver(), [1, 1000, 1000, 10**7 + 1]
+    driver.pool.allocate(1000)  # which leaves a page that has room
+    with cl.configure(exclusive_pages=True):
+        live = [driver.pool.allocate(size) for size in sizes]
+        assert [driver.pages[allocation.address] for allocation in live] == sizes
+        dead = live.pop().address
+        live.append(driver.pool.allocate(sizes[-1]))
+        assert dead not in driver.pages and driver.memory_usage().in_use == sum(sizes)
+    dead = live.pop().address
+    assert driver.pool.allocate(sizes[-1] - 1000).address != dead and dead not in driver.pages
+
+
+def test_exclusive_pages_run_out_as_others_do():
+    driver = Driver(capacity=100 << 20)
+    driver.pool.allocate(60 << 20)
+    with cl.configure(exclusive_pages=True):
+        kept = driver.pool.allocate(99 << 20)
+        with pytest.raises(cl.OutOfMemoryError, match=r"2,097,152 bytes.*103,809,024"):
+            driver.pool.allocate(2 << 20)
+    assert list(driver.pages) == [kept.address]
+
+
 def test_the_cap_and_the_devices_own_end(device):
     device.release_memory()
     with cl.configure(memory_limit=device.memory_usage().reserved + (8 << 20)):
@@ -110,6 +133,21 @@ def test_the_cap_and_the_devices_own_end(device):
 @cl.kernel
 def add_one(x):
     x.flat[cl.ABSOLUTE_POS] += 1
+
+
+def test_exclusive_pages_on_a_device(device):
+    """Sizes of a few bytes are the hard ones, since shaders reach memory by whole words."""
+    device.release_memory()
+    before, sizes = device.memory_usage().pages, [0, 3, 5, 1001]
+    with cl.configure(exclusive_pages=True):
+        arrays = [cl.asarray(np.full(size, 7, np.uint8)) for size in sizes]
+        assert device.memory_usage().pages == before + len(sizes)
+        on_host = np.full(1002, 7, np.uint8)[1:]
+        for array in *arrays[1:], on_host:
+            add_one.over(len(array))(array)
+        assert (on_host == 8).all() and all((x.numpy() == 8).all() for x in arrays)
+        del arrays
+        assert device.memory_usage().pages == before
 
 
 def test_several_tensors_share_one_allocation(device):

@@ -26,7 +26,7 @@ class Staging:
     def __init__(self, device: Device, views: list[View], stream: int) -> None:
         self._device, self._stream = device, stream
         self._spans = [
-            _Span(start, end, device.pool.allocate(end - start + ALLOCATION_ALIGNMENT))
+            _Span(start, end, device.pool.allocate(start % ALLOCATION_ALIGNMENT + end - start))
             for start, end in merged_spans(views)
         ]
         for span in self._spans:

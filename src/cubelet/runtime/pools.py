@@ -2,6 +2,9 @@
 
 Memory is handed out again as soon as it is returned. Its next use waits, on the device, for the
 streams that used it last.
+
+Under the `exclusive_pages` setting nothing is pooled, so that a sanitizer sees each array apart: an
+allocation is one of the driver's own, of the exact size, and goes back to the driver when it dies.
 """
 
 from __future__ import annotations
@@ -22,7 +25,7 @@ from cubelet.runtime.memory import ALLOCATION_ALIGNMENT
 
 SLICED_PAGE_BYTES = 4 << 20
 LARGEST_SLICE_BYTES = 1 << 20
-_SIZES_PER_DOUBLING = 8  # of exclusive pages, so one wastes an eighth at most
+_SIZES_PER_DOUBLING = 8  # of large pages, so one wastes an eighth at most
 
 _log = logging.getLogger("cubelet.memory")
 _lock = fork_safe_lock()
@@ -58,6 +61,7 @@ class _Page:
     gaps: list[tuple[int, int]]  # (start, end), in order
     streams: set[int] = field(default_factory=set)  # that may still be using a gap
     idle_since: float | None = None
+    is_exclusive: bool = False  # it serves one allocation, and is then released
 
     def take(self, size: int) -> int | None:
         fitting = (
@@ -132,12 +136,17 @@ class Pool:
                 f"{self.device} cannot allocate {byte_count:,} bytes: "
                 f"its {limit} allows {most:,} in one array"
             )
-        size = max(byte_count + -byte_count % ALLOCATION_ALIGNMENT, ALLOCATION_ALIGNMENT)
+        is_exclusive, size = settings.current.exclusive_pages, max(byte_count, 1)
         with _lock:
             self._take_back()
-            reused = self._reuse(size)  # first, so that a page is not released only to be replaced
-            self._release_overdue()
-            page, offset, size = reused or self._grow(size, byte_count)
+            if is_exclusive:
+                self._release_overdue()
+                page, offset = self._exclusive_page(size), 0
+            else:
+                size += -size % ALLOCATION_ALIGNMENT
+                reused = self._reuse(size)  # first, so no page is released only to be replaced
+                self._release_overdue()
+                page, offset, size = reused or self._grow(size, byte_count)
             self._in_use, self._count = self._in_use + size, self._count + 1
             self._peak = max(self._peak, self._in_use)
             return Allocation(self, page, offset, size)
@@ -165,6 +174,8 @@ class Pool:
             page, address, size, streams, is_exported, when = self.returned.popleft()
             if is_exported:
                 self.device.wait()
+            if page.is_exclusive:
+                when = -math.inf  # so it is overdue at once
             page.give(address - page.address, address - page.address + size, when)
             page.streams = streams | (page.streams if page.is_sliced else set())
             self._in_use, self._count = self._in_use - size, self._count - 1
@@ -196,7 +207,8 @@ class Pool:
                 size <= LARGEST_SLICE_BYTES if page.is_sliced else size <= page.size <= 1.25 * size
             )
             taken = size if page.is_sliced else page.size
-            if is_fit and page.gaps and (offset := page.take(taken)) is not None:
+            is_free = is_fit and page.gaps and not page.is_exclusive
+            if is_free and (offset := page.take(taken)) is not None:
                 return page, offset, taken
         return None
 
@@ -207,20 +219,35 @@ class Pool:
         )
         page = self._new_page(SLICED_PAGE_BYTES if is_sliced else size + -size % step, is_sliced)
         if page is None:
-            gc.collect()  # arrays in cycles
-            self.release()
+            self._make_room()
             if found := self._reuse(size):
                 return found
             page = self._new_page(size, is_sliced=False)
         if page is None:
-            limit = settings.current.memory_limit
-            capped = f", and the `memory_limit` setting is {limit:,}" if limit else ""
-            raise OutOfMemoryError(
-                f"{self.device} cannot allocate {byte_count:,} bytes: Cubelet is using "
-                f"{self._in_use:,} of the {self._reserved:,} that it has reserved{capped}"
-            )
+            raise self._out_of_memory(byte_count)
         taken = size if page.is_sliced else page.size
         return page, page.take(taken) or 0, taken
+
+    def _exclusive_page(self, size: int) -> _Page:
+        if (page := self._new_page(size, is_sliced=False)) is None:
+            self._make_room()
+            if (page := self._new_page(size, is_sliced=False)) is None:
+                raise self._out_of_memory(size)
+        page.is_exclusive = True
+        page.take(size)
+        return page
+
+    def _make_room(self) -> None:
+        gc.collect()  # arrays in cycles
+        self.release()
+
+    def _out_of_memory(self, byte_count: int) -> OutOfMemoryError:
+        limit = settings.current.memory_limit
+        capped = f", and the `memory_limit` setting is {limit:,}" if limit else ""
+        return OutOfMemoryError(
+            f"{self.device} cannot allocate {byte_count:,} bytes: Cubelet is using "
+            f"{self._in_use:,} of the {self._reserved:,} that it has reserved{capped}"
+        )
 
     def _new_page(self, size: int, is_sliced: bool) -> _Page | None:
         if size + self._reserved > (settings.current.memory_limit or 2**62):

@@ -57,6 +57,7 @@ class Settings:
     cache_limit: int = _setting(1 << 30, _COUNT)  # bytes of compiled kernels
     memory_limit: int = _setting(0, _COUNT)  # bytes that each device's pool may reserve; 0 is any
     memory_idle_seconds: float = _setting(10.0, _SECONDS)  # until an unused page is released
+    exclusive_pages: bool = _setting(False, _SWITCH)  # no pooling, for sanitizers and debuggers
     autotune: bool = _setting(True, _SWITCH)
     autotune_seconds: float = _setting(10.0, _SECONDS)  # for each key
 
