@@ -345,3 +345,39 @@ def test_what_a_function_captures_is_read_again_when_it_changes():
     listed[0] = 5.0
     check(30)
     assert len(runs) == 4
+
+
+@cl.replayed
+def doubled_into(x, out):
+    axpy.over(out.shape[0])(x, out, 2)
+
+
+def test_a_replay_tells_numpy_arrays_apart_by_all_that_matters():
+    whole, out = counting(16, dtype=np.float32), np.zeros(4, np.float32)
+    equal_dtype = copy.deepcopy(whole[4:8].view(np.dtype("f4", metadata={})))
+    others = whole[1:5], whole[::4], whole[::-4], whole[:4].astype(np.int32), equal_dtype
+    for x in others:
+        for warm in whole[:4], whole[:4], whole[:4], x, x, x:
+            doubled_into(warm, out)
+            assert (out == 2 * warm).all()
+    for wrong in whole[:4].astype(">f4"), np.ma.array(whole[:4]):
+        with pytest.raises(cl.ArgumentError):
+            doubled_into(wrong, out)
+    out.flags.writeable = False
+    with pytest.raises(cl.ArgumentError, match="read-only"):
+        doubled_into(whole[:4], out)
+
+
+@pytest.mark.cover(at_most=2)
+def test_a_replay_raises_its_kernels_fault():
+    @cl.kernel
+    def look_up(table, positions, out):
+        out[0] = table[positions[0]]
+
+    run = cl.replayed(lambda *arrays: look_up.over(1)(*arrays))
+    table, out = counting(4), np.zeros(1, counting(1).dtype)
+    for position in range(4):
+        run(table, np.array([position], np.int32), out)
+        assert out[0] == table[position]
+    with pytest.raises(cl.KernelError, match="out of bounds"):
+        run(table, np.array([4], np.int32), out)

@@ -83,6 +83,7 @@ class Target:
     # Where a plane runs on the lanes of vector registers: the size of one, and how many there are.
     vector_bytes: int = 0
     vector_registers: int = 0
+    cache_line_bytes: int = 128
 
     @property
     def name(self) -> str:
@@ -240,6 +241,7 @@ def cpu(architecture: str) -> Target:
         native_types=frozenset({*types.ORDINARY_TYPES, *[types.F16] * (architecture != "sse2")}),
         vector_bytes=vector_bytes,
         vector_registers=vector_registers,
+        cache_line_bytes=64,
     )
 
 

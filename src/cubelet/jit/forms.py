@@ -7,18 +7,18 @@ import logging
 import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from cubelet.frontend import Dependencies, constant_key, objects
-from cubelet.jit import foreign, recording, specs
+from cubelet.jit import devices, foreign, recording, specs
 from cubelet.jit.array import Array
 from cubelet.jit.binding import WIDEST_ACCESS_BYTES, Binding, is_composite
 from cubelet.jit.inputs import Formula, Input
-from cubelet.jit.reading import Reader
+from cubelet.jit.reading import Leaf, Reader
 from cubelet.jit.recording import DivergedError, Recorder
 from cubelet.jit.records import is_structured
 from cubelet.jit.replay import Replay
@@ -29,6 +29,7 @@ from cubelet.lang.functions import is_const
 if TYPE_CHECKING:
     from cubelet.jit.replayed import Replayed
 
+_Key: TypeAlias = tuple[Any, ...]
 _Path: TypeAlias = tuple[Any, ...]  # from (args, kwargs) to one part of a call
 
 _MOST_KEYS = 1024  # after which the oldest gives way
@@ -70,7 +71,8 @@ class Form:
     """`call(args, kwargs)` replays or records a call of this form, or returns `MISS`."""
 
     def __init__(self, host: Replayed, binding: CallBinding) -> None:
-        self.table: OrderedDict[tuple[Any, ...], tuple[Any, ...]] = OrderedDict()
+        # A key and its replays stand under a heading: the key, or what is quicker to make of it.
+        self.table: OrderedDict[Hashable, tuple[_Key, tuple[Any, ...]]] = OrderedDict()
         self._host, self._widened, self._wait = host, Widened(), _WIDENING_COST
         self._misses = 0  # new lengths since a widened replay last took one
         self._array_paths: list[_Path] = []
@@ -80,31 +82,22 @@ class Form:
     def _written(self, binding: CallBinding, inputs: Collection[int | str]) -> Callable[..., Any]:
         """A key has each array's shape and strides, and then all else that the form leaves open."""
         reader = Reader(binding, "args", "kwargs")
-        known, layouts, rest, arrays, numbers = reader.known, [], [], [], []
         groups = enumerate(zip(binding.specs.items(), binding.arguments, strict=True))
-        for name, spec, sample, path in [
-            x for n, (a, b) in groups for x in reader.leaves(*a, b, n)
-        ]:
-            if isinstance(spec, specs.TensorSpec):
-                array = reader.array(name, sample)
-                if not foreign.is_plain_tensor(type(sample)):  # whose guard has done this
-                    reader.require(f"len({array.shape}) == {spec.rank}")
-                self._array_paths.append(path)
-                arrays += [name, array.address]
-                layouts += [array.shape, array.strides]
-                rest += [f"{array.address} & {WIDEST_ACCESS_BYTES - 1}"]
-                rest += [array.is_writable] * bool(array.is_writable)
-                rest += [f"{array.owner}.requires_grad"] * bool(array.owner)
-                if not array.owner and getattr(sample, "requires_grad", False):
-                    rest.append(f"{known(sys.modules['torch'].is_grad_enabled)}()")
-                continue
+        leaves = [x for n, (a, b) in groups for x in reader.leaves(*a, b, n)]
+        known, rest, numbers = reader.known, [], []
+        tensors = [x for x in leaves if isinstance(x.spec, specs.TensorSpec)]
+        self._array_paths += [x.path for x in tensors]
+        arrays = _read_together(reader, tensors) or _read_in_turn(reader, tensors)
+        for name, _, sample, path in (
+            x for x in leaves if not isinstance(x.spec, specs.TensorSpec)
+        ):
             reader.require_class(name, sample)
             if len(path) == 2 and path[1] in inputs and type(sample) in (int, float):
                 self._number_paths.append(path)
                 numbers.append(name)
             else:
                 is_plain = type(sample) in (bool, int, str)
-                rest.append(name if is_plain else f"{known(constant_key)}({name})")
+                rest.append(name if is_plain else reader.let(f"{known(constant_key)}({name})"))
         dependencies = Dependencies()
         dependencies.take_arguments(binding.constants)
         reader.require_guards(dependencies.guards())
@@ -112,28 +105,35 @@ class Form:
             transforms = known(sys.modules["torch"]._C._are_functorch_transforms_active)
             reader.require(f"not {transforms}()")  # which may wrap what the call allocates
         reader.require_surroundings()
-        given = ", ".join([key := reader.let(as_tuple(layouts + rest)), *arrays, *numbers])
+        key, given = as_tuple(arrays.key + rest), ", ".join(["key", *arrays.given, *numbers])
+        if arrays.digest:
+            heading = reader.let(as_tuple([arrays.digest, *rest])) if rest else arrays.digest
+        else:
+            heading = key = reader.let(key)
         widened = f"{known(self._widened.run)}(({given},), {as_tuple(numbers)})"
         reader.actions += [
-            f"for replay in (earlier := {known(self.table.get)}({key}, ())):",
-            f" if (result := replay.run({given})) is not MISS: return result",
-            f"if not earlier and (found := {widened}):",
-            f" return {known(self._lend)}({key}, *found)",
-            f"return {known(self._call_anew)}((args, kwargs), {given})",
+            f"if entry := {known(self.table.get)}({heading}):",
+            " key, replays = entry",
+            " for replay in replays:",
+            f"  if (result := replay.run({given})) is not MISS: return result",
+            "else:",
+            f" key = {key}",
+            f" if found := {widened}: return {known(self._lend)}({heading}, key, *found)",
+            f"return {known(self._call_anew)}((args, kwargs), {heading}, {given})",
         ]
         return reader.function()
 
-    def _lend(self, key: tuple[Any, ...], result: Any, wide: Replay) -> Any:
+    def _lend(self, heading: Hashable, key: _Key, result: Any, wide: Replay) -> Any:
         """A widened replay has taken the call."""
-        self._keep(key, (_Loan(wide),))
+        self._keep(heading, key, (_Loan(wide),))
         self._misses = 0
         if self._wait > -4 * _WIDENING_COST:
             self._wait -= _WIDENING_COST // 2
         return result
 
-    def _call_anew(self, call: Any, key: tuple[Any, ...], *given: Any) -> Any:
+    def _call_anew(self, call: Any, heading: Hashable, key: _Key, *given: Any) -> Any:
         end, host = 2 * len(self._array_paths), self._host
-        numbers, earlier = given[end:], self.table.get(key, ())
+        numbers, (_, earlier) = given[end:], self.table.get(heading, (key, ()))
         arrays = [*given[:end:2]]
         roots = [x._owner.root if type(x) is Array else id(x) for x in arrays]
         recorder = Recorder(arrays, roots, [*given[1:end:2]])
@@ -152,7 +152,7 @@ class Form:
         elif numbers and count and (count < _MOST_REPLAYS_OF_A_KEY or count.bit_count() == 1):
             replay = self._widen(replay, call, key, given, takes_any_length=False) or replay
         replay.number = count
-        self._keep(key, (replay, *earlier[: _MOST_REPLAYS_OF_A_KEY - 1]))
+        self._keep(heading, key, (replay, *earlier[: _MOST_REPLAYS_OF_A_KEY - 1]))
         return result
 
     def _record(self, recorder: Recorder, call: Any) -> tuple[Any, Replay | None]:
@@ -173,8 +173,8 @@ class Form:
         replay = Replay(recorder, identities, places, self._host.is_ours)
         return result, replay if recorder.is_whole() else None
 
-    def _keep(self, key: tuple[Any, ...], replays: tuple[Any, ...]) -> None:
-        self.table[key] = replays
+    def _keep(self, heading: Hashable, key: _Key, replays: tuple[Any, ...]) -> None:
+        self.table[heading] = key, replays
         if len(self.table) > _MOST_KEYS:
             self.table.popitem(last=False)
 
@@ -190,7 +190,8 @@ class Form:
             if takes_any_length:
                 if ".strides" in host.names and {*map(type, given[:end:2])} != {Array}:
                     raise DivergedError("it reads strides, which another library counts in bytes")
-                near = _nearest([*self.table][-_RECENT_KEYS:], key, end)
+                recent = [other for other, _ in [*self.table.values()][-_RECENT_KEYS:]]
+                near = _nearest(recent, key, end)
                 for path, array in zip(self._array_paths, given[:end:2], strict=True):
                     call = _replaced(call, path, recorder.given(array, key, near))
                 rest = Formula(f"key[{end}:]"), key[end:]
@@ -205,6 +206,46 @@ class Form:
             _log.debug("%s is recorded for each number and length", host.function, exc_info=True)
             return None
         return replay
+
+
+class _Arrays(NamedTuple):
+    """Expressions for a call's arrays."""
+
+    key: list[str]  # their part of it
+    given: list[str]  # each array and its address
+    digest: str = ""  # which stands for that part of the key
+
+
+def _read_in_turn(reader: Reader, tensors: list[Leaf]) -> _Arrays:
+    layouts, rest, given = [], [], []
+    for name, spec, sample, _ in tensors:
+        assert isinstance(spec, specs.TensorSpec)
+        array = reader.array(name, sample)
+        if not foreign.is_plain_tensor(type(sample)):  # whose guard has done this
+            reader.require(f"len({array.shape}) == {spec.rank}")
+        given += [name, array.address]
+        layouts += [array.shape, array.strides]
+        rest += [f"{array.address} & {WIDEST_ACCESS_BYTES - 1}"]
+        rest += [array.is_writable] * bool(array.is_writable)
+        rest += [f"{array.owner}.requires_grad"] * bool(array.owner)
+        if not array.owner and getattr(sample, "requires_grad", False):
+            rest.append(f"{reader.known(sys.modules['torch'].is_grad_enabled)}()")
+    return _Arrays(layouts + rest, given)
+
+
+def _read_together(reader: Reader, tensors: list[Leaf]) -> _Arrays | None:
+    """In one call, if they are all NumPy's and the device has a way."""
+    names, samples = [x.name for x in tensors], [x.sample for x in tensors]
+    is_numpy = {*map(type, samples)} == {np.ndarray}
+    read = devices.device().layouts_reader(samples, WIDEST_ACCESS_BYTES) if is_numpy else None
+    if read is None:
+        return None
+    reader.require(found := reader.let(f"{reader.known(read)}({', '.join(names)})"))
+    digest, *addresses = reader.unpack(found, len(names) + 1)
+    key = [f"{name}.{part}" for name in names for part in ("shape", "strides")]
+    key += [f"{address} & {WIDEST_ACCESS_BYTES - 1}" for address in addresses]
+    key += [f"{name}.flags.writeable" for name in names]
+    return _Arrays(key, [*chain(*zip(names, addresses, strict=True))], digest)
 
 
 def _nearest(keys: list[Any], key: Any, end: int) -> list[Any]:

@@ -24,6 +24,7 @@ class Step(NamedTuple):
     variant: Variant
     cube_count: str
     values: str  # a list, as the program takes it
+    prepared: str = ""  # a quicker call that does the same
 
 
 def choose_device(binding: Binding) -> Device:
@@ -67,10 +68,10 @@ def write_sequence(
         elif array.mark_written:
             lines.append(f"{known(array.mark_written)}(({array.name},))")
     lines.append(f"span = {known(profiling.innermost.get)}()")
-    for (program, _), cube_count, values in steps:
+    for (program, _), cube_count, values, prepared in steps:
         name, arguments = known(program), f"{cube_count}, {values}, stream"
         lines.append(f"if span: span.launch({on}, {name}, {arguments})")
-        lines.append(f"else: {name}.launch({arguments})")
+        lines.append(f"else: {prepared or f'{name}.launch({arguments})'}")
     lines += [f"if {other} != stream: {on}.order(stream, {other})" for other in libraries[1:]]
     if (waits or not arrays) and not device.uses_host_memory:
         lines.append(f"if not {on}.is_capturing(stream): {on}.synchronize(stream)")

@@ -10,7 +10,7 @@ from cubelet.jit.array import borrow
 from cubelet.jit.inputs import Formula, Input
 from cubelet.jit.launching import Step, write_sequence
 from cubelet.jit.reading import NamedArray
-from cubelet.jit.recording import Recorder
+from cubelet.jit.recording import Launch, Recorder
 from cubelet.jit.writing import Writer, as_tuple
 from cubelet.runtime.memory import View
 
@@ -69,7 +69,8 @@ class _ReplayWriter(Writer):
             arrays.append(NamedArray(name, f"address{place}", held, maker.stream))
 
         steps, used = [], set()
-        for variant, cube_count, given_values, operands in recorder.launches:
+        for launch in recorder.launches:
+            variant, cube_count, given_values, operands = launch
             values = [(self.named if type(x) in _OPEN else known)(x) for x in given_values]
             for position, convert, place, offset in operands:
                 used.add(place)
@@ -77,7 +78,8 @@ class _ReplayWriter(Writer):
                 if position is not None:
                     at = f"address{place}{moved}"
                     values[position] = f"{self.named(convert)}({at})" if convert else at
-            steps.append(Step(variant, self.named(cube_count), f"[{', '.join(values)}]"))
+            listed, prepared = f"[{', '.join(values)}]", self._prepared(launch, values)
+            steps.append(Step(variant, self.named(cube_count), listed, prepared))
         written = [arrays[place] for place in sorted(recorder.written) if place < count]
         assert recorder.device is not None
         write_sequence(self, recorder.device, steps, [arrays[n] for n in sorted(used)], written)
@@ -86,6 +88,14 @@ class _ReplayWriter(Writer):
         elif result is not None:
             self.actions.append(f"return array{result}")
         return self.function()
+
+    def _prepared(self, launch: Launch, values: list[str]) -> str:
+        """A call that passes only addresses, if nothing else varies and the program has one."""
+        if any(type(x) in _OPEN for x in (*launch.cube_count, *launch.values)):
+            return ""
+        addresses = [x.position for x in launch.arrays if x.position is not None]
+        run = addresses and launch.variant[0].prepared(launch.cube_count, launch.values, addresses)
+        return f"{self.known(run)}({', '.join(values[n] for n in addresses)})" if run else ""
 
     def _like_overlap(self, views: list[View]) -> Iterator[Formula]:
         """Arrays that were one, or overlapped, must lie as they did. Others must stay apart."""

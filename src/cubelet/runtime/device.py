@@ -64,6 +64,15 @@ class Program(ABC):
     def launch(self, cube_count: Dim3, values: list[Any], stream: int) -> None:
         """Takes a prepared value for each parameter."""
 
+    def prepared(
+        self, cube_count: Dim3, values: list[Any], addresses: Sequence[int]
+    ) -> Callable[..., None] | None:
+        """A quicker `launch` under the current settings, if there is one. It takes no stream.
+
+        It takes a new address for each of the positions in `addresses`, of which there are some.
+        """
+        return None
+
 
 class Event(ABC):
     """A point in a stream's work."""
@@ -158,6 +167,14 @@ class Device(ABC):
         """What quickly gives the address of a NumPy array like `sample`, and 0 for anything else.
 
         Such an array is row-major and not empty, and 32-bit indices are enough for it.
+        """
+        return None
+
+    def layouts_reader(self, samples: Sequence[Array], alignment: int) -> Callable[..., Any] | None:
+        """What quickly describes NumPy arrays of those types and ranks, and gives None for others.
+
+        It gives a key, and then their addresses. The key stands for their shapes and strides, their
+        addresses modulo `alignment`, and whether they are writable.
         """
         return None
 

@@ -1,6 +1,8 @@
 """The CPU as a device."""
 
 import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cubelet import ir
@@ -75,6 +77,9 @@ class Cpu(HostDevice):
     def array_reader(self, sample: Any, must_be_writable: bool) -> Any:
         return pool.pool().array_reader(sample, must_be_writable)
 
+    def layouts_reader(self, samples: Sequence[Any], alignment: int) -> Any:
+        return pool.pool().layouts_reader(samples, alignment)
+
 
 _open = functools.cache(Cpu)
 
@@ -88,7 +93,8 @@ class _CpuProgram(Program):
         self._pool = pool.pool()
         (entry,) = llvm.load(kernel.binary, [pool.ENTRY], self._pool.kernel_imports)
         fixed = entry, *kernel.facts["scratch_bytes"], self._pool.address, pool.LOG_BYTES
-        layout, _ = packing.layout([*pool.LAUNCH_CODES, *pool.argument_codes(kernel.params)])
+        layout, offsets = packing.layout([*pool.LAUNCH_CODES, *pool.argument_codes(kernel.params)])
+        self._offsets = offsets[len(offsets) - len(kernel.params) :]
         self._pack, self._launch = functools.partial(layout.pack, *fixed), self._pool.launch
         self._params, self._origins = kernel.params, kernel.origins
         self._most_cubes_alone = kernel.facts["most_cubes_alone"]
@@ -110,6 +116,17 @@ class _CpuProgram(Program):
             chunk = self._most_cubes_in_chunk
         if logs := self._launch(self._pack(cubes, chunk, helpers, x, y, z, *values)):
             pool.report(logs, self._origins)
+
+    def prepared(
+        self, cube_count: Dim3, values: list[Any], addresses: Sequence[int]
+    ) -> Callable[..., None] | None:
+        """Only for one thread, since how many there are can change with the affinity or a fork."""
+        cubes = math.prod(cube_count)
+        if cubes > self._most_cubes_alone and settings.current.cpu_threads != 1:
+            return None
+        packed = self._pack(cubes, min(cubes, self._most_cubes_in_chunk), 0, *cube_count, *values)
+        take_logs = functools.partial(pool.report, origins=self._origins)
+        return self._pool.prepared(packed, [self._offsets[n] for n in addresses], take_logs)  # type: ignore[no-any-return]
 
 
 def _most_cubes_alone(kernel: ir.Kernel) -> int:

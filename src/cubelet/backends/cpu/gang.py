@@ -20,7 +20,6 @@ from cubelet.passes.alignment import is_wide_access
 from cubelet.passes.lane_strides import LaneStrides
 from cubelet.passes.uniformity import unit_division
 
-CACHE_LINE_BYTES = 64
 LARGE_KERNEL = 2000  # operations; past this, a smaller output matters more to compile time
 _NARROWEST_ROW = 8
 _WORK_FOR_A_GATHER, _WORK_OF_A_FLOAT = 12, 3  # in operations on integers
@@ -75,7 +74,7 @@ class Gang(Assembler):
     def __init__(self, kernel: ir.Kernel, width: int) -> None:
         super().__init__()
         self.kernel = kernel
-        self.width = width
+        self.width, self.cache_line_bytes = width, kernel.target.cache_line_bytes
         self.is_large = sum(1 for _ in ir.walk(kernel.body)) > LARGE_KERNEL
         self.prefetched = {x.buffer for x in ir.walk(kernel.body) if x.opcode is opcodes.PREFETCH}
         self.count = -(-kernel.cube_dim // self.width)  # of gangs in a cube
@@ -91,7 +90,7 @@ class Gang(Assembler):
 
     def reserve(self, byte_count: int) -> int:
         """An offset in the context."""
-        alignment = min(1 << (byte_count - 1).bit_length(), CACHE_LINE_BYTES)
+        alignment = min(1 << (byte_count - 1).bit_length(), self.cache_line_bytes)
         offset = self.context_bytes + -self.context_bytes % alignment
         self.context_bytes = offset + byte_count
         return offset

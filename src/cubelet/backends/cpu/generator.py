@@ -6,7 +6,7 @@ from cubelet import ir
 from cubelet.backends.cpu.assembly import I8, I64, POINTER, Operand, Type
 from cubelet.backends.cpu.control import Control
 from cubelet.backends.cpu.cubes import each_cube
-from cubelet.backends.cpu.gang import CACHE_LINE_BYTES, Gang, gang_width, stored
+from cubelet.backends.cpu.gang import Gang, gang_width, stored
 from cubelet.backends.cpu.memory import SINK
 from cubelet.backends.cpu.phases import CONTEXT_BYTES, Phases
 from cubelet.backends.cpu.pool import ENTRY, argument_codes
@@ -64,16 +64,13 @@ def generate(kernel: ir.Kernel) -> Module:
     safepoints.finish()
     kernel.cube_dim = launched_units
 
-    context_bytes, shared_bytes = map(_whole_lines, (gang.context_bytes, sums.end))
+    line = gang.cache_line_bytes
+    context_bytes, shared_bytes = (n + -n % line for n in (gang.context_bytes, sums.end))
     gang.globals[f"{CONTEXT_BYTES} = internal constant i64 {context_bytes}"] = None
     sink = f"  {SINK.name} = alloca [64 x i8], align 64"
     lines = [*gang.globals, _HEAD, sink, *gang.slots, *gang.lines, "  ret void", "}\n"]
     context_bytes *= gang.count if phases.is_split else 1
     return Module("\n".join(lines), shared_bytes, context_bytes, safepoints.most_cubes_in_chunk)
-
-
-def _whole_lines(byte_count: int) -> int:
-    return byte_count + -byte_count % CACHE_LINE_BYTES
 
 
 def _read_arguments(gang: Gang) -> list[Operand]:

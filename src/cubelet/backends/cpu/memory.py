@@ -16,7 +16,7 @@ from cubelet.backends.cpu.assembly import (
     constant,
     zero,
 )
-from cubelet.backends.cpu.gang import CACHE_LINE_BYTES, Gang, emits, stored
+from cubelet.backends.cpu.gang import Gang, emits, stored
 from cubelet.ir import opcodes
 from cubelet.ir.types import BOOL
 
@@ -47,7 +47,7 @@ def _store(gang: Gang, op: ir.Op) -> None:
 def _prefetch(gang: Gang, op: ir.Op) -> None:
     (offset,), element = op.operands, op.buffer.element
     stride = gang.strides.of(offset)
-    lanes_per_line = gang.width if stride == 0 else CACHE_LINE_BYTES // element.bytes
+    lanes_per_line = gang.width if stride == 0 else gang.cache_line_bytes // element.bytes
     step = 1 if stride is None else max(lanes_per_line // abs(stride or 1), 1)
     for lane in range(0, gang.width, step):
         # Lanes in a progression share the first one's address, plus a constant.
@@ -190,7 +190,7 @@ class Access:
         is_left_to_us = self.buffer not in self.gang.prefetched
         if self.buffer.space is ir.Space.GLOBAL and is_left_to_us and not self.gang.is_large:
             row_bytes = self.gang.width * self.buffer.element.bytes
-            for offset in range(0, row_bytes, CACHE_LINE_BYTES):
+            for offset in range(0, row_bytes, self.gang.cache_line_bytes):
                 _prefetch_line(self.gang, self.gang.advance(row, "i8", _AHEAD_BYTES + offset))
 
     def _load_row(self) -> Operand:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from cubelet import ir
 from cubelet.backends.cpu.assembly import I8, I64, LIKELY, POINTER, Operand, Type, constant
 from cubelet.backends.cpu.cubes import END, FIRST
-from cubelet.backends.cpu.gang import CACHE_LINE_BYTES, Gang, element
+from cubelet.backends.cpu.gang import Gang, element
 from cubelet.backends.cpu.memory import Access
 from cubelet.ir import opcodes
 
@@ -30,7 +30,7 @@ class PrivateSums:
         wanted = gang.binary("udiv", units, _UNITS_FOR_AN_ELEMENT)
         self._count = gang.intrinsic("umin", wanted, constant(I64, _MOST_ELEMENTS))
         for buffer in dict.fromkeys(op.buffer for op in self.ops):
-            self.end += -self.end % CACHE_LINE_BYTES
+            self.end += -self.end % gang.cache_line_bytes
             self._tables[buffer] = gang.advance(Operand(POINTER, "%shared"), I8, self.end)
             self.end += _MOST_ELEMENTS * buffer.element.bytes
             with self._each_element(buffer) as (_, pointer):

@@ -22,7 +22,6 @@ _DIGITS = 1 << _DIGIT_BITS
 _PLANES, _MOST_UNITS, _MOST_SHARE = 8, 256, 16
 _MOST_SHARED_BYTES = 44 * 1024  # so that five cubes fit a multiprocessor
 _PART_OF_A_CPU, _BATCH_OF_A_CPU = 1 << 17, 512
-_CACHE_LINE_BYTES = 64
 
 
 @record
@@ -42,7 +41,7 @@ class Rows:
     def prefetch_after(self, position: Any) -> None:
         for x in self.bits, self.origins:
             if x is not None:
-                x.prefetch(position + _CACHE_LINE_BYTES // x.dtype.itemsize)
+                x.prefetch(position + cl.target().cache_line_bytes // x.dtype.itemsize)
 
     def write(self, position: Any, bits: Any, origin: Any) -> None:
         if self.bits is not None:

@@ -25,7 +25,6 @@ _MOST_TILE_PIXELS = 10  # each keeps its address in a register
 _RUN_LENGTHS = 4, 3, 5, 7, 2, 1
 _BLOCK_PIXELS, _LEAST_BLOCK_PIXELS = 720, 48
 _PANEL_BYTES, _DEEPEST_PANEL = 24 << 10, 256  # of filters, which stay in the first cache
-_CACHE_LINE_BYTES = 64
 _MOST_ELEMENTS = 2**30  # whose offsets are in 32 bits
 
 
@@ -190,7 +189,7 @@ def _correlate_vectors(
         filters.at((group,)).pack_block(weights[:, :used], column, start)
         cl.sync_plane()
         for top in range(0, count, tile.pixels):
-            for k in range(0, used, _CACHE_LINE_BYTES // dtype.itemsize):
+            for k in range(0, used, cl.target().cache_line_bytes // dtype.itemsize):
                 for row in cl.unroll(range(tile.pixels)):  # of the next tile
                     images.prefetch(places[top + tile.pixels + row] + taps[k])
             if start + used == terms.points.count:

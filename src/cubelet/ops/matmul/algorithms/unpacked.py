@@ -15,7 +15,6 @@ _MOST_COLUMNS = 8  # of a tile
 _STAGED_BYTES = 32 << 10  # of the vectors, which a core's first cache holds
 _DOT_ROWS, _MOST_ROWS_AT_ONCE, _MOST_LOADS = 256, 4, 8
 _AXPY_ROWS, _AXPY_DEPTH, _RUNS = 4096, 256, 8
-_CACHE_LINE_BYTES = 64
 _LEAST_STREAMED_BYTES = 2 << 20  # less stays in a core's cache, and is soon packed
 _MOST_STREAMED_DOTS, _MOST_STREAMED_AXPYS = 32, 16  # vectors
 _LEAST_LONG_DOT, _MOST_LONG_DOTS = 128, 16  # in shorter ones, adding up the units' sums dominates
@@ -78,7 +77,8 @@ class UnpackedFamily(Family):
         room = max(target.vector_registers // (2 * parts * variant.tile[1]), 1)
         if not problem.a.storage.is_k_major:
             return AxpyDesign(variant.tile, lanes * min(room, 2), _RUNS, problem.arithmetic)
-        loads = min(max(_CACHE_LINE_BYTES // (lanes * problem.a.dtype.itemsize), 2), _MOST_LOADS)
+        loads = target.cache_line_bytes // (lanes * problem.a.dtype.itemsize)
+        loads = min(max(loads, 2), _MOST_LOADS)
         rows = min(room, lanes, _MOST_ROWS_AT_ONCE)
         return DotDesign(variant.tile, lanes, rows, loads, problem.arithmetic)
 

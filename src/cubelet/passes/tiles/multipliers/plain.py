@@ -19,7 +19,6 @@ from cubelet.passes.tiles.shares import LINE_BYTES, Share
 from cubelet.passes.tiles.team import Team
 from cubelet.passes.tiles.windows import lanes
 
-_CACHE_LINE_BYTES = 64
 _BLOCK = 8, 16  # of a unit's registers
 _DEPTH_UNROLLED = 4
 _WIDEST_LINE = 4
@@ -112,7 +111,7 @@ class PlainMultiplier(Multiplier):
         *batch, rows, columns = (axis.size for axis in self.layout)
         shape = (*batch, depth, columns) if operand else (*batch, rows, depth)
         is_turned = operand == 0 and not self.product.are_k_major[0]
-        unit = _CACHE_LINE_BYTES if self._is_vector else LINE_BYTES
+        unit = self._target.cache_line_bytes if self._is_vector else LINE_BYTES
         return PaddedForm(shape, len(shape) - 1 - is_turned, self._staged, unit)
 
     @property
