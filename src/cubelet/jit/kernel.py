@@ -294,7 +294,8 @@ class Kernel(Launchable):
     def _variant(self, device: Device, binding: Binding, geometry: Geometry) -> Variant:
         chosen = settings.current
         sizes = index_type(binding, geometry), geometry.compiled_part(device.target)
-        key = device, chosen.optimise, chosen.dump_dir, *binding.specs.values(), *sizes
+        options = chosen.optimise, chosen.dump_dir, chosen.cpu_debug_dir
+        key = device, options, *binding.specs.values(), *sizes
         # Alignment matters only to a kernel that reads or writes lines.
         aligned_key = key, *binding.alignments
         with compiling:

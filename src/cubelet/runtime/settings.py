@@ -53,6 +53,7 @@ class Settings:
     cpu_threads: int = _setting(0, _COUNT)  # 0 is all that the affinity mask allows
     optimise: bool = _setting(True, _SWITCH)
     dump_dir: Path | None = _setting(None, _FOLDER)  # for the IR after each pass
+    cpu_debug_dir: Path | None = _setting(None, _FOLDER)  # for libraries with Python's lines
     cache_dir: Path | None = _setting(None, _FOLDER)
     cache_limit: int = _setting(1 << 30, _COUNT)  # bytes of compiled kernels
     memory_limit: int = _setting(0, _COUNT)  # bytes that each device's pool may reserve; 0 is any

@@ -8,6 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cubelet.backends.cpu.line_tables import LineTable
+from cubelet.errors import Location
+
 UNLIKELY = ', !prof !{!"branch_weights", i32 1, i32 4000}'
 LIKELY = ', !prof !{!"branch_weights", i32 4000, i32 1}'
 _MANGLED = {"float": "f32", "double": "f64", "half": "f16", "ptr": "p0"}
@@ -58,13 +61,20 @@ class Assembler:
         self.globals: dict[str, None] = {}
         self.slots: list[str] = []
         self.lines: list[str] = []
+        self.line_table: LineTable | None = None
+        self._attachment = ""
         self._number = itertools.count().__next__
+
+    def locate(self, location: Location | None) -> None:
+        """Says which line of Python the next instructions come from."""
+        if self.line_table:
+            self._attachment = self.line_table.attachment(location)
 
     def label(self, hint: str) -> str:
         return f"{hint}{self._number()}"
 
     def do(self, instruction: str) -> None:
-        self.lines.append(f"  {instruction}")
+        self.lines.append(f"  {instruction}{self._attachment}")
 
     def compute(self, type: Type, instruction: str) -> Operand:
         result = Operand(type, f"%v{self._number()}")

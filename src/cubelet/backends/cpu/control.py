@@ -51,6 +51,7 @@ class Control:
 
     def region(self, region: ir.Region) -> None:
         for op in region:
+            self._gang.locate(op.location)
             if op.target:
                 self._jump(op)
             elif op.regions:

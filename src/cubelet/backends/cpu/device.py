@@ -69,7 +69,8 @@ class Cpu(HostDevice):
         return _build(kernel)
 
     def compiler_version(self) -> str:
-        return " ".join(llvm.version(self.target.architecture))
+        version = " ".join(llvm.version(self.target.architecture))
+        return f"{version} with lines" if settings.current.cpu_debug_dir else version
 
     def open(self, executable: Executable) -> Program:
         return _CpuProgram(executable)
@@ -88,10 +89,19 @@ def _threads() -> int:
     return settings.current.cpu_threads or pool.available_threads()
 
 
+def _load(kernel: Executable, imports: dict[str, int]) -> int:
+    """The address of its entry."""
+    if folder := settings.current.cpu_debug_dir:
+        from cubelet.backends.cpu import shared_libraries
+
+        return shared_libraries.load(folder, kernel.name, kernel.binary, pool.ENTRY, imports)
+    return llvm.load(kernel.binary, [pool.ENTRY], imports)[0]
+
+
 class _CpuProgram(Program):
     def __init__(self, kernel: Executable) -> None:
         self._pool = pool.pool()
-        (entry,) = llvm.load(kernel.binary, [pool.ENTRY], self._pool.kernel_imports)
+        entry = _load(kernel, self._pool.kernel_imports)
         fixed = entry, *kernel.facts["scratch_bytes"], self._pool.address, pool.LOG_BYTES
         layout, offsets = packing.layout([*pool.LAUNCH_CODES, *pool.argument_codes(kernel.params)])
         self._offsets = offsets[len(offsets) - len(kernel.params) :]

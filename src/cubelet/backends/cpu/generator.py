@@ -7,6 +7,7 @@ from cubelet.backends.cpu.assembly import I8, I64, POINTER, Operand, Type
 from cubelet.backends.cpu.control import Control
 from cubelet.backends.cpu.cubes import each_cube
 from cubelet.backends.cpu.gang import Gang, gang_width, stored
+from cubelet.backends.cpu.line_tables import LineTable, quoted
 from cubelet.backends.cpu.memory import SINK
 from cubelet.backends.cpu.phases import CONTEXT_BYTES, Phases
 from cubelet.backends.cpu.pool import ENTRY, argument_codes
@@ -19,10 +20,9 @@ from cubelet.passes.unmasked_paths import add_unmasked_paths
 from cubelet.runtime import packing, settings
 
 _MOST_STACK_BYTES = 32 * 1024
-_HEAD = (
-    f"define void @{ENTRY}(ptr %job, ptr noalias %arguments, ptr noalias %shared, "
-    "ptr noalias %contexts, i64 %first, i64 %end) "
-    '"prefer-vector-width"="512" "min-legal-vector-width"="512" nounwind {'
+_SIGNATURE = (
+    "(ptr %job, ptr noalias %arguments, ptr noalias %shared, ptr noalias %contexts, i64 %first, "
+    'i64 %end) "prefer-vector-width"="512" "min-legal-vector-width"="512" nounwind'
 )
 
 
@@ -42,6 +42,10 @@ def generate(kernel: ir.Kernel) -> Module:
     if settings.current.optimise:
         add_unmasked_paths(kernel, width)
     gang = Gang(kernel, width)
+    if settings.current.cpu_debug_dir:
+        locations = (op.location for op in ir.walk(kernel.body))
+        gang.line_table = LineTable(kernel.name, next(filter(None, locations), None))
+        gang.locate(None)
     phases, reports = Phases(gang), Reports(gang)
     counts = _read_arguments(gang)
     for buffer, offset in kernel.shared_offsets.items():
@@ -56,6 +60,7 @@ def generate(kernel: ir.Kernel) -> Module:
         _place_locals(gang, phases.is_split)
         phases.begin()
         Control(gang, phases, reports, sums, safepoints).region(kernel.body)
+        gang.locate(None)
         if not gang.lines[-1].startswith("  br "):
             gang.jump(phases.finished)
         phases.close()
@@ -68,9 +73,21 @@ def generate(kernel: ir.Kernel) -> Module:
     context_bytes, shared_bytes = (n + -n % line for n in (gang.context_bytes, sums.end))
     gang.globals[f"{CONTEXT_BYTES} = internal constant i64 {context_bytes}"] = None
     sink = f"  {SINK.name} = alloca [64 x i8], align 64"
-    lines = [*gang.globals, _HEAD, sink, *gang.slots, *gang.lines, "  ret void", "}\n"]
+    lines = [*gang.globals, *_head(gang), sink, *gang.slots, *gang.lines, "  ret void", "}\n"]
     context_bytes *= gang.count if phases.is_split else 1
     return Module("\n".join(lines), shared_bytes, context_bytes, safepoints.most_cubes_in_chunk)
+
+
+def _head(gang: Gang) -> list[str]:
+    if not (table := gang.line_table):
+        return [f"define void @{ENTRY}{_SIGNATURE} {{"]
+    # Of two symbols at one address, profilers show the one that is not weak.
+    symbol = "@" + quoted(f"cubelet.{gang.kernel.name}")
+    return [
+        *table.metadata(),
+        f"@{ENTRY} = weak alias i8, ptr {symbol}",
+        f"define void {symbol}{_SIGNATURE} uwtable !dbg {table.function} {{",
+    ]
 
 
 def _read_arguments(gang: Gang) -> list[Operand]:
