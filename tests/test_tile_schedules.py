@@ -1,5 +1,7 @@
 """What Hopper's pipeline rearranges: late products, sums by tensor map, slices and divisions."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -197,11 +199,13 @@ def one_start_for_two_layouts(q, k, v, start, out):
     out[0].tiles((128, 128))[0, 0], out[1].tiles((128, 128))[0, 0] = total, turned
 
 
-@pytest.mark.filterwarnings("ignore:the group MMAs")  # two such sums leave few registers
 @pytest.mark.parametrize("name", HOPPER)
 def test_no_group_has_its_turn_while_a_loops_first_tiles_are_converted(name):
     q, k, v, start = small(128, 16), small(32, 16), small(48, 128), small(128, 128, dtype="f")
-    out = run(name, one_start_for_two_layouts, 1, q, k, v, start, None, out=(2, 128, 128), planes=8)
+    arguments = q, k, v, start, None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the group MMAs")  # two such sums leave few registers
+        out = run(name, one_start_for_two_layouts, 1, *arguments, out=(2, 128, 128), planes=8)
     weights = np.minimum(exact(q) @ k.T, 3)
     np.testing.assert_array_equal(out, [start + weights @ v[:32], start + (weights @ v[16:]).T])
 

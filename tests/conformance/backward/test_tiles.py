@@ -74,6 +74,25 @@ def test_a_matmul_is_differentiated_by_whole_products(dtype, tolerance, finish, 
 
 
 @cl.kernel
+def one_product(a, b, out, finish: cl.Const):
+    out.tiles((64, 64))[0, 0] = finish(a.tiles((64, 32))[0, 0] @ b.tiles((32, 64))[0, 0])
+
+
+@pytest.mark.cover("cases", at_most=1)
+@for_each("kernel", [matmul, one_product])
+@for_each("size", [1e-9, 1e6])
+def test_gradients_beyond_the_range_of_f16_operands(kernel, size):
+    a, b = normal((64, 32), (32, 64), dtype=np.float16)
+    (given,) = normal((64, 64))
+    given *= size
+    of_a, of_b = np.zeros(a.shape, np.float32), np.zeros(b.shape, np.float32)
+    gradients = {"grad_out": given, "grad_a": of_a, "grad_b": of_b}
+    kernel.backward.cubes(1)(a, b, np.empty_like(given), lambda x: x, **gradients)
+    for found, expected in (of_a, given @ b.T), (of_b, a.T @ given):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=0.02 * size)
+
+
+@cl.kernel
 def attention(q, k, v, out):
     i, shape = cl.CUBE_POS, (32, 16)
     queries, keys, values = q.tiles(shape)[i, 0], k.tiles(shape), v.tiles(shape)

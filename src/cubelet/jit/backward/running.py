@@ -43,7 +43,9 @@ class Run:
             self._prepare(name)
         for number, product, whole, _ in (x for x in plan.products if not x.is_direct):
             operand = self._binding.named[product.left.op.buffer.name]
-            self._sums[number] = creation.empty(whole.shape[:3], operand.dtype, like=operand)
+            is_f16 = operand.dtype.element is ir.types.F16  # which has too little range
+            dtype = DType.of(ir.types.F32) if is_f16 else operand.dtype
+            self._sums[number] = creation.empty(whole.shape[:3], dtype, like=operand)
         if plan.needs_kernel:
             binding = bind({PREFIX + name: x for name, x in self._gradients.items()})
             binding.add(METHOD, plan.method, is_constant=True)
@@ -113,6 +115,8 @@ class Run:
             part(product.right, named, depth, columns),
         )
         precision = "tf32" if product.op.operands[0].type is ir.types.TF32 else "exact"
+        if sums.dtype is not left.dtype:
+            left, right, precision = _copy_as(left, sums.dtype), _copy_as(right, sums.dtype), "tf32"
         for window, most, a, b in (
             (product.left, (rows, depth), sums, right.transpose(0, 2, 1)),
             (product.right, (depth, columns), left.transpose(0, 2, 1), sums),
@@ -131,6 +135,12 @@ class Run:
         array_methods.load().matmul(
             a, b, out=out, precision=precision, **{} if is_first else {"c": out, "beta": 1}
         )
+
+
+def _copy_as(array: Array, dtype: DType) -> Any:
+    copy = creation.empty(array.shape, dtype, like=array)
+    copy[...] = array
+    return copy
 
 
 def is_narrow(gradient: Array) -> bool:

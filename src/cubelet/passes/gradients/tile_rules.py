@@ -10,7 +10,7 @@ from typing import Any
 
 from cubelet import ir
 from cubelet.ir import opcodes
-from cubelet.ir.types import BF16
+from cubelet.ir.types import BF16, F16, TF32
 from cubelet.lang import atomics, tracing
 from cubelet.lang.gradients.rules import working_type
 from cubelet.lang.maths import isnan, maximum, minimum, select
@@ -119,7 +119,7 @@ def _items(reversal: Reversal, op: ir.Op) -> None:
 
 def _product(reversal: Reversal, op: ir.Op) -> None:
     (a, b), given = op.operands, reversal.gradients[op.result]
-    kind = DType.of(factor_type(op))
+    kind = DType.of(_factor_type(a.type, given.type))
     gradient, left, right = (kind(Tile.of(x)) for x in (given, *map(reversal.value, op.operands)))
     if reversal.varies(a):
         right = right if _is_data(b) else _where_used(right, gradient, -2)
@@ -129,10 +129,11 @@ def _product(reversal: Reversal, op: ir.Op) -> None:
         reversal.add(b, (_transposed(left) @ gradient).ir)
 
 
-def factor_type(product: ir.Op) -> ir.ScalarType:
-    """Of the backward products' operands. Eight bits would not hold a gradient."""
-    type = product.operands[0].type
-    return type if type.bits >= 16 else BF16
+def _factor_type(operand: ir.ScalarType, gradient: ir.ScalarType) -> ir.ScalarType:
+    """Of the backward products' operands, which must have the gradient's range."""
+    if operand is F16 and gradient is not F16:
+        return TF32  # which holds any f16
+    return operand if operand.bits >= 16 else BF16
 
 
 def _transposed(tile: Tile) -> Tile:

@@ -68,6 +68,8 @@ class LossFusion(Fusion):
         def run(head: Any, function: Any, **options: Any) -> Any:
             parts = {child: _Backbone(states) for child in layer._modules}
             copied = probing.stand_in(layer, parts | {name: head, "_loss_function": function})
+            if getattr(layer.config, "output_router_logits", False):  # the stand-in routes nothing
+                options["output_router_logits"] = False
             return stock(copied, input_ids=labels.abs(), labels=labels, return_dict=True, **options)
 
         logits = head(states)
