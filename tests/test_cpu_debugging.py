@@ -18,18 +18,17 @@ def needs(*tools):
 
 
 @cl.func
-def halved(value):
-    return value / 2
+def halve_one(x, i):
+    x[i] /= 2
 
 
 @cl.kernel
 def halve(x):
-    i = cl.ABSOLUTE_POS
-    x[i] = halved(x[i])
+    halve_one(x, cl.ABSOLUTE_POS)
 
 
-DIVISION_LINE = halved.function.__code__.co_firstlineno + 2
-CALL_LINE = halve.__wrapped__.__code__.co_firstlineno + 3
+DIVISION_LINE = halve_one.function.__code__.co_firstlineno + 2
+CALL_LINE = halve.__wrapped__.__code__.co_firstlineno + 2
 
 
 @needs("cc", "objdump")
@@ -71,10 +70,11 @@ def test_what_is_missing_is_named(tmp_path, monkeypatch):
 @needs("cc", "gdb")
 def test_gdb_stops_at_a_line_and_shows_its_caller(tmp_path, monkeypatch, request):
     monkeypatch.setenv("CUBELET_CPU_DEBUG_DIR", str(tmp_path))
+    monkeypatch.setenv("CUBELET_OPTIMISE", "0")  # or a line has two copies, and gdb takes one
     monkeypatch.chdir(request.config.rootpath)
     launch = f"from {__name__} import halve, np; halve.over(1)(np.ones(1))"
     steps = "set breakpoint pending on", f"break {__file__}:{DIVISION_LINE}", "run", "backtrace 2"
     command = ["gdb", "-nx", "-batch", *(f"-ex={step}" for step in steps), "--args"]
     output = subprocess.check_output([*command, sys.executable, "-c", launch], text=True)
-    assert f"halved () at {__file__}:{DIVISION_LINE}" in output
+    assert f"halve_one () at {__file__}:{DIVISION_LINE}" in output
     assert f"halve () at {__file__}:{CALL_LINE}" in output
