@@ -211,10 +211,10 @@ def host(monkeypatch):
     """Makes LLVM report another host."""
 
     def pretend(triple, cpu, features):
-        present = llvm.binding.FeatureMap(dict.fromkeys(features, True))
-        monkeypatch.setattr(llvm.binding, "get_process_triple", lambda: triple)
-        monkeypatch.setattr(llvm.binding, "get_host_cpu_name", lambda: cpu)
-        monkeypatch.setattr(llvm.binding, "get_host_cpu_features", lambda: present)
+        present = llvm.binding().FeatureMap(dict.fromkeys(features, True))
+        monkeypatch.setattr(llvm.binding(), "get_process_triple", lambda: triple)
+        monkeypatch.setattr(llvm.binding(), "get_host_cpu_name", lambda: cpu)
+        monkeypatch.setattr(llvm.binding(), "get_host_cpu_features", lambda: present)
 
     for name in "machine", "host_architectures":
         monkeypatch.setattr(llvm, name, getattr(llvm, name).__wrapped__)

@@ -14,7 +14,7 @@ import typer
 import cubelet as cl
 from cubelet.cli.options import console
 from cubelet.jit.binding import Binding
-from cubelet.jit.exported.compiling import compile_ahead, geometry_of
+from cubelet.jit.exported.compiling import Request, compile_ahead, geometry_of
 from cubelet.jit.exported.samples import sample_call
 
 _MODULE_NAME = "__kernels__"  # not `__main__`, and not the file's own, which may be taken
@@ -67,7 +67,8 @@ def compile(
     binding.has_large_indices = index_bits == 64
     with warnings.catch_warnings(record=True) as caught:  # Python would show a line of this file
         warnings.simplefilter("always")
-        compiled = compile_ahead(found._function, found._options, binding, geometry, target)
+        request = Request(found._function, found._options, binding, geometry, target)
+        compiled = compile_ahead(request)
         path = compiled.save(out)
     for warning in caught:
         typer.echo(f"Warning: {warning.message}", err=True)

@@ -39,7 +39,7 @@ from cubelet.runtime.device import CountInMemory, Device
 from cubelet.runtime.lowering import collector_paused, compiling
 
 if TYPE_CHECKING:
-    from cubelet.jit.exported.compiling import Exportable
+    from cubelet.jit.exported.compiling import Exportable, Request
 
 _CUBES_PER_MULTIPROCESSOR = 16
 _MOST_SHORTCUTS = 32  # for one form of launch
@@ -243,14 +243,41 @@ class Kernel(Launchable):
         With no `cube_dim`, a tile kernel is compiled for `cubes`, whose hints `planes` and `stages`
         this takes too, and any other for 256 units. `over=2` is for launches by `over((x, y))`.
         """
-        from cubelet.jit.exported.compiling import compile_ahead, geometry_of
+        from cubelet.jit.exported.compiling import compile_ahead
+
+        return compile_ahead(self._request(args, kwargs, target, cube_dim, cluster_dim, over))
+
+    def source(
+        self,
+        /,
+        *args: Any,
+        target: str | None = None,
+        cube_dim: Any = None,
+        cluster_dim: int = 1,
+        over: int | None = None,
+        **kwargs: Any,
+    ) -> str:
+        """The `source` of what `compile` gives. It needs no NVRTC, hiprtc or LLVM."""
+        from cubelet.jit.exported.compiling import generate_source
+
+        return generate_source(self._request(args, kwargs, target, cube_dim, cluster_dim, over))
+
+    def _request(
+        self,
+        args: Any,
+        kwargs: dict[str, Any],
+        target: str | None,
+        cube_dim: Any,
+        cluster_dim: int,
+        over: int | None,
+    ) -> Request:
+        from cubelet.jit.exported.compiling import Request, geometry_of
 
         parameters = self._function.signature.parameters
         takes_any = any(x.kind is x.VAR_KEYWORD for x in parameters.values())
         names = () if takes_any else {*Hints._fields} & kwargs.keys() - parameters.keys()
         geometry = geometry_of(cube_dim, cluster_dim, over, {x: kwargs.pop(x) for x in names})
-        binding = self._bind(args, kwargs)
-        return compile_ahead(self._function, self._options, binding, geometry, target)
+        return Request(self._function, self._options, self._bind(args, kwargs), geometry, target)
 
     @functools.cached_property
     def backward(self) -> Kernel:

@@ -38,6 +38,13 @@ def compile_kernel(kernel: ir.Kernel) -> Compiled:
     return Compiled.of(kernel, _build(kernel))
 
 
+def generate_source(kernel: ir.Kernel) -> str:
+    from cubelet.backends.cpu import generator
+
+    lower(kernel)
+    return generator.generate(kernel).source
+
+
 def _build(kernel: ir.Kernel) -> Executable:
     from cubelet.backends.cpu import generator  # unused with a warm disk cache
 

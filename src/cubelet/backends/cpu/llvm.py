@@ -1,12 +1,10 @@
 """Turns LLVM's text into machine code, for this machine or another, and loads it."""
 
 import functools
+import importlib
 import itertools
 import sys
 from typing import Any, NamedTuple
-
-import llvmlite
-from llvmlite import binding
 
 from cubelet.errors import CompileError, UnsupportedError
 from cubelet.runtime import cache
@@ -29,48 +27,64 @@ class Machine(NamedTuple):
 
 
 @functools.cache
+def binding() -> Any:
+    try:
+        return importlib.import_module("llvmlite.binding")
+    except ModuleNotFoundError:
+        raise UnsupportedError(
+            "the CPU back end needs the `llvmlite` package, which is not installed. No browser "
+            "has it, so use the device 'webgpu' or 'sim' there"
+        ) from None
+
+
+@functools.cache
 def host_architectures() -> list[str]:
     """Those that this machine can run, the best first."""
-    triple = binding.get_process_triple()
+    triple = binding().get_process_triple()
     if triple.startswith(("aarch64", "arm64")):
         return ["neon"]
     if not triple.startswith("x86_64"):
         raise UnsupportedError(f"the CPU back end runs on x86-64 and arm64, not {triple}")
-    present = binding.get_host_cpu_features()
+    present = binding().get_host_cpu_features()
     return [name for name, needs in _REQUIRED.items() if all(map(present.get, needs))]
 
 
 @functools.cache
 def machine(architecture: str) -> Machine:
     """The host itself for its best architecture, and else the least machine that has one."""
-    triple, is_host = binding.get_process_triple(), architecture == host_architectures()[0]
+    triple, is_host = binding().get_process_triple(), architecture == host_architectures()[0]
     if triple.startswith("x86_64") and "windows" in triple:
         triple += "-elf"  # COFF's relocations abort the linker if sections land out of order
     if architecture == "neon":
         # A core's name switches on all that its design has, such as SVE, which guests often lack.
-        has_atomics = is_host and binding.get_host_cpu_features().get("lse", "apple" in triple)
+        has_atomics = is_host and binding().get_host_cpu_features().get("lse", "apple" in triple)
         triple = triple if is_host else "aarch64-unknown-linux-gnu"
         return Machine(triple, "generic", "+neon,+lse" if has_atomics else "+neon")
     if is_host:
-        features = binding.get_host_cpu_features().flatten()
-        return Machine(triple, binding.get_host_cpu_name(), features)
+        features = binding().get_host_cpu_features().flatten()
+        return Machine(triple, binding().get_host_cpu_name(), features)
     cpu = {"avx512": "x86-64-v4", "avx2": "x86-64-v3", "sse2": "x86-64"}[architecture]
     return Machine(triple if triple.startswith("x86_64") else "x86_64-unknown-linux-gnu", cpu, "")
 
 
 @functools.cache
 def _target_machine(chosen: Machine) -> Any:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+    binding().initialize_all_targets()
+    binding().initialize_all_asmprinters()
     # Windows has only the older linker, which may put code and constants over 2 GiB apart.
     reloc, model = ("static", "large") if "windows" in chosen.triple else ("pic", "small")
-    return binding.Target.from_triple(chosen.triple).create_target_machine(
-        chosen.cpu, chosen.features, opt=2, reloc=reloc, codemodel=model, jit=True
+    return (
+        binding()
+        .Target.from_triple(chosen.triple)
+        .create_target_machine(
+            chosen.cpu, chosen.features, opt=2, reloc=reloc, codemodel=model, jit=True
+        )
     )
 
 
 def version(architecture: str) -> tuple[str, ...]:
-    return f"llvmlite {llvmlite.__version__}", *machine(architecture)
+    chosen = machine(architecture)  # which has imported the package
+    return f"llvmlite {sys.modules['llvmlite'].__version__}", *chosen
 
 
 def object_code(source: str, architecture: str, optimises: bool = True) -> bytes:
@@ -84,7 +98,7 @@ def _compile(source: str, chosen: Machine, optimises: bool) -> bytes:
         target = _target_machine(chosen)
         head = f'target triple = "{chosen.triple}"\ntarget datalayout = "{target.target_data}"\n'
         try:
-            module = binding.parse_assembly(head + source, binding.create_context())
+            module = binding().parse_assembly(head + source, binding().create_context())
             module.verify()
         except RuntimeError as error:
             raise CompileError(f"LLVM refused the generated code: {error}") from None
@@ -94,9 +108,9 @@ def _compile(source: str, chosen: Machine, optimises: bool) -> bytes:
 
 
 def _optimise(module: Any, target: Any) -> None:
-    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options = binding().create_pipeline_tuning_options(speed_level=2)
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
-    builder = binding.create_pass_builder(target, options)
+    builder = binding().create_pass_builder(target, options)
     builder.getModulePassManager().run(module, builder)
 
 
@@ -104,13 +118,13 @@ def _optimise(module: Any, target: Any) -> None:
 def _jit() -> Any:
     # The older linker maps code and constants apart, which the small code model cannot take.
     host = _target_machine(machine(host_architectures()[0]))
-    return binding.create_lljit_compiler(host, use_jit_link=sys.platform != "win32")
+    return binding().create_lljit_compiler(host, use_jit_link=sys.platform != "win32")
 
 
 def load(code: bytes, exports: list[str], imports: dict[str, int]) -> list[int]:
     """The addresses of `exports`."""
     with compiling:
-        builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+        builder = binding().JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in imports.items():
             builder.import_symbol(name, address)
         for name in exports:

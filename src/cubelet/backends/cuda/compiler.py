@@ -62,6 +62,13 @@ def compile_kernel(kernel: ir.Kernel) -> Compiled:
     return Compiled.of(kernel, build(kernel))
 
 
+def generate_source(kernel: ir.Kernel) -> str:
+    from cubelet.backends.cuda.hardware import HardwareDialect
+
+    lower(kernel)
+    return HardwareDialect(kernel).source()
+
+
 def compiler_notes(executable: Executable) -> list[str]:
     """What ptxas says that it has made slow."""
 

@@ -31,6 +31,11 @@ def compile_kernel(kernel: ir.Kernel) -> Compiled:
     return Compiled.of(kernel, build(kernel))
 
 
+def generate_source(kernel: ir.Kernel) -> str:
+    lower(kernel)
+    return Dialect(kernel).source()
+
+
 def options_for(target: ir.Target, fast_math: bool = False) -> list[str]:
     # Arguments of different types may overlap, and lines are moved as words.
     options = [f"--offload-arch={target.architecture}", "-std=c++17", "-O3", "-fno-strict-aliasing"]

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
 
 from cubelet import ir
 from cubelet.errors import ArgumentError
@@ -70,24 +72,49 @@ def geometry_of(
     return Geometry.of_units((1,) * over)
 
 
-def compile_ahead(
-    function: DeviceFunction,
-    options: Options,
-    binding: Binding,
-    geometry: Geometry | None,
-    target_name: str | None,
-) -> Exportable:
+class Request(NamedTuple):
+    """What to compile, and for which target. None stands for that of the current device."""
+
+    function: DeviceFunction
+    options: Options
+    binding: Binding
+    geometry: Geometry | None
+    target_name: str | None
+
+
+class _Traced(NamedTuple):
+    backend: ModuleType
+    kernel: ir.Kernel
+    made: Specialisation
+    geometry: Geometry
+    alignments: dict[int, int]
+
+
+def _trace(request: Request) -> _Traced:
+    function, options, binding, geometry, target_name = request
     backend, architecture = devices.backend(target_name or devices.device().target.name)
     target = backend.describe_target(architecture)
     if target_name is None and not devices.device().target.is_simulated:
         target = devices.device().target  # which may have more than its name says
     is_open, geometry = geometry is None, geometry or Geometry.of_cubes(1, _USUAL_CUBE_DIM)
     geometry.require_fit(target)
+    kernel, made = specialise(function, binding, geometry, target, options, is_open)
+    if kernel.hints:
+        geometry = geometry._replace(cube_dim=(kernel.cube_dim, 1, 1), hints=kernel.hints)
+    return _Traced(backend, kernel, made, geometry, _relax_alignments(kernel, made))
+
+
+def generate_source(request: Request) -> str:
     with compiling, collector_paused():
-        kernel, made = specialise(function, binding, geometry, target, options, is_open)
-        if kernel.hints:
-            geometry = geometry._replace(cube_dim=(kernel.cube_dim, 1, 1), hints=kernel.hints)
-        alignments = _relax_alignments(kernel, made)
+        backend, kernel, *_ = _trace(request)
+        generate = getattr(backend, "generate_source", None)
+        return str(generate(kernel) if generate else backend.compile_kernel(kernel).source)
+
+
+def compile_ahead(request: Request) -> Exportable:
+    function, _, binding, *_ = request
+    with compiling, collector_paused():
+        backend, kernel, made, geometry, alignments = _trace(request)
         compiled = backend.compile_kernel(kernel)
     facts = arguments.Facts(binding.float_type, made.written, alignments)
     describe = partial(
