@@ -54,9 +54,14 @@ def _find(code: CodeType, text: str) -> FunctionNode:
     if not candidates and text and not code.co_filename.startswith("<"):
         raise _changed(code)
     if not candidates:
+        advice = (
+            'Give the code a name, as in `pyodide.runPythonAsync(code, {filename: "main.py"})`'
+            if sys.platform == "emscripten"
+            else "Define it in a file, a notebook, IPython, or the prompt of Python 3.13 or later"
+        )
         raise CompileError(
             f"Python keeps no source for `{code.co_name}`, and Cubelet compiles from source. "
-            "Define it in a file, a notebook, IPython, or the prompt of Python 3.13 or later",
+            + advice,
             Location(code.co_filename, code.co_firstlineno, code.co_name),
         )
     return candidates[0]

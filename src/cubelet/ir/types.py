@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from cubelet.errors import UnsupportedError
+
 
 class Kind(enum.Enum):
     BOOL = "bool"
@@ -51,7 +53,13 @@ class ScalarType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        module = np if hasattr(np, self.numpy_name) else importlib.import_module("ml_dtypes")
+        try:
+            module = np if hasattr(np, self.numpy_name) else importlib.import_module("ml_dtypes")
+        except ModuleNotFoundError:
+            raise UnsupportedError(
+                f"{self} needs the `ml_dtypes` package, which is not installed. In a browser, load "
+                'the build in Pyodide\'s full distribution, with `pyodide.loadPackage("ml-dtypes")`'
+            ) from None
         dtype: np.dtype[Any] = np.dtype(getattr(module, self.numpy_name))
         return dtype
 

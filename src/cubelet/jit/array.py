@@ -19,7 +19,7 @@ from cubelet.lang import dtypes
 from cubelet.lang.values import DType, describe
 from cubelet.runtime import views
 from cubelet.runtime.device import Device, Event
-from cubelet.runtime.memory import View
+from cubelet.runtime.memory import ALLOCATION_ALIGNMENT, View
 
 _BASIC_INDICES = (int, np.integer, slice, NoneType, EllipsisType)
 _DTYPES = DType._by_element
@@ -194,8 +194,10 @@ class Array:
         is_apart = end <= other_start or other_end <= start
         if is_apart or self._owner.device is not other._owner.device:
             return False
+        shift = ALLOCATION_ALIGNMENT - min(start, other_start)  # so that both fit in a pointer
+        ours, theirs = (x._view.moved(shift).outline() for x in (self, other))
         try:
-            return np.shares_memory(self._view.outline(), other._view.outline(), _OVERLAP_EFFORT)
+            return np.shares_memory(ours, theirs, _OVERLAP_EFFORT)
         except np.exceptions.TooHardError:
             return True
 
@@ -292,7 +294,7 @@ def _start_copy(destination: Any, source: Any) -> Event:
     homes = [x._owner for x in (to, origin) if x._owner.device and not x.device.uses_host_memory]
     if len({owner.device for owner in homes}) > 1:
         raise ArgumentError("a copy stays on one device or goes to the host; see Array.to")
-    device = (homes[0].device if homes else None) or devices.device("cpu")
+    device = (homes[0].device if homes else None) or devices.host()
     stream = next((x.stream() for x in homes if x.stream), streams.current(device))
     for owner in homes:
         owner.before_use(stream)

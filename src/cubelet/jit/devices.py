@@ -1,6 +1,8 @@
 """Finds devices and targets by name. A back end is imported when it is first named."""
 
+import functools
 import importlib
+import warnings
 from contextlib import suppress
 from types import ModuleType
 
@@ -34,7 +36,7 @@ def device(name: str | Device | None = None) -> Device:
     if name is None:
         if stack := entered.get():
             return stack[-1]
-        chosen = settings.current.device
+        chosen = settings.current.device or _best_in_browser()
         try:
             return device(chosen)
         except ArgumentError as error:
@@ -48,6 +50,20 @@ def device(name: str | Device | None = None) -> Device:
             opened = module.open_device(rest)
             _opened[name] = _opened.setdefault(opened.name, opened)
     return _opened[name]
+
+
+@functools.cache
+def _best_in_browser() -> Device:
+    try:
+        return device("webgpu")
+    except UnsupportedError as error:
+        warnings.warn(f"kernels will run on the simulator: {error}", RuntimeWarning, stacklevel=1)
+        return device("sim")
+
+
+def host() -> Device:
+    """One that works in the host's memory."""
+    return device("sim" if settings.IN_BROWSER else "cpu")
 
 
 def of_library(name: str, is_rocm: bool, ordinal: int) -> Device:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from cubelet.ir.semantics import Array
 from cubelet.ir.types import U8
 
 ALLOCATION_ALIGNMENT = 256
+_POINTERS = 2 * (sys.maxsize + 1)  # a device's addresses may be wider, as they are in a browser
 
 
 class View(NamedTuple):
@@ -55,7 +57,7 @@ class View(NamedTuple):
         size = self.element.bytes
         interface = {
             "version": 3,
-            "data": (self.address or ALLOCATION_ALIGNMENT, False),  # an empty tensor may be at 0
+            "data": (self._pointer, False),
             "typestr": f"<u{size}" if size < 16 else "<c16",
             "shape": self.shape,
             "strides": tuple(stride * size for stride in self.strides),
@@ -65,7 +67,12 @@ class View(NamedTuple):
     def like(self, outline: Array) -> View:
         """The view that a changed `outline` stands for."""
         strides = tuple(stride // self.element.bytes for stride in outline.strides)
-        return View(outline.ctypes.data, self.element, outline.shape, strides)
+        shift = (outline.ctypes.data - self._pointer + _POINTERS // 2) % _POINTERS - _POINTERS // 2
+        return View(self.address + shift, self.element, outline.shape, strides)
+
+    @property
+    def _pointer(self) -> int:
+        return self.address % _POINTERS or ALLOCATION_ALIGNMENT  # NumPy takes no null pointer
 
     def on_host(self) -> Array:
         """The NumPy array at this address, which has to be the host's."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -16,6 +17,7 @@ from cubelet.errors import ArgumentError
 
 BACKENDS = ("cuda", "hip", "cpu", "vulkan", "webgpu", "metal", "sim")  # in order of preference
 FILE_NAME = "cubelet.toml"
+IN_BROWSER = sys.platform == "emscripten"  # under Pyodide
 
 
 class _Kind(NamedTuple):
@@ -49,7 +51,8 @@ def _setting(default: Any, kind: _Kind) -> Any:
 
 @dataclass(frozen=True)
 class Settings:
-    device: str = _setting("cpu", _DEVICE)  # where host arrays run
+    # Where host arrays run. In a browser that is not known until WebGPU has been asked.
+    device: str = _setting("" if IN_BROWSER else "cpu", _DEVICE)
     cpu_threads: int = _setting(0, _COUNT)  # 0 is all that the affinity mask allows
     optimise: bool = _setting(True, _SWITCH)
     dump_dir: Path | None = _setting(None, _FOLDER)  # for the IR after each pass

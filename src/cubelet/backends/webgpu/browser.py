@@ -88,11 +88,11 @@ class BrowserGpu(Gpu):
         except JsException as error:
             raise UnsupportedError(f"{name} ({adapter.name}) cannot be opened: {error}") from None
         self._queue = self._device.queue
-        self._device.lost.add_done_callback(self._on_loss)
+        self._device.lost.then(self._on_loss)
         self._open_scopes()
 
     def _on_loss(self, lost: Any) -> None:
-        self._loss = lost.result().message or "no reason given"
+        self._loss = lost.message or "no reason given"
 
     def _require_usable(self) -> None:
         _require_waiting()
@@ -105,26 +105,28 @@ class BrowserGpu(Gpu):
         for scope in _ERROR_SCOPES:
             self._device.pushErrorScope(scope)
 
-    def _await(self, *promises: Any, kind: type[Error] = KernelError, subject: str = "") -> Any:
-        """Gives their values. It also waits for the errors of all earlier calls, to raise one."""
-        scopes = [self._device.popErrorScope() for _ in _ERROR_SCOPES]
+    def _await(
+        self, promise: Any = None, kind: type[Error] = KernelError, subject: str = ""
+    ) -> Any:
+        """Gives its value. It also waits for the errors of all earlier calls, to raise one."""
+        scopes = {scope: self._device.popErrorScope() for scope in reversed(_ERROR_SCOPES)}
         self._open_scopes()
+        for scope, popped in scopes.items():
+            if error := self._settled(popped):
+                self._errors.append((scope == "out-of-memory", error.message))
+        value = None if promise is None else self._settled(promise)
+        self.check(kind, subject)
+        return value
+
+    def _settled(self, promise: Any) -> Any:
         self._is_waiting = True
         try:
-            outcomes = run_sync(js.Promise.allSettled(to_js([*scopes, *promises])))
+            return run_sync(promise)
+        except JsException as error:
+            self._errors.append((False, error.message))
+            return None
         finally:
             self._is_waiting = False
-        values = []
-        for number, outcome in enumerate(outcomes):
-            if outcome.status == "rejected":
-                self._errors.append((False, outcome.reason.message))
-            elif number >= len(scopes):
-                values.append(outcome.value)
-            elif outcome.value:
-                is_out_of_memory = _ERROR_SCOPES[-1 - number] == "out-of-memory"
-                self._errors.append((is_out_of_memory, outcome.value.message))
-        self.check(kind, subject)
-        return values
 
     def destroy(self) -> None:
         self._device.destroy()
@@ -159,7 +161,7 @@ class BrowserGpu(Gpu):
         whole = device.createPipelineLayout(_object(bindGroupLayouts=[layout]))
         stage = {"module": device.createShaderModule(_object(code=source)), "entryPoint": entry}
         promise = device.createComputePipelineAsync(_object(layout=whole, compute=stage))
-        (handle,) = self._await(promise, kind=CompileError, subject=f"the WGSL of kernel `{name}`")
+        handle = self._await(promise, CompileError, f"the WGSL of kernel `{name}`")
         return Pipeline(handle, layout, argument_bytes)
 
     def bind_group(self, pipeline: Pipeline, windows: Sequence[Window]) -> Handle:

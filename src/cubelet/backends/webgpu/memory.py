@@ -18,7 +18,6 @@ _METAL_BINDINGS = 29  # of 31 slots, since the arguments and the buffers' sizes 
 
 class BufferDevice(QueuedDevice[Buffer]):
     def __init__(self, gpu: Gpu) -> None:
-        super().__init__()
         self.gpu, self.name, adapter = gpu, gpu.name, gpu.adapter
         limits = adapter.limits
         self.most_buffer_bytes = _rounded_down(limits["maxBufferSize"], ALLOCATION_ALIGNMENT)
@@ -36,6 +35,7 @@ class BufferDevice(QueuedDevice[Buffer]):
         self.scratch = Spare(self.batches, *_STORAGE)
         self.placeholder = gpu.buffer(ALLOCATION_ALIGNMENT, *_STORAGE)  # for empty views
         self._transfers = Transfers(self.batches)
+        super().__init__()
         if hasattr(os, "register_at_fork"):  # another thread may hold the lock at that moment
             os.register_at_fork(after_in_child=lambda: setattr(self, "lock", threading.RLock()))
 

@@ -144,10 +144,8 @@ class NativeGpu(Gpu):
             # Some errors of the device arrive as errors of validation.
             if "device is lost" in detail:
                 self._loss = self._loss or "the driver reset or removed it"
-            is_out_of_memory = (
-                kind == lib.WGPUErrorType_OutOfMemory or "Not enough memory" in detail
-            )
-            self._errors.append((is_out_of_memory, detail))
+            is_out_of_memory = kind == lib.WGPUErrorType_OutOfMemory
+            self._errors.append((is_out_of_memory or "Not enough memory" in detail, detail))
 
         def on_device(status: int, device: Handle, message: Any, *_: Any) -> None:
             self._replies.append((status, device, text(message)))

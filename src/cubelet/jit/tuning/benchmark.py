@@ -62,6 +62,8 @@ def benchmark(
     medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
     if peer is None:
         return Benchmark(medians[0])
+    if not all(map(all, rounds)):  # browsers round their clocks
+        raise Error(f"the calls are too quick for the clock of {chosen}; compare longer ones")
     return Benchmark(medians[0], medians[1], statistics.median(b / a for a, b in rounds))
 
 

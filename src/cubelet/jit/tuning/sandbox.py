@@ -101,7 +101,7 @@ def _is_read_only(value: Any) -> bool:
 
 def disturb(array: Array) -> None:
     """Gives every element another ordinary value, so that one which goes unwritten shows."""
-    with array._owner.device or devices.device("cpu"):
+    with array._owner.device or devices.host():
         words = (
             array.view(u8)
             if array.dtype.element.is_storage and array.dtype.itemsize == 1

@@ -19,6 +19,7 @@ from cubelet.jit.tuning import results
 from cubelet.jit.tuning.sandbox import Sandbox, disturb
 from cubelet.runtime import profiling
 from cubelet.runtime.device import Device
+from cubelet.runtime.settings import IN_BROWSER
 
 _MOST_ROUNDS = 15
 _HOPELESS = 3  # times the best, after which a candidate is not timed again
@@ -147,7 +148,8 @@ class Trials:
 
     def _show(self, name: str) -> None:
         is_long = time.monotonic() > self._start + _QUIET_SECONDS
-        if self._progress is None and is_long and sys.stderr.isatty():
+        can_spin = sys.stderr.isatty() and not IN_BROWSER  # which takes a thread
+        if self._progress is None and is_long and can_spin:
             from rich.console import Console
 
             self._progress = self._cleanup.enter_context(Console(stderr=True).status(""))
