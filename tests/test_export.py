@@ -24,7 +24,7 @@ from tests.devices import DEVICES, REQUIRED, open_or_skip
 from tests.tile_launches import assert_product, count_for, integers, operands, product
 
 DATA = Path(__file__).with_name("data")
-EXAMPLE = Path(__file__).parents[1] / "examples" / "browser"
+EXAMPLE = Path(__file__).parents[1] / "examples" / "browser" / "exported"
 LOOK_UP = "--over 1 --arg values=f32[1] --arg indices=i32[1] --arg out=f32[1]"
 ROW_SUMS = "--cube-dim 64 --arg x=f32[2] --arg out=f32[1] --arg width=64"
 WEIGHTS = np.float32([1, 0.5, 0.25, 0.125])
