@@ -2,16 +2,22 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-all lint
+.PHONY: demo playground test test-all test-browser lint
 
 demo: $(VENV)/.has-cubelet
 	$(BIN)/cubelet demo
+
+playground: | $(BIN)/python
+	$(BIN)/python examples/browser/serve.py
 
 test: $(VENV)/.has-test
 	$(BIN)/pytest -q -n auto --dist worksteal
 
 test-all: $(VENV)/.has-test
 	$(BIN)/pytest -q -n auto --dist worksteal --all
+
+test-browser: $(VENV)/.has-test
+	CUBELET_TEST_NETWORK=1 $(BIN)/pytest -q --all tests/browser
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
