@@ -297,7 +297,8 @@ ON_TILES = frozenset(
 ARGUMENT = Opcode("argument", "-> u32")  # that `word` of the packed arguments
 FENCE_PLANE = _ordering("fence_plane")  # what a barrier is to a plane that runs in lockstep
 LANE = Opcode("lane", "-> u32", uniformity=Scope.UNIT)  # as the driver numbers it
-HALF_BITS, HALF_VALUE = Opcode("half_bits", "f32 -> u32"), Opcode("half_value", "u32 -> f32")
+# Between the bits of an f16 and its value, as an f32 or an f16.
+HALF_BITS, HALF_VALUE = Opcode("half_bits", "F -> u32"), Opcode("half_value", "u32 -> F")
 # (place, values...), of so many `bytes`. A u64 place is an address; another counts such units.
 LOAD_WORDS = Opcode("load_words", "I -> u32*", effects=Effect.READS)
 STORE_WORDS = Opcode("store_words", "I u32* ->", effects=Effect.WRITES)

@@ -26,6 +26,7 @@ class Feature(enum.Enum):
     FAST_INT4_MMA = "matrix instructions on 4-bit integers that outrun those on bytes"
     BYTE_DOTS = "dot products of bytes"
     PAIRS = "arithmetic on pairs of 16-bit floats, and permutations of bytes"
+    F16_PAIRS = "multiply-adds on pairs of f16"
     ASYNC_COPIES = "asynchronous copies"
     NARROW_ATOMICS = "atomic updates of 8 and 16 bits"
     NAN_EXTREMES = "f32 min and max that propagate NaN"
@@ -141,6 +142,7 @@ _CUDA_FEATURES_SINCE = {
     Feature.EXP2_INSTRUCTION: 70,
     Feature.ASYNC_COPIES: 80,
     Feature.PAIRS: 80,
+    Feature.F16_PAIRS: 80,
     Feature.NAN_EXTREMES: 80,
     Feature.CLUSTERS: 90,
     Feature.TRANSACTION_BARRIERS: 90,

@@ -7,7 +7,16 @@ from cubelet import ir
 from cubelet.errors import Location, UnsupportedError
 from cubelet.ir import opcodes
 from cubelet.passes.dead_code import remove_dead_code
-from cubelet.passes.shaders import floats, jumps, parameters, planes, rejoining, widening, words
+from cubelet.passes.shaders import (
+    floats,
+    halves,
+    jumps,
+    parameters,
+    planes,
+    rejoining,
+    widening,
+    words,
+)
 from cubelet.passes.simplify import simplify
 from cubelet.runtime import records
 from cubelet.runtime.executable import Origin
@@ -18,9 +27,12 @@ _Use: TypeAlias = tuple[ir.ScalarType, Location | None]
 
 
 def lower_shader(
-    kernel: ir.Kernel, *, has_pointers: bool, has_exact_mode: bool
+    kernel: ir.Kernel, *, has_pointers: bool, has_exact_mode: bool, has_halves: bool = False
 ) -> tuple[list[Origin], dict[str, Any]]:
-    """Gives the kernel's sites, and the facts that its driver needs."""
+    """Gives the kernel's sites, and the facts that its driver needs.
+
+    With `has_halves`, the language can load, store and compute with an f16.
+    """
     origins: list[Origin] = []
 
     def write_records(kernel: ir.Kernel) -> None:
@@ -28,9 +40,11 @@ def lower_shader(
         parameters.write_records(kernel, records.LOGS, LOG_HEAD_BYTES)
 
     def access_words(kernel: ir.Kernel) -> None:
-        words.access_words(kernel, has_pointers)
+        words.access_words(kernel, has_pointers, has_halves)
 
     def protect_floats(kernel: ir.Kernel) -> None:
+        if has_halves:
+            halves.compute_in_halves(kernel)
         if has_exact_mode:
             floats.fuse_products(kernel)
         floats.hide_floats(kernel, has_exact_mode)
@@ -88,7 +102,7 @@ def _needs(kernel: ir.Kernel) -> set[str]:
         needs.update(type.name for type in _wide_types(op))
         if op.opcode.convergence is ir.Scope.PLANE:
             needs.add("planes")
-        if op.opcode in (opcodes.HALF_BITS, opcodes.HALF_VALUE):
+        if op.opcode in (opcodes.HALF_BITS, opcodes.HALF_VALUE, opcodes.PAIR_FMAS[ir.types.F16]):
             needs.add("f16")
         if op.opcode is opcodes.ATOMIC_WORD:
             type = op.result.type

@@ -4,7 +4,6 @@ from cubelet import ir
 from cubelet.backends.webgpu import linking
 from cubelet.backends.webgpu.printer import Printer
 from cubelet.passes.shaders.parameters import argument_offsets
-from cubelet.passes.shaders.words import block_bytes
 from cubelet.runtime.device import Compiled
 from cubelet.runtime.executable import Executable
 from cubelet.runtime.shading import lower_shader
@@ -21,13 +20,17 @@ def compile_kernel(kernel: ir.Kernel) -> Compiled:
 
 
 def build(kernel: ir.Kernel) -> Executable:
-    origins, facts = lower_shader(kernel, has_pointers=False, has_exact_mode=False)
+    has_halves = kernel.target.has_native(ir.types.F16)
+    origins, facts = lower_shader(
+        kernel, has_pointers=False, has_exact_mode=False, has_halves=has_halves
+    )
     printer = Printer(kernel)
     facts |= {
         "memories": printer.memories,
         "accessors": {memory: list(names) for memory, names in printer.accessors.items()},
+        "of_halves": [name for name in printer.accessors if name not in printer.hold_bits],
         "argument_quads": -(-argument_offsets(kernel)[1] // 16),
-        "shared_words": block_bytes(kernel) // 4,
+        "shared_arrays": printer.shared_words,
     }
     inputs = _INPUTS + ["@builtin(subgroup_invocation_id) lane: u32"] * ("planes" in facts["needs"])
     head = f"{linking.BODY_START} @workgroup_size({kernel.cube_dim})"

@@ -55,7 +55,7 @@ class WebGpuDevice(BufferDevice):
         types = set(ir.targets.WEBGPU.native_types)
         if "i64" in features:
             types |= {I64, U64, F64} if "f64" in features else {I64, U64}
-        if probes.converts_halves_exactly(self):
+        if probes.converts_halves_exactly(self) and probes.computes_in_halves_exactly(self):
             types.add(F16)
         units = limits["maxComputeInvocationsPerWorkgroup"], limits["maxComputeWorkgroupSizeX"]
         return replace(
@@ -65,6 +65,7 @@ class WebGpuDevice(BufferDevice):
             max_shared_bytes=limits["maxComputeWorkgroupStorageSize"],
             confuses_barriers=self.gpu.adapter.name.startswith("llvmpipe"),
             native_types=frozenset(types),
+            features=frozenset([ir.Feature.F16_PAIRS] if F16 in types else []),
         )
 
     def build(self, kernel: ir.Kernel) -> Executable:

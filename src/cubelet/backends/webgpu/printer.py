@@ -8,9 +8,8 @@ from contextlib import contextmanager
 
 from cubelet import ir
 from cubelet.ir import opcodes
-from cubelet.ir.types import BOOL, U32
-
-SHARED = "cube_memory"
+from cubelet.ir.types import BOOL, F16, U32
+from cubelet.passes.shaders.words import QUAD_BYTES
 
 _INFIX = {
     opcodes.ADD: "+", opcodes.SUB: "-", opcodes.MUL: "*", opcodes.DIV: "/", opcodes.QUOTIENT: "/",
@@ -42,6 +41,10 @@ _EXPRESSIONS = {
     opcodes.REVERSE_BITS: "reverseBits({0})",
     opcodes.HALF_BITS: "pack2x16float(vec2({0}, 0.0))",
     opcodes.HALF_VALUE: "unpack2x16float({0}).x",
+    opcodes.PAIR_FMAS[F16]: (
+        "pack2x16float(vec2f(fma(vec2h(unpack2x16float({0})), vec2h(unpack2x16float({1})), "
+        "vec2h(unpack2x16float({2})))))"
+    ),
     opcodes.UNIT_POS: "unit_pos",
     opcodes.CUBE_POS: "cube_pos[{axis}]",
     opcodes.CUBE_COUNT: "cube_count[{axis}]",
@@ -58,6 +61,12 @@ _BY_TYPE = {
         "u64(subgroupBallot({0}).x) | (u64(subgroupBallot({0}).y) << 32u)"
     ),
 }
+# naga has no `bitcast` between a u32 and two f16, so their bits pass through f32.
+_ON_HALVES = {
+    opcodes.HALF_BITS: "pack2x16float(vec2(f32({0}), 0.0))",
+    opcodes.HALF_VALUE: "f16(unpack2x16float({0}).x)",
+}
+_WIDTH_SUFFIXES = {2: "_half", 4: "", QUAD_BYTES: "_quad"}
 _SHIFTS = opcodes.MACHINE_SHL, opcodes.MACHINE_SHR
 _BARRIERS = {
     opcodes.FENCE_PLANE: "",  # WGSL has no fence that does not also wait
@@ -65,7 +74,7 @@ _BARRIERS = {
     opcodes.SYNC_CUBE: "workgroupBarrier();",
     opcodes.SYNC_STORAGE: "storageBarrier(); workgroupBarrier();",
 }
-_SUFFIXES = {"u32": "u", "i32": "i", "u64": "lu", "i64": "li", "f32": "f", "f64": "lf"}
+_SUFFIXES = {"u32": "u", "i32": "i", "u64": "lu", "i64": "li", "f16": "h", "f32": "f", "f64": "lf"}
 
 
 def literal(constant: ir.Constant) -> str:
@@ -82,6 +91,7 @@ class Printer:
     def __init__(self, kernel: ir.Kernel) -> None:
         self.lines: list[str] = []
         self.accessors: defaultdict[str, dict[str, None]] = defaultdict(dict)  # by their memory
+        self.hold_bits: dict[str, None] = {}  # the memories that hold any other type than f16
         self._names: dict[object, str] = {}
         self._variables: dict[ir.Value, str] = {}  # through which jumps pass values
         self._numbers = itertools.count()
@@ -89,16 +99,28 @@ class Printer:
         self.memories = [
             self.name(param) for param in kernel.params if isinstance(param, ir.Buffer)
         ]
+        self.shared_words: dict[str, int] = {}  # the size of each array
+        self._array_starts: dict[ir.Buffer, int] = {}  # in bytes, from the start of shared memory
+        self._divide_shared_memory(kernel.shared_offsets)
         for buffer in kernel.buffers(ir.Space.LOCAL):
             self._line(f"var {self.name(buffer)}: array<{buffer.element}, {buffer.count}>;")
         self._region(kernel.body)
+
+    def _divide_shared_memory(self, offsets: dict[ir.Buffer, int]) -> None:
+        """Buffers that do not overlap get arrays of their own, whose elements can suit them."""
+        start = end = 0
+        for buffer in sorted(offsets, key=offsets.__getitem__):
+            if offsets[buffer] >= end:
+                name, start = self.name(buffer), end
+            end = max(end, offsets[buffer] + max(buffer.bytes, 1))
+            end += -end % QUAD_BYTES
+            self._names[buffer], self._array_starts[buffer] = name, start
+            self.shared_words[name] = (end - start) // 4
 
     def name(self, item: ir.Value | ir.Buffer) -> str:
         """A user's name is only a hint: the number keeps it apart from every keyword."""
         if isinstance(item, ir.Constant):
             return literal(item)
-        if isinstance(item, ir.Buffer) and item.space is ir.Space.SHARED:
-            return SHARED
         if item not in self._names:
             hint = "_".join(re.findall("[a-z][a-z0-9]*", item.name.lower()))
             self._names[item] = f"{hint or 'v'}_{next(self._numbers)}"
@@ -141,6 +163,8 @@ class Printer:
             else:
                 type = op.result.type
                 form = _BY_TYPE.get((op.opcode, type)) or _EXPRESSIONS[op.opcode]
+                if F16 in (x.type for x in op.operands + op.results):
+                    form = _ON_HALVES.get(op.opcode, form)
                 if op.opcode in _SHIFTS and isinstance(count := op.operands[1], ir.Constant):
                     operands[1] = str(count.bits % type.bits)  # naga cannot narrow a wide literal
                 fields = {"type": type, "all": ", ".join(operands), **op.attributes}
@@ -178,9 +202,13 @@ class Printer:
             accessor = f"atomic_{op.attributes['kind']}" + "_signed" * op.result.type.is_signed
         else:
             accessor = "load" if op.opcode is opcodes.LOAD_WORDS else "store"
-            accessor += "_quad" * (op.attributes["bytes"] == 16)
+            accessor += _WIDTH_SUFFIXES[op.attributes["bytes"]]
             accessor += "_uniform" * ("is_uniform" in op.attributes)
         self.accessors[memory][accessor] = None
+        if op.buffer.element is not F16:
+            self.hold_bits[memory] = None
+        if start := self._array_starts.get(op.buffer):
+            place = f"{place} - {start // op.attributes.get('bytes', 4)}u"
         if accessor == "store_quad":
             values = (f"vec4({', '.join(values)})",)
         call = f"{accessor}_{memory}({', '.join([place, *values])})"

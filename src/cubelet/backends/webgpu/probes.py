@@ -35,6 +35,19 @@ fn main(@builtin(local_invocation_index) unit: u32) {{
     words[at + 2] = bitcast<u32>(unpack2x16float(narrowed).x);
 }}"""
 
+_HALF_ARITHMETIC = f"""enable f16;
+@group(0) @binding(1) var<storage, read_write> halves: array<f16>;
+@compute @workgroup_size({_UNITS})
+fn main(@builtin(local_invocation_index) unit: u32) {{
+    let at = 4 * unit;
+    let pair = pack2x16float(vec2f(vec2(halves[at], halves[at + 1])));
+    let swapped = vec2h(unpack2x16float((pair >> 16) | (pair << 16)));
+    halves[at] = swapped.x;
+    halves[at + 1] = swapped.y;
+    halves[at + 2] = swapped.x + swapped.y;
+    halves[at + 3] = swapped.x * swapped.y;
+}}"""
+
 
 def plane_dim(device: BufferDevice) -> int:
     """The size of a subgroup, if every kernel gets the same and units fill them in order."""
@@ -77,6 +90,18 @@ def converts_halves_exactly(device: BufferDevice) -> bool:
     # The last column shows whether the driver drops a conversion that the next one undoes.
     widened = words[:, 1:].view(np.float32).T
     return _same(narrowed, halves) and all(_same(row, halves.astype("f4")) for row in widened)
+
+
+def computes_in_halves_exactly(device: WebGpuDevice) -> bool:
+    """It has the same freedom when it loads, stores, adds or multiplies an f16."""
+    # Among the results are ties, subnormal numbers, overflows and NaN.
+    bits = [0, 1, 0x8003, 0x400, 0x1000, 0x3800, 0x3C01, 0xBC03, 0x7BFF, 0x7C00, 0x8000]
+    pairs = np.resize(np.array([(a, b) for a in bits for b in bits], np.uint16), (_UNITS, 2))
+    halves, (a, b) = np.tile(pairs, 2), pairs.view(np.float16).T
+    if not _run(device, _HALF_ARITHMETIC, halves):
+        return False
+    with np.errstate(all="ignore"):
+        return _same(halves.view(np.float16), np.stack([b, a, a + b, a * b], axis=1))
 
 
 def _same(found: Array, expected: Array) -> bool:

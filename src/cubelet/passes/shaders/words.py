@@ -1,7 +1,8 @@
 """Turns typed, masked accesses into accesses to words.
 
 Shared memory is one array of words, and so is each binding on a target without pointers. There a
-narrower store is two atomic updates, so that it never races with a store to its neighbour.
+store that is narrower than the language allows is two atomic updates, so that it never races with a
+store to its neighbour.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import Any
 
 from cubelet import ir
 from cubelet.ir import opcodes
-from cubelet.ir.types import BOOL, I32, I64, U32, U64, UNSIGNED
+from cubelet.ir.types import BOOL, F16, I32, I64, U32, U64, UNSIGNED
 from cubelet.lang.values import Value
 from cubelet.passes.rewriting import inline, rewrite
 from cubelet.passes.shaders.bits import apply, bitcast, from_words, to_words, zero
@@ -36,8 +37,8 @@ def block_bytes(kernel: ir.Kernel) -> int:
     return end + -end % QUAD_BYTES
 
 
-def access_words(kernel: ir.Kernel, has_pointers: bool) -> None:
-    memory = _Memory(kernel, has_pointers)
+def access_words(kernel: ir.Kernel, has_pointers: bool, has_halves: bool) -> None:
+    memory = _Memory(kernel, has_pointers, has_halves)
     rewrite(kernel, memory.rule)
     kernel.body[:0] = memory.prologue.region
     end = block_bytes(kernel)
@@ -47,8 +48,9 @@ def access_words(kernel: ir.Kernel, has_pointers: bool) -> None:
 
 
 class _Memory:
-    def __init__(self, kernel: ir.Kernel, has_pointers: bool) -> None:
-        self.kernel, self.has_pointers, self.apart = kernel, has_pointers, kept_apart(kernel)
+    def __init__(self, kernel: ir.Kernel, has_pointers: bool, has_halves: bool) -> None:
+        self.kernel, self.apart = kernel, kept_apart(kernel)
+        self.has_pointers, self.has_halves = has_pointers, has_halves
         self.prologue = ir.Builder([])
         self.starts = {
             param: read_argument(self.prologue, offset, U64 if has_pointers else U32)
@@ -139,6 +141,11 @@ class _Access:
                 yield byte, width
                 byte += width
 
+    def can_reach(self, width: int) -> bool:
+        """Whether one access can be of just so many bytes."""
+        is_half = self.memory.has_halves and self.buffer.element is F16
+        return width >= 4 or self.by_pointer or (is_half and "is_uniform" not in self.op.attributes)
+
     def load(self) -> list[ir.Value]:
         pieces = list(self.pieces(len(self.op.results)))
         starts = [start for byte, width in pieces for start in range(byte, byte + width, 4)]
@@ -157,7 +164,7 @@ class _Access:
         return lanes
 
     def load_piece(self, byte: int, width: int) -> list[ir.Value]:
-        unit = width if self.by_pointer else max(width, 4)
+        unit = width if self.can_reach(width) else 4
         is_uniform: Any = {"is_uniform": True} if self.op.attributes.get("is_uniform") else {}
         place, results = self.place(byte, unit), [U32] * max(width // 4, 1)
         load = self.emit(opcodes.LOAD_WORDS, place, results=results, bytes=unit, **is_uniform)
@@ -177,7 +184,7 @@ class _Access:
                 count = min(width, 4) // size
                 starts = range(byte // size, (byte + width) // size, count)
                 words = [self.word(lanes[first : first + count]) for first in starts]
-            if width >= 4 or self.by_pointer:
+            if self.can_reach(width):
                 self.emit(opcodes.STORE_WORDS, self.place(byte, width), *words, bytes=width)
                 continue
             place, shift = self.place(byte, 4), self.shift_in_word(byte)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import cubelet as cl
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.algorithms.planes import fragment_shape
 from cubelet.ops.matmul.algorithms.tiled import TiledFamily, undersize
 from cubelet.ops.matmul.problem import Problem
-from cubelet.ops.matmul.tiles.registers import RegisterTiling
+from cubelet.ops.matmul.tiles.registers import BLOCK_SIDE, RegisterTiling
 
 _TILES_AND_UNITS = [
     ((128, 128, 8), (16, 16, 1)), ((64, 64, 16), (16, 16, 1)), ((64, 64, 8), (16, 16, 1)),
@@ -43,7 +44,12 @@ class RegisterFamily(TiledFamily):
             yield Variant(tile, units=units, loader="strided")
 
     def tiling(self, problem: Problem, variant: Variant) -> RegisterTiling:
-        return RegisterTiling(variant.tile, variant.units, problem.arithmetic)
+        is_roomy = all(variant.tile[n] >= 2 * BLOCK_SIDE * variant.units[n] for n in range(2))
+        in_pairs = is_roomy and _can_pair(problem)
+        return RegisterTiling(variant.tile, variant.units, problem.arithmetic, in_pairs)
+
+    def sum_size(self, problem: Problem) -> int:
+        return 2 if _can_pair(problem) else super().sum_size(problem)
 
     def tiling_flaw(self, problem: Problem, variant: Variant) -> str | None:
         block = self.tiling(problem, variant).side
@@ -65,3 +71,7 @@ class RegisterFamily(TiledFamily):
         stalls = 1 if self.buffers > 1 else 1.1
         work = problem.accumulator.itemsize / 4 * (2 if problem.accumulator.is_complex else 1)
         return (1 + 0.11 * loads) * stalls * work * (8 if problem.arithmetic.in_words else 1) / 96
+
+
+def _can_pair(problem: Problem) -> bool:
+    return problem.accumulator is cl.f16 and problem.target.supports(cl.hardware.Feature.F16_PAIRS)

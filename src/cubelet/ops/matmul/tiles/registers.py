@@ -24,7 +24,11 @@ class RegisterTiling:
     shape: tuple[int, ...]
     units: tuple[int, ...]
     arithmetic: Arithmetic
-    widest_line = BLOCK_SIDE
+    in_pairs: bool = False  # two f16 sums share a register, and one instruction adds to both
+
+    @property
+    def widest_line(self) -> int:
+        return 2 * BLOCK_SIDE if self.in_pairs else BLOCK_SIDE
 
     @property
     def accumulator(self) -> cl.DType:
@@ -33,7 +37,7 @@ class RegisterTiling:
     @property
     def side(self) -> int:
         """Of a unit's blocks: no more than one access reads."""
-        return min(BLOCK_SIDE, LINE_BYTES // self.arithmetic.staged.itemsize)
+        return min(self.widest_line, LINE_BYTES // self.arithmetic.staged.itemsize)
 
     def layout(self, operand: int, is_k_major: bool, target: cl.Target) -> hw.SharedLayout:
         """A stage has neighbouring rows side by side, whatever the operand has."""
@@ -55,7 +59,7 @@ class RegisterTiling:
         return FoldedTile.shared_bytes(parts, (rows, columns), self.accumulator) * (parts > 1)
 
     def tile(self) -> RegisterTile:
-        return RegisterTile(self)
+        return (PairedTile if self.in_pairs else RegisterTile)(self)
 
 
 class RegisterTile(TileInRegisters):
@@ -75,8 +79,18 @@ class RegisterTile(TileInRegisters):
                 (band * pairs + unit % pairs, column), tiling.shape, tiling.units, strict=False
             )
         )
-        share = [self.tiling.side * len(lines) for lines in (self.row_lines, self.column_lines)]
-        self.totals = cl.local(share, tiling.accumulator, fill=0)
+        rows, columns = (tiling.side * len(lines) for lines in (self.row_lines, self.column_lines))
+        self.totals = self._zeros(rows, columns)
+
+    def _zeros(self, rows: int, columns: int) -> cl.Tensor:
+        return cl.local((rows, columns), self.tiling.accumulator, fill=0)
+
+    def _add_to_row(self, totals: Any, a: Any, b: Any) -> Any:
+        add = partial(self.tiling.arithmetic.add_product, a=a)
+        return cl.line(add(total, b=x) for total, x in zip(totals, b, strict=True))
+
+    def _line_of_sums(self, row: int, number: int) -> Any:
+        return self.totals.lines(self.tiling.side)[row, number]
 
     @cl.func
     def multiply(self, a_stage: hw.SharedTile, b_stage: hw.SharedTile) -> None:
@@ -88,12 +102,9 @@ class RegisterTile(TileInRegisters):
         for k in cl.unroll(steps) if self.tiling.unrolls(cl.target()) else steps:
             a = [value for line in self.row_lines for value in a_lines[k + self.part, line]]
             b = cl.line(x for line in self.column_lines for x in b_lines[k + self.part, line])
-            rows = self.totals.lines(len(b))
+            rows = self.totals.lines(self.totals.shape[1])
             for row, value in enumerate(a):
-                add = partial(self.tiling.arithmetic.add_product, a=value)
-                rows[row, 0] = cl.line(
-                    add(total, b=x) for total, x in zip(rows[row, 0], b, strict=True)
-                )
+                rows[row, 0] = self._add_to_row(rows[row, 0], value, b)
 
     def runs(self) -> list[Run]:
         rows = [
@@ -102,7 +113,7 @@ class RegisterTile(TileInRegisters):
             for lane in range(self.tiling.side)
         ]
         return [
-            Run(row, line * self.tiling.side, list(self.totals.lines(self.tiling.side)[i, j]))
+            Run(row, line * self.tiling.side, list(self._line_of_sums(i, j)))
             for i, row in enumerate(rows)
             for j, line in enumerate(self.column_lines)
         ]
@@ -118,6 +129,20 @@ class RegisterTile(TileInRegisters):
             for lane, value in enumerate(values):
                 folded.partial[row, column + lane, self.part] = value
         folded.visit(visitor, width)
+
+
+class PairedTile(RegisterTile):
+    """Its registers are words of two f16 sums."""
+
+    def _zeros(self, rows: int, columns: int) -> cl.Tensor:
+        return cl.local((rows, columns // 2), cl.u32, fill=0)
+
+    def _add_to_row(self, totals: Any, a: Any, b: Any) -> Any:
+        twice, pairs = cl.bitcast(cl.line(a, a), cl.u32), cl.bitcast(b, cl.u32)
+        return cl.line(hw.fma_pairs(twice, *x, cl.f16) for x in zip(pairs, totals, strict=True))
+
+    def _line_of_sums(self, row: int, number: int) -> Any:
+        return cl.bitcast(self.totals.lines(self.tiling.side // 2)[row, number], cl.f16)
 
 
 class PlaneTile(TileInRegisters):
