@@ -75,6 +75,63 @@ def test_a_result_becomes_the_next_operand(dtype):
     assert_same(out, np.tril(x @ x.T) @ x.T)
 
 
+@pytest.mark.cover(at_most=0)
+@for_each("shape, pitch", [((16, 24, 32), 40), ((9, 12, 20), 40), ((16, 16, 16), 33)])
+def test_fragments_move_to_and_from_shared_memory(shape, pitch):
+    m, n, k = shape
+
+    @cl.kernel
+    def through_shared(x, out):
+        stage, sums = cl.shared((32, pitch), x.dtype), cl.shared((32, pitch), cl.f32)
+        for i in range(cl.UNIT_POS, 32 * 32, cl.CUBE_DIM):
+            stage[divmod(i, 32)], sums[divmod(i, 32)] = x[divmod(i, 32)], 7
+        cl.sync_cube()
+        a, b = cl.Fragment("a", shape, x.dtype), cl.Fragment("b", shape, x.dtype)
+        total = cl.Fragment("accumulator", shape, cl.f32)
+        a.load(stage[8:])
+        b.load(stage.T)
+        total.load(sums)
+        total.multiply(a, b)
+        cl.sync_cube()
+        total.store(sums)
+        cl.sync_cube()
+        for i in range(cl.UNIT_POS, 32 * 32, cl.CUBE_DIM):
+            out[divmod(i, 32)] = sums[divmod(i, 32)]
+
+    x, out, expected = small((32, 32), cl.f16), poisoned((32, 32)), np.full((32, 32), 7)
+    expected[:m, :n] += x[8 : 8 + m, :k] @ x[:n, :k].T
+    through_shared[1, cl.target().plane_dim](x.astype(np.float16), out)
+    assert_same(out, expected)
+
+
+@pytest.mark.cover(at_most=1)
+def test_padding_adds_nothing_to_a_product():
+    @cl.kernel
+    def filled(out):
+        a = cl.Fragment("a", (3, 5, 5), cl.f16, fill=2)
+        b, total = (
+            cl.Fragment("b", (3, 5, 5), cl.f16, fill=3),
+            cl.Fragment("accumulator", (3, 5, 5), cl.f32, fill=1),
+        )
+        total.multiply(a, b)
+        b.apply(lambda value, row, column: row + 1)
+        total.multiply(total.cast(cl.f16, "a"), b)
+        total.store(out)
+
+    with guarded(3, 5) as out:
+        filled[1, cl.target().plane_dim](out)
+        assert_same(out, np.full((3, 5), 31 + 31 * 15))
+
+
+@pytest.mark.cover(at_most=0)
+@only_where(lambda device: device.target.opaque_products)
+@for_each("shape", [(16, 16, 16), (32, 8, 16), (5, 3, 7)])
+def test_any_shape_is_on_the_matrix_unit(device, shape):
+    a = np.zeros((8, 8), np.float16)
+    compiled = product.compile(a, a, np.float32(a), shape, cl.f32, cube_dim=device.target.plane_dim)
+    assert "fragment_multiply" in str(compiled.ir)
+
+
 def test_a_matrix_that_is_too_small_is_an_error():
     @cl.kernel
     def load(x):

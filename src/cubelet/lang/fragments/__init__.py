@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
 from cubelet.errors import CompileError
 from cubelet.ir.targets import OpaqueProduct
 from cubelet.lang import dtypes, tracing
-from cubelet.lang.fragments.opaque import Opaque, scratch
-from cubelet.lang.fragments.spread import Spread
+from cubelet.lang.fragments.opaque import Opaque, corners, scratch
+from cubelet.lang.fragments.spread import Sides, Spread
 from cubelet.lang.functions import compile_time_int
 from cubelet.lang.hardware.mma import require_whole_planes
 from cubelet.lang.memory import sync_plane
@@ -19,7 +20,8 @@ from cubelet.lang.topology import PLANE_DIM
 Shape = tuple[int, int, int]
 Role = Literal["a", "b", "accumulator"]
 
-_ROLES = {"a": (0, 2), "b": (2, 1), "accumulator": (0, 1)}  # their axes, among M, N and K
+# Their axes, among M, N and K.
+_ROLES: dict[Role, Sides] = {"a": (0, 2), "b": (2, 1), "accumulator": (0, 1)}
 _LARGEST_SIDE = 256
 
 
@@ -36,13 +38,10 @@ class Fragment:
         self.role, self.dtype = role, dtypes.dtype(dtype)
         m, n, k = (compile_time_int(n, "a fragment's side", 1, _LARGEST_SIDE) for n in shape)
         self.shape = m, n, k
-        self._sizes = self.shape[_ROLES[role][0]], self.shape[_ROLES[role][1]]
-        is_opaque = self._sizes[0] * self._sizes[1] % PLANE_DIM == 0 and any(
-            (product.shape, product[1 + list(_ROLES).index(role)])
-            == (self.shape, self.dtype.element)
-            for product in tracing.current().target.opaque_products
-        )
-        self._matrix = (Opaque if is_opaque else Spread)(role, self._sizes, self.dtype)
+        self._sizes = _sides(role, self.shape)
+        fitting = [x for x in _products() if x[1 + list(_ROLES).index(role)] is self.dtype.element]
+        least = min(fitting, key=lambda product: _work(self.shape, product), default=None)
+        self._matrix = self._new_matrix(least)
         if fill is not None:
             self.fill(fill)
 
@@ -85,32 +84,47 @@ class Fragment:
         (m, n), k = self._sizes, a.shape[2]
         if (a._sizes, b._sizes) != ((m, k), (k, n)):
             raise CompileError(f"{self!r} cannot take the product of {a!r} and {b!r}")
-        product = OpaqueProduct((m, n, k), a.dtype.element, b.dtype.element, self.dtype.element)
-        sums, left, right = self._matrix, a._matrix, b._matrix
-        if isinstance(sums, Opaque) and isinstance(left, Opaque) and isinstance(right, Opaque):  # noqa: SIM102
-            if product in tracing.current().target.opaque_products:
-                sums.multiply(left, right, product)
-                return
-        spread = self._spread()
-        spread.multiply(a._spread(), b._spread())
-        if spread is not sums:
-            self._copy(spread, sums)
+        types = a.dtype.element, b.dtype.element, self.dtype.element
+        product = min(
+            (x for x in _products() if x[1:] == types),
+            key=lambda x: (sum(not y._is_held_for(x) for y in (self, a, b)), _work((m, n, k), x)),
+            default=None,
+        )
+        sums, left, right = (fragment._held_for(product) for fragment in (self, a, b))
+        sums.multiply(left, right, *[product] if product else [])
+        if sums is not self._matrix:
+            self._copy(sums, self._matrix)
 
-    def _spread(self) -> Spread:
-        if isinstance(self._matrix, Spread):
+    def _new_matrix(self, product: OpaqueProduct | None) -> Opaque | Spread:
+        if product is None:
+            return Spread(self.role, self._sizes, self.dtype)
+        return Opaque(self.role, self._sizes, self.dtype, _sides(self.role, product.shape))
+
+    def _is_held_for(self, product: OpaqueProduct | None) -> bool:
+        block = self._matrix.block if isinstance(self._matrix, Opaque) else None
+        return block == (product and _sides(self.role, product.shape))
+
+    def _held_for(self, product: OpaqueProduct | None) -> Any:
+        """Its matrix, or a copy in the form that the product takes."""
+        if self._is_held_for(product):
             return self._matrix
-        spread = Spread(self.role, self._sizes, self.dtype)
-        self._copy(self._matrix, spread)
-        return spread
+        matrix = self._new_matrix(product)
+        self._copy(self._matrix, matrix)
+        return matrix
 
     def _copy(self, source: Opaque | Spread, destination: Opaque | Spread) -> None:
+        """Through shared memory, and where there are blocks, in parts as small as they allow."""
         if destination.take(source):
             return
-        matrix = scratch(self._sizes, destination.dtype)
-        sync_plane()
-        source.store(matrix, False)
-        sync_plane()
-        destination.load(matrix, False)
+        blocks = [x.block for x in (source, destination) if isinstance(x, Opaque)] or [self._sizes]
+        height, width = map(math.lcm, *blocks, (1, 1))
+        matrix = scratch((height, width), destination.dtype)
+        for top, left in corners(self._sizes, (height, width)):
+            sizes = min(height, self._sizes[0] - top), min(width, self._sizes[1] - left)
+            sync_plane()
+            source.part((top, left), sizes).store(matrix, False)
+            sync_plane()
+            destination.part((top, left), sizes).load(matrix, False)
 
     def _require_matrix(self, tensor: Tensor) -> None:
         if not isinstance(tensor, Tensor) or tensor.ndim != 2 or tensor.line_width:
@@ -118,3 +132,21 @@ class Fragment:
 
     def __repr__(self) -> str:
         return f"the {self._sizes[0]}x{self._sizes[1]} {self.dtype.name} fragment `{self.role}`"
+
+
+def _sides(role: Role, shape: Shape) -> Sides:
+    return shape[_ROLES[role][0]], shape[_ROLES[role][1]]
+
+
+def _products() -> list[OpaqueProduct]:
+    """Those of the target whose elements a plane's lanes can share evenly."""
+    return [
+        product
+        for product in tracing.current().target.opaque_products
+        if not any(math.prod(_sides(role, product.shape)) % PLANE_DIM for role in _ROLES)
+    ]
+
+
+def _work(shape: Shape, product: OpaqueProduct) -> int:
+    """The multiply-adds that it takes for that shape, the padding included."""
+    return math.prod(side + -side % step for side, step in zip(shape, product.shape, strict=True))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +11,9 @@ from typing import Any
 from cubelet import ir
 from cubelet.ir import opcodes as op
 from cubelet.lang import arithmetic, tracing
+from cubelet.lang.fragments.spread import Sides, load_if, store_if
 from cubelet.lang.functions import func
+from cubelet.lang.maths import select
 from cubelet.lang.memory import shared, sync_plane
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.topology import CUBE_DIM, PLANE_DIM, PLANE_POS, UNIT_POS_PLANE
@@ -19,7 +23,7 @@ _ALIGNMENT_BYTES = 16
 _DEEPEST = 10  # steps back, in search of an offset's factors
 
 
-def scratch(sizes: tuple[int, int], dtype: DType) -> Tensor:
+def scratch(sizes: Sides, dtype: DType) -> Tensor:
     """This plane's own matrix in shared memory. Every fragment of its kind uses the same one."""
     (rows, columns), known, key = sizes, tracing.in_kernel().tables, (sizes, dtype)
     if key not in known:
@@ -30,86 +34,150 @@ def scratch(sizes: tuple[int, int], dtype: DType) -> Tensor:
 
 
 class Opaque:
-    def __init__(self, role: str, sizes: tuple[int, int], dtype: DType) -> None:
-        self.dtype, self._sizes = dtype, sizes
-        count = math.prod(sizes) // PLANE_DIM
-        self._buffer = ir.Buffer(ir.Space.LOCAL, dtype.element, role, count, matrix=(role, *sizes))
+    """A grid of the target's own fragments, its *blocks*. Those at the edges may stick out."""
+
+    def __init__(self, role: str, sizes: Sides, dtype: DType, block: Sides) -> None:
+        self.role, self.dtype, self.block, self._sizes = role, dtype, block, sizes
+        count = math.prod(block) // PLANE_DIM
+        self._blocks = {
+            corner: ir.Buffer(ir.Space.LOCAL, dtype.element, role, count, matrix=(role, *block))
+            for corner in corners(sizes, block)
+        }
+
+    def part(self, corner: Sides, sizes: Sides) -> Opaque:
+        """A view of whole blocks."""
+        part = copy.copy(self)
+        part._sizes = sizes
+        part._blocks = {
+            (top, left): self._blocks[corner[0] + top, corner[1] + left]
+            for top, left in corners(sizes, self.block)
+        }
+        return part
 
     def fill(self, value: Any) -> None:
-        tracing.emit(op.FRAGMENT_FILL, self.dtype(value).ir, buffers=[self._buffer])
+        value = self.dtype(value)
+        for corner, block in self._blocks.items():
+            if self.role == "accumulator" or self._is_whole(corner):
+                tracing.emit(op.FRAGMENT_FILL, value.ir, buffers=[block])
+            else:
+                self._assign(corner, [value] * block.count)
 
     def load(self, source: Tensor, pad: bool) -> None:
         if not pad and self._can_move(source):
             self._move_if_inside(op.FRAGMENT_LOAD, source)
-        else:
-            self._assign(lambda *at: source.get(at) if pad else source[at])
+            return
+        for corner in self._blocks:
+            share = self._share(corner)
+            values = [source.get(x) if pad else load_if(self._has(*x), source, x) for x in share]
+            self._assign(corner, values)
 
-    @func
     def store(self, destination: Tensor, clip: bool) -> None:
         if not clip and self._can_move(destination):
             self._move_if_inside(op.FRAGMENT_STORE, destination)
             return
-        for row, column, value in self.elements():
-            if not clip or (row < destination.shape[0]) & (column < destination.shape[1]):
-                destination[row, column] = value
+        for corner in self._blocks:
+            for row, column, value in self._elements(corner):
+                is_wanted = self._has(row, column)
+                if clip:
+                    is_wanted &= (row < destination.shape[0]) & (column < destination.shape[1])
+                store_if(is_wanted, destination, (row, column), value)
 
     def apply(self, function: Callable[[Any, Any, Any], Any]) -> None:
-        elements = iter(self.elements())
-        self._assign(lambda row, column: function(next(elements)[2], row, column))
+        for corner in self._blocks:
+            self._assign(corner, [function(value, *at) for *at, value in self._elements(corner)])
 
     def elements(self) -> list[tuple[Any, Any, Any]]:
-        matrix = scratch(self._sizes, self.dtype)
-        sync_plane()
-        self._move(op.FRAGMENT_STORE, matrix)
-        sync_plane()
-        return [(row, column, matrix[row, column]) for row, column in self._share()]
+        return [element for corner in self._blocks for element in self._elements(corner)]
 
     def take(self, other: object) -> bool:
         return False
 
     def multiply(self, a: Opaque, b: Opaque, product: ir.targets.OpaqueProduct) -> None:
-        buffers = [self._buffer, a._buffer, b._buffer]
-        tracing.emit(op.FRAGMENT_MULTIPLY, buffers=buffers, product=product)
+        for k in range(0, a._sizes[1], product.shape[2]):
+            for (top, left), sums in self._blocks.items():
+                buffers = [sums, a._blocks[top, k], b._blocks[k, left]]
+                tracing.emit(op.FRAGMENT_MULTIPLY, buffers=buffers, product=product)
 
-    def _share(self) -> list[tuple[Any, Any]]:
-        firsts = range(0, math.prod(self._sizes), PLANE_DIM)
-        return [divmod(first + UNIT_POS_PLANE, self._sizes[1]) for first in firsts]
+    def _is_whole(self, corner: Sides) -> bool:
+        return all(corner[n] + self.block[n] <= self._sizes[n] for n in range(2))
 
-    def _assign(self, value_at: Callable[[Any, Any], Any]) -> None:
-        matrix, share = scratch(self._sizes, self.dtype), self._share()
-        values = [value_at(*at) for at in share]
+    def _has(self, row: Any, column: Any) -> Any:
+        """False in the padding up to whole blocks."""
+        is_inside = True
+        for position, size, side in zip((row, column), self._sizes, self.block, strict=True):
+            is_inside &= size % side == 0 or position < size
+        return is_inside
+
+    def _places(self) -> list[tuple[Any, Any]]:
+        """The lanes take a block's elements in turn."""
+        firsts = range(0, math.prod(self.block), PLANE_DIM)
+        return [divmod(first + UNIT_POS_PLANE, self.block[1]) for first in firsts]
+
+    def _share(self, corner: Sides) -> list[tuple[Any, Any]]:
+        return [(corner[0] + row, corner[1] + column) for row, column in self._places()]
+
+    def _elements(self, corner: Sides) -> list[tuple[Any, Any, Any]]:
+        matrix = scratch(self.block, self.dtype)
         sync_plane()
-        for at, value in zip(share, values, strict=True):
-            matrix[at] = value
+        _move(op.FRAGMENT_STORE, self._blocks[corner], matrix)
         sync_plane()
-        self._move(op.FRAGMENT_LOAD, matrix)
+        pairs = zip(self._share(corner), self._places(), strict=True)
+        return [(*at, self._unless_padding(at, matrix[place])) for at, place in pairs]
+
+    def _assign(self, corner: Sides, values: list[Any]) -> None:
+        matrix = scratch(self.block, self.dtype)
+        sync_plane()
+        for at, place, value in zip(self._share(corner), self._places(), values, strict=True):
+            matrix[place] = self._unless_padding(at, value)
+        sync_plane()
+        _move(op.FRAGMENT_LOAD, self._blocks[corner], matrix)
+
+    def _unless_padding(self, at: tuple[Any, Any], value: Any) -> Any:
+        """The padding is 0, so that it adds nothing to a product."""
+        return select(self._has(*at), self.dtype(value), self.dtype(0))
 
     def _can_move(self, matrix: Tensor) -> bool:
+        """Whether the driver can, with no help from the units."""
         is_plain = matrix.buffer.space is ir.Space.SHARED and matrix.base is None
         if not is_plain or matrix.dtype is not self.dtype or any(map(is_run_time, matrix.strides)):
             return False
-        step, pitch = sorted(map(int, matrix.strides))
-        factor = math.gcd(pitch, _factor(arithmetic.typed(unwrap(matrix.offset)), _DEEPEST))
-        return step == 1 and factor * self.dtype.itemsize % _ALIGNMENT_BYTES == 0
+        strides = list(map(int, matrix.strides))
+        starts = (top * strides[0] + left * strides[1] for top, left in self._blocks)
+        offset = _factor(arithmetic.typed(unwrap(matrix.offset)), _DEEPEST)
+        is_aligned = (
+            math.gcd(max(strides), offset, *starts) * self.dtype.itemsize % _ALIGNMENT_BYTES == 0
+        )
+        return min(strides) == 1 and is_aligned and all(map(self._is_whole, self._blocks))
 
     @func
     def _move_if_inside(self, opcode: ir.Opcode, matrix: Tensor) -> None:
         (rows, columns), shape = self._sizes, matrix.shape
         is_inside = (shape[0] >= rows) & (shape[1] >= columns)
         if not tracing.current().is_checked:
-            self._move(opcode, matrix)
+            self._move_blocks(opcode, matrix)
             return
         assert is_inside, f"a fragment of shape {self._sizes} is out of bounds for shape {shape}"
         if is_inside & matrix.is_valid:
-            self._move(opcode, matrix)
+            self._move_blocks(opcode, matrix)
         elif opcode is op.FRAGMENT_LOAD:
             self.fill(0)
 
-    def _move(self, opcode: ir.Opcode, matrix: Tensor) -> None:
-        buffers = [self._buffer, matrix.buffer][:: 1 if opcode is op.FRAGMENT_LOAD else -1]
-        offset, strides = arithmetic.typed(unwrap(matrix.offset)), list(map(int, matrix.strides))
-        layout = {"pitch": max(strides), "is_column_major": strides[1] != 1}
-        tracing.emit(opcode, offset, buffers=buffers, **layout)
+    def _move_blocks(self, opcode: ir.Opcode, matrix: Tensor) -> None:
+        for corner, block in self._blocks.items():
+            _move(opcode, block, matrix, corner)
+
+
+def corners(sizes: Sides, block: Sides) -> list[Sides]:
+    """Of the blocks that cover a matrix."""
+    return list(itertools.product(range(0, sizes[0], block[0]), range(0, sizes[1], block[1])))
+
+
+def _move(opcode: ir.Opcode, block: ir.Buffer, matrix: Tensor, corner: Sides = (0, 0)) -> None:
+    buffers = [block, matrix.buffer][:: 1 if opcode is op.FRAGMENT_LOAD else -1]
+    strides = list(map(int, matrix.strides))
+    offset = matrix.offset + corner[0] * strides[0] + corner[1] * strides[1]
+    layout = {"pitch": max(strides), "is_column_major": strides[1] != 1}
+    tracing.emit(opcode, arithmetic.typed(unwrap(offset)), buffers=buffers, **layout)
 
 
 def _factor(value: ir.Value, depth: int) -> int:

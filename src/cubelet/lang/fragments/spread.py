@@ -6,6 +6,7 @@ whole rows of A and whole columns of B, for those sums that it has, and multipli
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -23,6 +24,8 @@ from cubelet.lang.tensors import Tensor
 from cubelet.lang.topology import UNIT_POS_PLANE
 from cubelet.lang.values import DType
 
+Sides = tuple[int, int]
+
 
 def _instructions(operand: DType) -> list[MatrixInstruction]:
     available = tracing.in_kernel().target.matrix_instructions
@@ -39,7 +42,7 @@ def _sum_axes(target: ir.Target) -> tuple[Axis, Axis]:
 
 
 class Spread:
-    def __init__(self, role: str, sizes: tuple[int, int], dtype: DType) -> None:
+    def __init__(self, role: str, sizes: Sides, dtype: DType) -> None:
         self.dtype, self._sizes = dtype, sizes
         rows, columns = _sum_axes(tracing.current().target)
         depth = Axis()
@@ -47,21 +50,29 @@ class Spread:
         if role != "accumulator" and (instructions := _instructions(self.dtype)):
             layout = getattr(instructions[0], role)
             axes = layout.rows, layout.columns
-        self._axes = tuple(map(Axis.covering, axes, self._sizes))
+        self._repeated, self._axes = axes, tuple(map(Axis.covering, axes, self._sizes))
         self._registers = local([axis.registers for axis in self._axes], self.dtype)
+
+    def part(self, corner: Sides, sizes: Sides) -> Spread:
+        """A view, which starts where the layout repeats."""
+        part = copy.copy(self)
+        part._sizes, part._axes = sizes, tuple(map(Axis.covering, self._repeated, sizes))
+        top, left = (axis.steps.index(at) for axis, at in zip(self._axes, corner, strict=True))
+        part._registers = self._registers[top:, left:]
+        return part
 
     def fill(self, value: Any) -> None:
         self._assign(lambda register, row, column: value)
 
     def load(self, source: Tensor, pad: bool) -> None:
-        self._assign(lambda _, *at: source.get(at) if pad else _load_if(self._has(*at), source, at))
+        self._assign(lambda _, *at: source.get(at) if pad else load_if(self._has(*at), source, at))
 
     def store(self, destination: Tensor, clip: bool) -> None:
         for register, row, column in self._cells():
             is_wanted = self._has(row, column)
             if clip:
                 is_wanted &= (row < destination.shape[0]) & (column < destination.shape[1])
-            _store_if(is_wanted, destination, (row, column), self._registers[register])
+            store_if(is_wanted, destination, (row, column), self._registers[register])
 
     def apply(self, function: Callable[[Any, Any, Any], Any]) -> None:
         self._assign(lambda register, *at: function(self._registers[register], *at))
@@ -127,12 +138,12 @@ class Spread:
 
 
 @func
-def _load_if(condition: Any, tensor: Tensor, index: Any) -> Any:
+def load_if(condition: Any, tensor: Tensor, index: Any) -> Any:
     return tensor[index] if condition else tensor.dtype(0)
 
 
 @func
-def _store_if(condition: Any, tensor: Tensor, index: Any, value: Any) -> None:
+def store_if(condition: Any, tensor: Tensor, index: Any, value: Any) -> None:
     if condition:
         tensor[index] = value
 
