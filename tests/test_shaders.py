@@ -1,6 +1,7 @@
 """What is particular to SPIR-V and WGSL. The conformance suite tests what kernels mean there."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import cubelet as cl
 from cubelet import ops
 from cubelet.backends.vulkan import compiler
+from cubelet.backends.webgpu import compiler as wgsl
 
 from .conformance.support import for_each
 from .devices import open_or_skip
@@ -129,3 +131,75 @@ def test_only_sync_storage_orders_buffers_whose_accesses_are_not_private():
     assert len(accesses) >= 3 and all("NonPrivatePointer" in line for line in accesses)
     semantics = [int(line.rpartition("_")[2]) for line in lines if "OpControlBarrier" in line]
     assert [bool(bits & 0x40) for bits in semantics] == [True, False]
+
+
+def test_spirv_has_pythons_lines_and_names(tmp_path):
+    if not shutil.which("spirv-dis"):
+        pytest.skip("SPIRV-Tools are not installed")
+    path = tmp_path / 'a "quoted" ; naïve %name\\.py'
+    path.write_text(
+        "import cubelet as cl\n@cl.kernel\ndef größe(x):\n"
+        "    total = x[0] * x[1]\n    if total > 0:\n        x[2] = total / x[3]\n",
+        encoding="utf-8",
+    )
+    kernel = runpy.run_path(str(path))["größe"]
+    binary = kernel.compile(ARGUMENTS[1], target="vulkan", cube_dim=1).binary
+    assert str(path).encode() + b"\0" in binary
+    command = ["spirv-dis", "--no-indent", "-"]
+    text = subprocess.run(command, input=binary, capture_output=True, check=True).stdout.decode()
+    assert '"größe"' in text and "%total = OpFMul" in text
+    for instruction, line in ("OpFMul", 4), ("OpFDiv", 6):
+        block = text[: text.index(instruction)].rpartition("OpLabel")[2]
+        assert int(block.rpartition("OpLine")[2].split()[1]) == line
+
+
+@pytest.fixture
+def with_halves():
+    with open_or_skip("webgpu") as device:
+        if not device.target.has_native(cl.f16):
+            pytest.skip(f"{device} has no f16")
+        yield
+
+
+@pytest.mark.usefixtures("with_halves")
+def test_wgsl_computes_in_f16_and_stores_it_without_atomics():
+    @cl.kernel
+    def blend(x, y, out):
+        staged, i = cl.shared(256, cl.f16), cl.ABSOLUTE_POS
+        staged[cl.UNIT_POS ^ 1] = x[i ^ 1] * y[i ^ 1]
+        cl.sync_cube()
+        out[i] = (staged[cl.UNIT_POS] + y[i]) * 1.5 - x[i]
+
+    x = np.arange(2**16).astype(np.uint16).view(np.float16)
+    y, out = np.random.default_rng(0).permutation(x), np.zeros_like(x)
+    blend[256, 256](x, y, out)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(out, (x * y + y) * 1.5 - x)
+    source = blend.compile(x, y, out, cube_dim=256).source
+    assert source.startswith("enable f16;") and "1.5h" in source
+    assert source.count("array<f16") == 2 and "atomicAnd" not in source
+
+
+@pytest.mark.usefixtures("with_halves")
+def test_words_that_share_a_binding_with_f16_keep_their_bits():
+    @cl.kernel
+    def both(halves, words):
+        halves[cl.UNIT_POS] = cl.UNIT_POS
+        words[cl.UNIT_POS] += 1
+
+    signalling_nans = 0x7C01_FC01
+    memory = cl.asarray(np.full(8, signalling_nans, np.uint32))
+    both[1, 4](memory[:2].view(cl.f16), memory[4:])
+    assert memory[:2].view(cl.f16).numpy().tolist() == [0, 1, 2, 3]
+    assert memory[2:].numpy().tolist() == [signalling_nans] * 2 + [signalling_nans + 1] * 4
+
+
+@pytest.mark.cover(at_most=0)
+@pytest.mark.usefixtures("with_halves")
+def test_a_matmul_adds_to_f16_sums_in_pairs(monkeypatch):
+    sources, build = [], wgsl.build
+    monkeypatch.setattr(wgsl, "build", lambda k: sources.append(x := build(k)) or x)
+    a, b = np.random.default_rng(0).integers(-2, 3, (2, 72, 72)).astype(np.float16)
+    algorithm = "register_tiles tile=64x64x16 units=8x8x1"
+    assert (ops.matmul(a[:67], b, acc_dtype=cl.f16, algorithm=algorithm) == a[:67] @ b).all()
+    assert "fma(" in sources[-1].source

@@ -88,6 +88,7 @@ class Accesses:
                 if is_local
                 else module.global_variable(module.fresh("shared"), "Workgroup", array)
             )
+            module.name(self._variables[buffer], buffer.name)
         pointer = module.pointer("Function" if is_local else "Workgroup", element)
         return self.emit("AccessChain", pointer, self._variables[buffer], index)
 
@@ -190,7 +191,7 @@ class Accesses:
         definition = f"OpTypeCooperativeMatrixKHR {' '.join(operands)}"
         type = module.declare(f"%{buffer.element}_{role}_{rows}x{columns}", definition)
         if buffer not in self._variables:
-            self._variables[buffer] = module.variable(type, role)
+            self._variables[buffer] = module.name(module.variable(type, role), buffer.name)
         return type, self._variables[buffer]
 
     def _set_fragment(self, buffer: ir.Buffer, instruction: str, *operands: str) -> list[str]:

@@ -1,6 +1,7 @@
 """From a listing, in the standard assembly syntax, to a SPIR-V 1.5 module."""
 
 import itertools
+import re
 import struct
 from collections import defaultdict
 
@@ -11,6 +12,7 @@ def _numbers(text: str, prefix: str = "") -> dict[str, int]:
 
 
 _OPCODES = _numbers("""
+    Source=3 Name=5 String=7 Line=8
     Extension=10 ExtInstImport=11 ExtInst=12 MemoryModel=14 EntryPoint=15 ExecutionMode=16
     Capability=17 TypeVoid=19 TypeBool=20 TypeInt=21 TypeFloat=22 TypeVector=23 TypeArray=28
     TypeStruct=30 TypePointer=32 TypeFunction=33 ConstantTrue=41 ConstantFalse=42 Constant=43
@@ -47,18 +49,30 @@ _ENUMERANTS = _numbers("""
     SubgroupLocalInvocationId=41 BFloat16KHR=0 NoneKHR=0 MatrixASignedComponentsKHR=1
     MatrixBSignedComponentsKHR=2 MatrixCSignedComponentsKHR=4 MatrixResultSignedComponentsKHR=8
     RoundEven=2 Trunc=3 FAbs=4 SAbs=5 Floor=8 Ceil=9 Sqrt=31 UMin=38 SMin=39 UMax=41 SMax=42 Fma=50
-    FindUMsb=75
+    FindUMsb=75 Unknown=0
 """)  # fmt: skip
-_UNTYPED = ("OpType", "OpLabel", "OpExtInstImport")  # their result is their first operand
+_UNTYPED = (
+    "OpType",
+    "OpLabel",
+    "OpExtInstImport",
+    "OpString",
+)  # their result is their first operand
 _LITERAL_CODES = {"%u32": "<I", "%u64": "<Q", "%f32": "<f", "%f64": "<d"}
+_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*"|\S+')
 _MAGIC, _VERSION = 0x07230203, 0x00010500
+
+
+def quoted(text: str) -> str:
+    """As a string of one line."""
+    printable = "".join(letter if letter.isprintable() else "?" for letter in text)
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", printable) + '"'
 
 
 def assemble(listing: str) -> bytes:
     ids: defaultdict[str, int] = defaultdict(itertools.count(1).__next__)
     words: list[int] = []
     for line in listing.splitlines():
-        tokens = line.split()
+        tokens = _TOKEN.findall(line) if '"' in line else line.split()
         if not tokens or tokens[0] == ";":
             continue
         if tokens[0][0] == "%":
@@ -83,7 +97,8 @@ def assemble(listing: str) -> bytes:
 
 def _literal(token: str) -> list[int]:
     if token[0] == '"':
-        return _words(token[1:-1].encode() + bytes(4 - (len(token) - 2) % 4))
+        text = re.sub(r"\\(.)", r"\1", token[1:-1]).encode()
+        return _words(text + bytes(4 - len(text) % 4))
     return [int(token) if token.isdigit() else sum(map(_ENUMERANTS.__getitem__, token.split("|")))]
 
 

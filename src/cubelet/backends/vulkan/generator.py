@@ -73,7 +73,6 @@ class Generator:
         self._names: dict[ir.Value, str] = {}
         self._variables: dict[ir.Value, str] = {}
         self._labels: dict[ir.Op, _Labels] = {}
-        self._line = 0
         self._handlers: dict[ir.Opcode, Callable[..., list[str]]] = {
             **Accesses(kernel, self.module).handlers,
             **dict.fromkeys(_INSTRUCTIONS, self._compute),
@@ -90,20 +89,24 @@ class Generator:
         }
 
     def listing(self) -> str:
+        self.module.name("%main", self.kernel.name)
         self._region(self.kernel.body)
         self.code.append("OpReturn")
         return self.module.listing(self.kernel.cube_dim)
 
     def _region(self, region: ir.Region) -> None:
-        names, constant = self._names, self.module.constant
+        names, constant, place = self._names, self.module.constant, None
         for op in region:
-            if op.location and op.location.line != self._line and not op.target:
-                self._line = op.location.line
-                self.code.append(f"; line {self._line}")
+            if op.location and op.location[:2] != place:
+                self.module.locate(*(place := op.location[:2]))
             operands = [
                 constant(x) if isinstance(x, ir.Constant) else names[x] for x in op.operands
             ]
             names.update(zip(op.results, self._handlers[op.opcode](op, *operands), strict=True))
+            for result in op.results:
+                self.module.name(names[result], result.name)
+            if op.regions:  # a new block has begun
+                place = None
 
     def _result(self, op: ir.Op, instruction: str, *operands: str) -> str:
         if instruction[0] == "*":
@@ -175,9 +178,8 @@ class Generator:
 
     def _open(self, op: ir.Op) -> _Labels:
         for value in op.params + op.results:
-            self._variables[value] = self.module.variable(
-                self.module.type(value.type), _hint(value)
-            )
+            variable = self.module.variable(self.module.type(value.type), _hint(value))
+            self._variables[value] = self.module.name(variable, value.name)
         self._labels[op] = _Labels(*map(self.module.fresh, _Labels._fields))
         return self._labels[op]
 

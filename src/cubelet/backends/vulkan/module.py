@@ -4,6 +4,7 @@ import itertools
 import math
 
 from cubelet import ir
+from cubelet.backends.vulkan.assembler import quoted
 from cubelet.ir.types import BF16, BOOL, F16, F64, U32, UNSIGNED
 
 _INTEGER_CAPABILITIES = {8: "Int8", 16: "Int16", 64: "Int64"}
@@ -27,9 +28,23 @@ class Module:
         self._variables: list[str] = []
         self._types: dict[ir.ScalarType, str] = {}
         self._numbers = itertools.count()
+        self._files: dict[str, str] = {}
+        self._names: dict[str, str] = {}
 
     def fresh(self, hint: str = "v") -> str:
         return f"%{hint}_{next(self._numbers)}"
+
+    def name(self, identifier: str, name: str) -> str:
+        """Tells debuggers what Python calls it."""
+        if name:
+            self._names.setdefault(identifier, name)
+        return identifier
+
+    def locate(self, filename: str, line: int) -> None:
+        """Tells profilers where the code that follows comes from, up to the end of its block."""
+        if filename not in self._files:
+            self._files[filename] = self.fresh("file")
+        self.code.append(f"OpLine {self._files[filename]} {line} 0")
 
     def emit(self, instruction: str, type: str, *operands: str, hint: str = "v") -> str:
         result = self.fresh(hint)
@@ -110,6 +125,9 @@ class Module:
                 "OpMemoryModel PhysicalStorageBuffer64 Vulkan",
                 f'OpEntryPoint GLCompute %main "main" {" ".join(self._interface)}',
                 *(f"OpExecutionMode %main {mode}" for mode in modes),
+                *(f"{file} = OpString {quoted(name)}" for name, file in self._files.items()),
+                *(f"OpSource Unknown 0 {file}" for file in self._files.values()),
+                *(f"OpName {named} {quoted(name)}" for named, name in self._names.items()),
                 *self.decorations,
                 *(f"{name} = {definition}" for name, definition in self._declarations.items()),
                 "%void = OpTypeVoid",
