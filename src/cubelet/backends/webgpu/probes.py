@@ -92,7 +92,7 @@ def converts_halves_exactly(device: BufferDevice) -> bool:
     return _same(narrowed, halves) and all(_same(row, halves.astype("f4")) for row in widened)
 
 
-def computes_in_halves_exactly(device: WebGpuDevice) -> bool:
+def computes_in_halves_exactly(device: BufferDevice) -> bool:
     """It has the same freedom when it loads, stores, adds or multiplies an f16."""
     # Among the results are ties, subnormal numbers, overflows and NaN.
     bits = [0, 1, 0x8003, 0x400, 0x1000, 0x3800, 0x3C01, 0xBC03, 0x7BFF, 0x7C00, 0x8000]
