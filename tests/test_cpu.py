@@ -19,6 +19,7 @@ from cubelet import ops
 from cubelet.backends.cpu import device, llvm
 
 from .conformance.support import counting, for_each, poisoned
+from .devices import open_or_skip
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -239,3 +240,21 @@ def test_a_matmul_needs_only_its_panels():
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     assert peak < 3 << 20 and (out == 2100).all()
+
+
+@cl.kernel
+def columns_of_lines(x: cl.Tensor, rows: cl.Tensor, out: cl.Tensor, width: cl.Const[int]):
+    for number, line in enumerate(x[rows[cl.UNIT_POS]].lines(width)):
+        for n in cl.unroll(range(width)):
+            out[number * width + n, cl.UNIT_POS] = line[n]
+
+
+@pytest.mark.cover(at_most=3)
+@pytest.mark.parametrize("name", ["cpu", "cpu:avx2", "cpu:sse2"])
+@pytest.mark.parametrize("dtype, width", [("u1", 16), ("i2", 16), ("f4", 4), ("f4", 8), ("f8", 2)])
+def test_lines_gathered_from_any_rows_are_transposed(name, dtype, width):
+    rows = np.random.default_rng(0).permutation(32).astype(np.int32)
+    x, out = (np.arange(32 * 32) % 251).astype(dtype).reshape(32, 32), np.zeros((32, 32), dtype)
+    with open_or_skip(name):
+        columns_of_lines[1, 32](x, rows, out, width)
+    assert (out == x[rows].T).all()

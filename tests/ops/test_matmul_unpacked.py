@@ -76,3 +76,24 @@ def test_large_matrices_are_packed_only_for_many_rows():
         w = np.zeros((1024, 1024), np.float32)
         assert [chosen(rows, w.T) for rows in (1, 32, 64)] == ["matvec", "matvec", "packed_panels"]
         assert chosen(64, ops.quantise(w, cl.i4, block=32).T) == "matvec"
+
+
+@pytest.mark.cover(at_most=2)
+@for_each("name", ["cpu", "cpu:avx2", "sim:neon"])
+def test_a_narrow_product_reads_a_column_major_a_where_it_lies(name):
+    """Its last tile overlaps the one before, whose rows must not be added to twice."""
+    with open_or_skip(name):
+        for m, k in (13, 203), (16, 3), (5, 9):
+            a, b, c = np.asfortranarray(small(m, k)), small(k, 19), small(m, 19)
+            expected = product(a, b) + c
+            ops.matmul(a, b, c=c, beta=1, out=c, algorithm="packed_panels")
+            np.testing.assert_array_equal(c, expected)
+
+
+def test_signed_nibbles_keep_every_digit_of_a_vector_of_any_size(cpu):
+    w = small(9, 320, low=-7)
+    w[:, ::64] = 7  # which makes each scale 1
+    q = ops.quantise(w, cl.i4, block=64)
+    for power in -146, -120, -61, -59, 0, 100:
+        x = np.ldexp(small(1, 320) * 37 + 1, power)
+        np.testing.assert_array_equal(ops.matmul(x, q.T), product(x, w.T))

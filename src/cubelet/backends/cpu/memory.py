@@ -22,6 +22,7 @@ from cubelet.ir.types import BOOL
 
 _TRUE = ir.Constant(BOOL, True)
 _AHEAD_BYTES = 2048
+_SHUFFLED_BYTES = 16  # shuffles are quickest within each such part of a register
 _WIDEST_SKIP = 4  # up to this stride, loading the gaps too is faster than a gather
 _MASKED_REGISTER_BYTES = 64  # vectors this wide come with mask registers, gathers and scatters
 # A lane that is switched off loads from the first and stores to the second, and so needs no branch.
@@ -238,6 +239,8 @@ class Access:
 
     def _lane_addresses(self, harmless: Operand) -> list[Operand]:
         gang = self.gang
+        if self.mask is None and self.buffer.space is not ir.Space.LOCAL:
+            return [self.address(_of_lane(gang, self.offset, lane)) for lane in range(gang.width)]
         pointers = self.address(gang.lanes(self.offset))
         if self.mask:
             pointers = self._or_else(pointers, self.mask, harmless)
@@ -254,6 +257,13 @@ class Access:
         pointers_by_lane = self._lane_addresses(self._zeros())
         if self.count == 1:
             return [gang.vector([gang.load(self.element, at) for at in pointers_by_lane])]
+        side = _SHUFFLED_BYTES // self.buffer.element.bytes
+        if side > 1 and self.count % side == 0 and gang.width % side == 0:
+            piece, columns = Type(self.element.element, side), []
+            for first in range(0, self.count, side):
+                places = (gang.advance(at, self.element, first) for at in pointers_by_lane)
+                columns += _transpose_squares(gang, [gang.load(piece, at) for at in places])
+            return columns
         line = Type(self.element.element, self.count)
         return _deinterleave(
             gang, _concatenate(gang, [gang.load(line, p) for p in pointers_by_lane])
@@ -307,6 +317,28 @@ class _LocalAccess(Access):
         if self.mask:
             row = gang.select(self.mask, row, gang.freeze(gang.load(self.column, pointer)))
         gang.store(row, pointer)
+
+
+def _of_lane(gang: Gang, offset: ir.Value, lane: int) -> Operand:
+    """A uniform term is added last, so that a loop which moves only that extracts no lanes."""
+    op = offset.op
+    if op and op.opcode is opcodes.ADD and offset not in gang.outlasting:
+        for rest, term in op.operands, op.operands[::-1]:
+            if gang.strides.of(term) == 0:
+                return gang.binary("add", _of_lane(gang, rest, lane), gang.held(term))
+    return gang.in_lane(offset, constant(I32, lane))
+
+
+def _transpose_squares(gang: Gang, lines: list[Operand]) -> list[Operand]:
+    """From each lane's short line to a vector for each place in it, within squares of lanes."""
+    side = lines[0].type.count
+    rows = [_concatenate(gang, lines[n::side]) for n in range(side)]
+    starts, half = range(0, gang.width, side), side // 2
+    low = [start + n + of for start in starts for n in range(half) for of in (0, gang.width)]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [gang.shuffle((n + up for n in low), a, b) for a, b in pairs for up in (0, half)]
+    return rows
 
 
 def _concatenate(gang: Gang, vectors: list[Operand]) -> Operand:

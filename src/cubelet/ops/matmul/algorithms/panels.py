@@ -14,6 +14,7 @@ from cubelet.ops.matmul.problem import Problem
 _BLOCK_ROWS, _BLOCK_ROW_BYTES, _BLOCK_DEPTH = 1032, 2048, 192
 _SLICE_GRAIN = 16
 _NARROW_ROWS = 12  # enough sums to hide the latency of a multiply-add
+_MOST_UNPACKED_ROWS, _LONGEST_UNPACKED_ROW_BYTES = 8, 256  # of a tile, and of the result
 
 
 class PanelFamily(Family):
@@ -38,6 +39,7 @@ class PanelFamily(Family):
         n, half = problem.sizes[1], columns // 2
         if width == 2 and parts == 1 and 4 * rounded_up(n, half) <= 3 * rounded_up(n, columns):
             rows, columns = _NARROW_ROWS, half
+        rows = rows if _packs_a(problem) else min(rows, _MOST_UNPACKED_ROWS)
         return [Variant((rows, columns, _SLICE_GRAIN))]
 
     def flaw(self, problem: Problem, variant: Variant) -> None:
@@ -51,4 +53,13 @@ class PanelFamily(Family):
 
         (rows, columns, _), size = variant.tile, max(problem.accumulator.itemsize, 4)
         largest = (_BLOCK_ROWS // rows, _BLOCK_ROW_BYTES // (size * columns), _BLOCK_DEPTH)
-        return PanelDesign((rows, columns), largest, variant.order, problem.arithmetic)
+        packs_a = _packs_a(problem)
+        return PanelDesign((rows, columns), largest, variant.order, problem.arithmetic, packs_a)
+
+
+def _packs_a(problem: Problem) -> bool:
+    """Not if a tile's share of it is side by side already, and few tiles will read that."""
+    a, staged = problem.a, problem.arithmetic.staged
+    is_plain = a.form == "array" and not a.coding and a.dtype is staged and not staged.is_complex
+    is_ready = is_plain and a.storage.has_unit_stride and not a.storage.is_k_major
+    return not is_ready or problem.sizes[1] * staged.itemsize > _LONGEST_UNPACKED_ROW_BYTES

@@ -18,6 +18,7 @@ _AXPY_ROWS, _AXPY_DEPTH, _RUNS = 4096, 256, 8
 _LEAST_STREAMED_BYTES = 2 << 20  # less stays in a core's cache, and is soon packed
 _MOST_STREAMED_DOTS, _MOST_STREAMED_AXPYS = 32, 16  # vectors
 _LEAST_LONG_DOT, _MOST_LONG_DOTS = 128, 16  # in shorter ones, adding up the units' sums dominates
+_LEAST_ROWS_FOR_GATHERING = 128  # of a matrix that repays gathering its vectors along K
 
 
 class UnpackedFamily(Family):
@@ -39,7 +40,8 @@ class UnpackedFamily(Family):
         if m * k * _sum_bytes(problem) >= _LEAST_STREAMED_BYTES and matrix.form == "array":
             most = _MOST_STREAMED_DOTS if matrix.storage.is_k_major else _MOST_STREAMED_AXPYS
         elif matrix.storage.is_k_major and k >= _LEAST_LONG_DOT:
-            most = _MOST_LONG_DOTS
+            is_staged_soon = problem.b.storage.is_k_major or m >= _LEAST_ROWS_FOR_GATHERING
+            most = _MOST_LONG_DOTS if is_staged_soon else most
         return (n <= most or _is_weights(matrix)) and not self.obstacle(problem)
 
     def obstacle(self, problem: Problem) -> str | None:

@@ -23,6 +23,7 @@ class PanelDesign(NamedTuple):
     largest_block: tuple[int, int, int]  # panels of A, panels of B, and depth
     order: str
     arithmetic: Arithmetic
+    packs_a: bool
 
     @property
     def cube_dim(self) -> int:
@@ -31,7 +32,8 @@ class PanelDesign(NamedTuple):
     def parts(self, task: Task) -> Parts:
         sources = map(Decoded.of, (task.a, task.b), task.codings)
         a, b = map(PanelLoader.of, sources, self.panel_rows)
-        pipeline = PackedPipeline(a, b, self.largest_block, self.arithmetic)
+        packs_a = self.packs_a or task.sizes[0] < a.rows
+        pipeline = PackedPipeline(a, b, self.largest_block, self.arithmetic, packs_a)
         blocks = BlockListSchedule if task.is_listed else BlockSchedule
         schedule = blocks.of(task, self._block_shape(task), self.order)
         return Parts(schedule, pipeline, LineWriter.of(task))

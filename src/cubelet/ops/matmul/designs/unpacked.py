@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+import cubelet as cl
 from cubelet.ops.axes import pieces, rounded_up
 from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.arithmetic import Arithmetic
@@ -29,6 +30,8 @@ class DotDesign(NamedTuple):
 
     def parts(self, task: Task) -> Parts:
         matrix = RowLoader.of(task.a, task.codings[0], self.loads)
+        if self.shape[1] == 1 and self.arithmetic.staged is cl.f32:  # then decoding is the cost
+            matrix = matrix.raised(self.cube_dim)
         vectors = lists.as_argument(Decoded.of(task.b, task.codings[1]))
         pipeline = DotPipeline(matrix, vectors, self.shape, self.rows_at_once, self.arithmetic)
         return Parts(_schedule(task, self.shape, self.cube_dim), pipeline, LineWriter.of(task))

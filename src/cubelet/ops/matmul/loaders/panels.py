@@ -77,11 +77,11 @@ class PanelLoader:
         return self.operand[first_row:, first_k:].get  # type: ignore[no-any-return]
 
     @cl.func
-    def prefetch(self, first_row: Any, first_k: Any, depth: int, share: Any) -> None:
+    def prefetch(self, first_row: Any, first_k: Any, depth: Any, share: Any) -> None:
         """Asks for part of a panel. `share` is which part, and of how many."""
         across, along = (self.rows, depth) if self.is_k_major else (depth, self.rows)
         for line in range(share[0], across, share[1]):
-            for first in cl.unroll(range(0, along, cl.CUBE_DIM)):
+            for first in range(0, along, cl.CUBE_DIM):
                 row, k = (line, first + cl.UNIT_POS)[:: 1 if self.is_k_major else -1]
                 self.operand.prefetch((first_row + row, first_k + k))
 

@@ -14,6 +14,8 @@ from cubelet.ops.matmul.implicit import Implicit
 from cubelet.ops.quantisation.elements import decode
 from cubelet.ops.records import record
 
+_NIBBLE_GAINS = 2.0**28, 2.0**4
+
 
 @record
 class RowLoader:
@@ -23,12 +25,23 @@ class RowLoader:
     loads: cl.Const[int]
     scales: Scales | None
     zeros: Scales | None
+    is_raised: cl.Const[bool] = False  # each value is too large by its `gain`, which saves a shift
     batch: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, operand: Any, coding: Coding | None, loads: int) -> RowLoader:
         blocks = Scales.of(coding, in_loop=True), Scales.zeros_of(coding)
         return cls(lists.as_argument(operand), loads, *blocks)
+
+    def raised(self, span: int) -> RowLoader:
+        """If its values are signed nibbles, and those that a plane loads together share a scale."""
+        is_shared = not self.scales or self.scales.block[1] % (2 * span) == 0
+        is_apt = self.operand.dtype is cl.i4x2 and not self.zeros and is_shared
+        return replace(self, is_raised=is_apt)
+
+    def gain(self, n: int) -> float:
+        """Of this unit's value n."""
+        return _NIBBLE_GAINS[n % 2]
 
     def at(self, batch: tuple[Any, ...]) -> RowLoader:
         """For one matrix, which is what the methods that load take."""
@@ -84,7 +97,7 @@ class RowReader:
         for load in range(loader.loads):
             element = get(loader.element(self._first_k, step, load))
             is_coded = loader.scales or loader.zeros or loader.lanes > 1
-            for n, value in enumerate(_decoded(element) if is_coded else [element]):
+            for n, value in enumerate(_decoded(element, loader) if is_coded else [element]):
                 zero = self._of_block(loader.zeros, step, load * loader.lanes + n)
                 yield value if zero is None else value - zero
 
@@ -112,7 +125,7 @@ def run_along(matrix: Any, axis: int, place: Any, is_inside: bool = False) -> Ca
     return run.__getitem__ if is_inside else run.get  # type: ignore[no-any-return]
 
 
-def _decoded(element: Any) -> Any:
+def _decoded(element: Any, loader: RowLoader) -> Any:
     """A CPU converts integers as fast as it adds, and shifts take no registers for constants."""
     part = element.dtype.part
     if not part.is_integer:
@@ -120,4 +133,6 @@ def _decoded(element: Any) -> Any:
     byte = cl.i32(cl.bitcast(element, cl.i8 if part.is_signed else cl.u8))
     if part.bits == 8:
         return [cl.f32(byte)]
+    if loader.is_raised:
+        return [cl.f32(byte << 28), cl.f32(byte & -16)]
     return [cl.f32(byte << 28 >> 28 if part.is_signed else byte & 15), cl.f32(byte >> 4)]

@@ -9,7 +9,7 @@ from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.loaders.panels import PanelLoader
 from cubelet.ops.matmul.parts import Scheduler
 from cubelet.ops.matmul.schedule import Place
-from cubelet.ops.matmul.tiles.registers import PlaneTile
+from cubelet.ops.matmul.tiles.rows import PlaneTile
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.records import record
 
@@ -25,12 +25,13 @@ class PackedPipeline:
     b: PanelLoader
     largest_block: cl.Const[tuple[int, int, int]]  # panels of A, panels of B, and depth
     arithmetic: cl.Const[Arithmetic]
+    packs_a: cl.Const[bool]  # else it has a tile's rows at least, and is read where it lies
 
     @cl.func
     def run(self, schedule: Scheduler, writer: Writer) -> None:
         a_count, b_count, depth = self.largest_block
         dtype, tile_shape = self.arithmetic.staged, (self.a.rows, self.b.rows)
-        a_panel = self.a.allocate(depth, dtype)
+        room = self.a.allocate(depth, dtype) if self.packs_a else None
         # The padding keeps the panels' rows in different sets of the cache.
         b_panels = cl.shared((b_count, depth + 1, self.b.rows), dtype, align=64)
         unfinished = cl.shared(
@@ -47,24 +48,33 @@ class PackedPipeline:
                 b.pack_block(b_panels[: len(columns), :used], left, k)
                 for i, row in enumerate(rows):
                     cl.sync_plane()
-                    a.pack(a_panel[:used], row, k)
-                    cl.sync_plane()
+                    if room is None:  # the last tile moves up, so that its rows all exist
+                        overlap = max(row + a.rows - len(a.operand), 0)
+                        a_panel = a.operand[row - overlap :, k : k + min(end_k - k, depth)].T
+                    else:
+                        overlap, a_panel = 0, room[:used]
+                        a.pack(a_panel, row, k)
+                        cl.sync_plane()
                     for j, column in enumerate(columns):
-                        a.prefetch(row + a.rows, k, depth, (j, len(columns)))
+                        a.prefetch(row + a.rows, k, used, (j, len(columns)))
                         place = Place(batch, row, column, first_k, end_k, slice_)
                         kept = unfinished[i * len(columns) + j]
-                        self._advance((a_panel[:used], b_panels[j]), kept, k, writer, place)
+                        tile = PlaneTile(a.rows, self.arithmetic, overlap)
+                        self._advance(tile, (a_panel, b_panels[j]), kept, k, writer, place)
 
     @cl.func
-    def _advance(self, panels: Any, kept: cl.Tensor, k: Any, writer: Writer, place: Place) -> None:
+    def _advance(
+        self, tile: PlaneTile, panels: Any, kept: cl.Tensor, k: Any, writer: Writer, place: Place
+    ) -> None:
         """Takes one tile through a stretch of K. Until the last, its sums are `kept`."""
-        tile, column = PlaneTile(self.a.rows, self.arithmetic), cl.UNIT_POS
+        column = cl.UNIT_POS
         is_last = k + self.largest_block[2] >= place.end_k
-        for row in cl.unroll(range(self.a.rows)):
-            kept.prefetch((row, column))
+        if k > place.first_k or not is_last:
+            for row in cl.unroll(range(self.a.rows)):
+                kept.prefetch((row, column))
         if is_last:
             writer.prefetch(tile, place)
-        tile.multiply(*panels)
+        tile.multiply(*panels, is_padded=self.packs_a)
         if k > place.first_k:
             tile.totals = [total + kept[row, column] for row, total in enumerate(tile.totals)]
         if is_last:

@@ -19,6 +19,8 @@ from cubelet.ops.matmul.tiles.columns import ColumnTile, sums_by_unit
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.records import record
 
+_TINY, _BOOST = 2.0**-60, 2.0**28
+
 
 @record
 class DotPipeline:
@@ -47,6 +49,7 @@ class DotPipeline:
             for k in range(place.first_k, place.end_k, depth):
                 stretch = staged[: (min(place.end_k - k, depth) + step - 1) // step, ...]
                 self._stage(stretch, vectors, place.column, k)
+                unit = self._lower(stretch) if self.matrix.is_raised else None
                 for band in range(0, tile.rows, units):
                     for row in range(0, min(tile.rows - band, units), self.rows_at_once):
                         sums = self._dots(matrix, place.row + band + row, stretch, k)
@@ -54,7 +57,7 @@ class DotPipeline:
                             by_unit[column, row + n, cl.UNIT_POS] = sums[n][column]
                     for column in range(tile.columns):
                         rows = [by_unit[column, n, cl.UNIT_POS] for n in range(units)]
-                        tile.sums[column, band + cl.UNIT_POS] += sums_by_unit(rows)
+                        tile.sums[column, band + cl.UNIT_POS] += scaled(sums_by_unit(rows), unit)
             writer.write(tile, place)
 
     @cl.func
@@ -65,6 +68,22 @@ class DotPipeline:
                 for n in cl.unroll(range(self.matrix.count)):
                     value = vectors.get((first_column + column, self.matrix.k(first_k, step, n)))
                     stretch[step, n, column, cl.UNIT_POS] = self.arithmetic.staged(value)
+
+    @cl.func
+    def _lower(self, stretch: cl.Tensor) -> Any:
+        """Divides the vector by the matrix's gains, and gives what the sums are then counted in.
+
+        A vector so small that this would cost it digits is made larger first.
+        """
+        own, largest = stretch[:, :, 0, cl.UNIT_POS], cl.f32(0)
+        for values in own:
+            for n in cl.unroll(range(self.matrix.count)):
+                largest = cl.maximum(largest, abs(values[n]))
+        boost = cl.f32(_BOOST if cl.plane_max(largest) < _TINY else 1)
+        for values in own:
+            for n in cl.unroll(range(self.matrix.count)):
+                values[n] *= boost / self.matrix.gain(n)
+        return 1 / boost
 
     @cl.func
     def _dots(self, matrix: RowLoader, top: Any, stretch: cl.Tensor, first_k: Any) -> Any:

@@ -143,27 +143,3 @@ class PairedTile(RegisterTile):
 
     def _line_of_sums(self, row: int, number: int) -> Any:
         return cl.bitcast(self.totals.lines(self.tiling.side // 2)[row, number], cl.f16)
-
-
-class PlaneTile(TileInRegisters):
-    """For planes that are vector registers. Each unit has a column."""
-
-    STEP, _AHEAD = 4, 16  # along K
-
-    def __init__(self, rows: int, arithmetic: Arithmetic) -> None:
-        self.add_product = arithmetic.add_product
-        self.totals: list[Any] = [arithmetic.accumulator(0)] * rows
-
-    @cl.func
-    def multiply(self, a_panel: cl.Tensor, b_panel: cl.Tensor) -> None:
-        for first in range(0, len(a_panel), self.STEP):
-            for k in cl.unroll(range(self.STEP)):
-                b = b_panel[first + k, cl.UNIT_POS]
-                b_panel.prefetch((first + k + self._AHEAD, cl.UNIT_POS))
-                for row in cl.unroll(range(len(self.totals))):
-                    self.totals[row] = self.add_product(
-                        self.totals[row], a_panel[first + k, row], b
-                    )
-
-    def runs(self) -> list[Run]:
-        return [Run(row, cl.UNIT_POS, [total]) for row, total in enumerate(self.totals)]
