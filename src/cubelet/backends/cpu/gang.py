@@ -22,6 +22,7 @@ from cubelet.passes.uniformity import unit_division
 
 LARGE_KERNEL = 2000  # operations; past this, a smaller output matters more to compile time
 _NARROWEST_ROW = 8
+_MOST_WIDE_VALUES = 16  # of 64 bits, in a light kernel
 _WORK_FOR_A_GATHER, _WORK_OF_A_FLOAT = 12, 3  # in operations on integers
 
 
@@ -42,9 +43,7 @@ def gang_width(kernel: ir.Kernel) -> int:
         return width
     if kernel.is_independent and _would_only_diverge_and_gather(kernel, width):
         return 1
-    if len(ops) < LARGE_KERNEL and all(
-        map(_is_light, ops)
-    ):  # four registers hide more latency than two
+    if _is_light(ops):  # four registers hide more latency than two, and share one bounds check
         width = min(2 * width, most)
     rows = (math.gcd(unit_division(op)[0], width) for op in ops)
     return min((row for row in rows if row >= _NARROWEST_ROW), default=width)
@@ -64,10 +63,12 @@ def _would_only_diverge_and_gather(kernel: ir.Kernel, width: int) -> bool:
     return not strides.divergent.isdisjoint(loops) and work < _WORK_FOR_A_GATHER * gathers
 
 
-def _is_light(op: ir.Op) -> bool:
-    """Whether a kernel of such operations keeps few registers busy."""
-    is_wide = is_wide_access(op) or any(result.type.bits > 32 for result in op.results)
-    return not (is_wide or op.opcode is opcodes.LOOP or op.opcode.convergence)
+def _is_light(ops: list[ir.Op]) -> bool:
+    """Whether a kernel keeps few registers busy."""
+    if any(is_wide_access(op) or op.opcode is opcodes.LOOP or op.opcode.convergence for op in ops):
+        return False
+    wide = sum(result.type.bits > 32 for op in ops for result in op.results)
+    return len(ops) < LARGE_KERNEL and wide <= _MOST_WIDE_VALUES
 
 
 class Gang(Assembler):
@@ -77,6 +78,7 @@ class Gang(Assembler):
         self.width, self.cache_line_bytes = width, kernel.target.cache_line_bytes
         self.is_large = sum(1 for _ in ir.walk(kernel.body)) > LARGE_KERNEL
         self.prefetched = {x.buffer for x in ir.walk(kernel.body) if x.opcode is opcodes.PREFETCH}
+        self.read_ahead: set[tuple[ir.Buffer, ir.Value, int]] = set()  # rows, to the nearest gang
         self.count = -(-kernel.cube_dim // self.width)  # of gangs in a cube
         self.strides = LaneStrides(kernel, self.width)
         self.mask: Operand | None = None  # the active lanes, or None if all are

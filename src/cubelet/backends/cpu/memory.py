@@ -21,7 +21,7 @@ from cubelet.ir import opcodes
 from cubelet.ir.types import BOOL
 
 _TRUE = ir.Constant(BOOL, True)
-_AHEAD_BYTES = 2048
+_AHEAD_BYTES = 4096
 _SHUFFLED_BYTES = 16  # shuffles are quickest within each such part of a register
 _WIDEST_SKIP = 4  # up to this stride, loading the gaps too is faster than a gather
 _MASKED_REGISTER_BYTES = 64  # vectors this wide come with mask registers, gathers and scatters
@@ -188,11 +188,12 @@ class Access:
 
     def _read_ahead(self, row: Operand) -> None:
         """Long arithmetic leaves too few loads in flight for the hardware to cover the latency."""
-        is_left_to_us = self.buffer not in self.gang.prefetched
-        if self.buffer.space is ir.Space.GLOBAL and is_left_to_us and not self.gang.is_large:
-            row_bytes = self.gang.width * self.buffer.element.bytes
-            for offset in range(0, row_bytes, self.gang.cache_line_bytes):
-                _prefetch_line(self.gang, self.gang.advance(row, "i8", _AHEAD_BYTES + offset))
+        gang, place = self.gang, (self.buffer, self.offset, self.displacement // self.gang.width)
+        is_left_to_us = self.buffer not in gang.prefetched and place not in gang.read_ahead
+        if self.buffer.space is ir.Space.GLOBAL and is_left_to_us and not gang.is_large:
+            gang.read_ahead.add(place)
+            for offset in range(0, gang.width * self.buffer.element.bytes, gang.cache_line_bytes):
+                _prefetch_line(gang, gang.advance(row, "i8", _AHEAD_BYTES + offset))
 
     def _load_row(self) -> Operand:
         gang, (pointer, ordered) = self.gang, self._row()
