@@ -1,6 +1,8 @@
 """Chooses which of the collected tests run, from the command line and the devices present."""
 
 import functools
+import hashlib
+import itertools
 import os
 from collections import defaultdict
 from pathlib import Path
@@ -20,6 +22,8 @@ def add_options(parser):
         action="store_true",
         help="run only the tests of the devices that CUBELET_TEST_DEVICES names",
     )
+    parser.addoption("--sample", type=int, help="run only so many tests, from all files alike")
+    parser.addoption("--sample-seed", default="", help="any text, to draw another sample")
 
 
 def configure(config):
@@ -38,8 +42,24 @@ def select(config, items):
     named, chosen = _named_functions(config), set()
     for function, group in by_function.items():
         chosen.update(group if config.getoption("all") or function in named else _few(group))
+    if count := config.getoption("sample"):
+        chosen = _sample(chosen, count, config.getoption("sample_seed"))
     config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     items[:] = [item for item in items if item in chosen]
+
+
+def _sample(items, count, seed):
+    """For an emulator, too slow for the covering set. Files take turns, and so do functions."""
+    shuffled = sorted(
+        items, key=lambda item: hashlib.sha256((seed + item.nodeid).encode()).digest()
+    )
+    by_function = _in_turns(shuffled, lambda item: item.nodeid.partition("[")[0])
+    return set(_in_turns(by_function, lambda item: item.path)[:count])
+
+
+def _in_turns(items, group_of):
+    turns = defaultdict(itertools.count)
+    return sorted(items, key=lambda item: next(turns[group_of(item)]))
 
 
 @functools.cache
