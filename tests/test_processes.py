@@ -107,14 +107,15 @@ def test_a_bad_option_is_one_line(arguments):
 PAGES = [
     page
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
-    if "```python" in page.read_text()
+    if "```python" in page.read_text("utf-8")
 ]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, tmp_path):
     script = tmp_path / "examples.py"
-    script.write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    script.write_text("\n".join(blocks), "utf-8")
     result = python(script)
     assert result.returncode == 0, result.stderr
 
@@ -154,7 +155,7 @@ def test_a_kernel_in_a_notebook():
 def test_the_examples_pass_a_type_checker(tmp_path):
     pytest.importorskip("mypy")
     for page in PAGES:
-        text = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+        text = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
         (tmp_path / f"page_{page.stem}.py").write_text(text)
     options = "--check-untyped-defs", "--ignore-missing-imports", "--follow-imports=silent"
     result = python(

@@ -141,6 +141,7 @@ class Asks(enum.Enum):
     TYPE = enum.auto()
     IDENTITY = enum.auto()
     ADDRESS = enum.auto()
+    CASE = enum.auto()  # whether it is None, a sequence or a mapping, which only a variant minds
     EQUALITY = enum.auto()  # which is identity for an object without `__eq__`
 
 
@@ -221,6 +222,9 @@ class _Reader:
         elif name == "MATCH_CLASS":
             self._ask(Asks.PATTERN, *self._used(3)[:2])
             self._flush()
+        elif name.endswith("_NONE") or name in ("MATCH_SEQUENCE", "MATCH_MAPPING"):
+            self._ask(Asks.CASE, *self._used(1))
+            self._flush()
         elif name not in _SILENT:
             self.catches |= name == "PUSH_EXC_INFO"
             self._flush()
@@ -260,8 +264,11 @@ class _Reader:
     def _compare(self, asks: Asks) -> None:
         sides = self._pop(2)
         self.paths.update(side for side in sides if isinstance(side, Path))
-        if not any(isinstance(side, Literal) and side.value is None for side in sides):
+        others = [x for x in sides if not (isinstance(x, Literal) and x.value is None)]
+        if len(others) == 2:
             self._ask(asks, *sides)
+        elif others and asks is Asks.IDENTITY:
+            self._ask(Asks.CASE, *others)
         self._stack.append(COMPARED)
 
     def _call(self, count: int) -> None:

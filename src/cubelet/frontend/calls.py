@@ -16,6 +16,8 @@ from cubelet.frontend.hazards import reshape_error, sealed_error
 from cubelet.frontend.origins import is_settled, module_of, package_of
 from cubelet.frontend.sealed import is_unknowable
 from cubelet.frontend.state import within_reach
+from cubelet.frontend.type_tests import Disguised
+from cubelet.frontend.variants import Variant, per_case
 from cubelet.lang.choices import Choice, for_member
 from cubelet.lang.functions import DeviceFunction
 from cubelet.lang.tensors import Tensor
@@ -30,6 +32,8 @@ class Calls(CallStack):
     def call(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A marked function comes back to us through the trace."""
         given = (*args, *kwargs.values())
+        if any(type(x) is Variant for x in given) and not _takes_variants(callee):
+            return per_case(partial(self._call_flat, len(args), tuple(kwargs)), callee, *given)
         choice = next((x for x in given if isinstance(x, Choice)), None)
         if choice is not None and _needs_real_members(callee):
             return for_member(
@@ -70,6 +74,9 @@ class Calls(CallStack):
         self.check_native_effects()
         return resolved(result)
 
+    def _call_flat(self, count: int, keywords: tuple[str, ...], callee: Any, *given: Any) -> Any:
+        return self.call(callee, given[:count], dict(zip(keywords, given[count:], strict=True)))
+
     def _require_known(self, callee: Any, receiver: Any, given: Sequence[Any]) -> None:
         name = callee.__name__ if type(callee) is BuiltinFunctionType else ""
         if (callee is getattr or callee is hasattr) and len(given) > 1:
@@ -107,6 +114,15 @@ def _is_ours(callee: Any) -> bool:
 
 def _is_marked(callee: Any) -> bool:
     return isinstance(_function_of(callee), DeviceFunction)
+
+
+def _takes_variants(callee: Any) -> bool:
+    """Whether it knows of them, or usually only stores them. Others get one case at a time."""
+    is_constructor = isinstance(callee, type) and not is_settled(callee.__module__)
+    is_container = type(callee) is BuiltinFunctionType and type(callee.__self__) in (list, dict)
+    is_ours = _is_marked(callee) or isinstance(callee, Disguised)
+    is_builtin = any(callee is x for x in (isinstance, type, dict, setattr))
+    return is_constructor or is_container or is_ours or is_builtin
 
 
 def _tests_identity(callee: Any) -> bool:

@@ -23,6 +23,7 @@ from cubelet.errors import CompileError
 from cubelet.frontend import callees, objects
 from cubelet.frontend.state import is_chosen, stand_ins
 from cubelet.frontend.type_tests import NumberType
+from cubelet.frontend.variants import Variant, any_case, per_case
 from cubelet.lang import dtypes
 from cubelet.lang.choices import Choice, holds_for
 from cubelet.lang.functions import is_generated
@@ -46,6 +47,8 @@ _all, _any = callees.extended(all), callees.extended(any)
 
 def truth(value: Any) -> Any:
     """A Python bool, or a run-time one."""
+    if type(value) is Variant:
+        return per_case(truth, value)
     return dtypes.bool_(value) if isinstance(value, Value) and is_run_time(value) else bool(value)
 
 
@@ -54,6 +57,8 @@ def negation(value: Any) -> Any:
 
 
 def equality(a: Any, b: Any) -> Any:
+    if type(a) is Variant or type(b) is Variant:
+        return per_case(equality, a, b)
     method: Any = type(a).__eq__
     if method is type(b).__eq__:
         if method is object.__eq__:
@@ -64,6 +69,8 @@ def equality(a: Any, b: Any) -> Any:
 
 
 def inequality(a: Any, b: Any) -> Any:
+    if type(a) is Variant or type(b) is Variant:
+        return per_case(inequality, a, b)
     method: Any = type(a).__ne__
     if method is type(b).__ne__:
         if method is object.__ne__:
@@ -96,6 +103,8 @@ def _same_item(a: Any, b: Any) -> Any:
 
 
 def membership(item: Any, container: Any) -> Any:
+    if type(item) is Variant or type(container) is Variant:
+        return per_case(membership, item, container)
     method = getattr(type(container), "__contains__", None)
     if isinstance(container, TileOperand) and method:
         return method(container, item)
@@ -141,6 +150,9 @@ def as_key(key: Any, table: Any) -> Any:
 
 def identity(a: Any, b: Any) -> Any:
     a, b = callees.original(a), callees.original(b)
+    for x, y in (a, b), (b, a):
+        if type(x) is Variant:
+            return any_case(x, partial(identity, y))
     for x, y in (a, b), (b, a):
         if isinstance(x, Choice):
             return x == y if type(x) is type(y) else holds_for(x, partial(operator.is_, y))
@@ -188,10 +200,10 @@ def require_no_lookup_by_identity(values: Iterable[Any]) -> None:
 
 
 COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
+    ast.Lt: partial(per_case, operator.lt),
+    ast.LtE: partial(per_case, operator.le),
+    ast.Gt: partial(per_case, operator.gt),
+    ast.GtE: partial(per_case, operator.ge),
     ast.Eq: equality,
     ast.NotEq: inequality,
     ast.Is: identity,

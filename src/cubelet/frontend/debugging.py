@@ -7,6 +7,7 @@ from cubelet import ir
 from cubelet.errors import UnsupportedError
 from cubelet.frontend import objects
 from cubelet.frontend.state import Scope, Unreadable
+from cubelet.frontend.variants import Variant, cases_of, tag_of
 from cubelet.lang import tracing
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import Line, TileOperand, Value
@@ -30,6 +31,10 @@ def emit_breakpoint(scope: Scope) -> None:
             operands.append(value.ir)
             position = len(operands) - 1
             return lambda values: values[position]
+        if type(value) is Variant:
+            tag = template(tag_of(value), enclosing)
+            cases = {number: template(x, enclosing) for number, x in cases_of(value).items()}
+            return lambda values: cases[int(tag(values))](values)
         if isinstance(value, Tensor):
             buffers[value.buffer] = None
         contents = objects.parts(value := list(value) if isinstance(value, Line) else value)

@@ -6,7 +6,7 @@ import ast
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from cubelet.errors import CompileError
 from cubelet.frontend import callees, debugging
@@ -21,6 +21,7 @@ from cubelet.frontend.comparisons import (
 from cubelet.frontend.frames import Frame, unsupported
 from cubelet.frontend.state import Scope
 from cubelet.frontend.type_tests import python_types, type_of
+from cubelet.frontend.variants import Variant, narrowed, per_case
 from cubelet.lang import messages
 from cubelet.lang.choices import Choice
 from cubelet.lang.memory import subscript
@@ -36,8 +37,15 @@ IN_PLACE = {kind: getattr(operator, f"__i{name}__") for kind, name in _ARITHMETI
 _UNARY: dict[type, Callable[[Any], Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
-    ast.Invert: operator.invert,
+    ast.Invert: lambda x: not x if isinstance(x, bool) else ~x,  # as for a run-time bool
 }
+
+
+class _MethodOfVariant(NamedTuple):
+    """Each case has its own, so it is looked up only with the call."""
+
+    owner: Variant
+    name: str
 
 
 class Expressions(Calls):
@@ -52,7 +60,7 @@ class Expressions(Calls):
             raise unsupported(node)
         value = handler(node)
         frame.node = outer  # left as it is by an error, which then points here
-        return value
+        return narrowed(value)
 
     def condition(self, node: ast.expr) -> Any:
         """The truth of `node`. Its `and` and `or` may then mix types that have no common one."""
@@ -70,6 +78,8 @@ class Expressions(Calls):
         raise NotImplementedError
 
     def get_attribute(self, owner: Any, name: str) -> Any:
+        if type(owner) is Variant:
+            return per_case(self.get_attribute, owner, name)
         if name == "__class__" and python_types(owner):
             return type_of(owner)
         if isinstance(owner, Choice):
@@ -87,8 +97,7 @@ class Expressions(Calls):
         return self.get_attribute(self.evaluate(node.value), node.attr)
 
     def _evaluate_Subscript(self, node: ast.Subscript) -> Any:
-        owner = self.evaluate(node.value)
-        return resolved(subscript(owner, as_key(self.evaluate(node.slice), owner)))
+        return per_case(_item, self.evaluate(node.value), self.evaluate(node.slice))
 
     def _evaluate_Slice(self, node: ast.Slice) -> Any:
         bounds = (node.lower, node.upper, node.step)
@@ -100,7 +109,9 @@ class Expressions(Calls):
         return value
 
     def _evaluate_BinOp(self, node: ast.BinOp) -> Any:
-        left, right = self.evaluate(node.left), self.evaluate(node.right)
+        return per_case(self._binary, node, self.evaluate(node.left), self.evaluate(node.right))
+
+    def _binary(self, node: ast.BinOp, left: Any, right: Any) -> Any:
         if node.left in self.self_reads:
             left = as_accumulator(left, right)
         if node.right in self.self_reads:
@@ -118,10 +129,7 @@ class Expressions(Calls):
     def _evaluate_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
             return self.condition(node)
-        operand = self.evaluate(node.operand)
-        if isinstance(node.op, ast.Invert) and isinstance(operand, bool):
-            return not operand  # as a run-time bool does
-        return _UNARY[type(node.op)](operand)
+        return per_case(_UNARY[type(node.op)], self.evaluate(node.operand))
 
     def _evaluate_BoolOp(self, node: ast.BoolOp) -> Any:
         return self._short_circuit(node.op, node.values, self.evaluate)
@@ -153,11 +161,13 @@ class Expressions(Calls):
         )
 
     def _evaluate_Call(self, node: ast.Call) -> Any:
-        callee, args = self.evaluate(node.func), self._items(node.args)
+        callee, args = self._callee(node.func), self._items(node.args)
         kwargs: dict[str, Any] = {}
         for keyword in node.keywords:
             value = self.evaluate(keyword.value)
             kwargs = dict(**kwargs, **({keyword.arg: value} if keyword.arg else value))
+        if type(callee) is _MethodOfVariant:
+            return per_case(self._call_method, *callee, args, kwargs)
         if callee is getattr and len(args) == 2:
             return self.get_attribute(*args)
         if callee is breakpoint:
@@ -165,6 +175,24 @@ class Expressions(Calls):
         if callee is super and not args:
             args = [self.load("__class__"), self.load(self.frame.function.__code__.co_varnames[0])]
         return self.call(callee, args, kwargs)
+
+    def _callee(self, node: ast.expr) -> Any:
+        if not isinstance(node, ast.Attribute):
+            return self.evaluate(node)
+        owner = self.evaluate(node.value)
+        if type(owner) is Variant:
+            return _MethodOfVariant(owner, node.attr)
+        return self.at(node, self.get_attribute, owner, node.attr)
+
+    def _call_method(self, owner: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        return self.call(self.get_attribute(owner, name), args, kwargs)
+
+    def at(self, node: ast.expr, action: Callable[..., Any], *args: Any) -> Any:
+        """Does `action`, with its operations and errors pointing at `node`."""
+        outer, self.frame.node = self.frame.node, node
+        result = action(*args)
+        self.frame.node = outer
+        return narrowed(result)
 
     def _items(self, nodes: list[ast.expr]) -> list[Any]:
         items: list[Any] = []
@@ -243,6 +271,10 @@ class Expressions(Calls):
         if is_run_time(keeps):
             raise CompileError("a comprehension cannot filter on a run-time value; use a loop")
         return bool(keeps)
+
+
+def _item(owner: Any, key: Any) -> Any:
+    return resolved(subscript(owner, as_key(key, owner)))
 
 
 def _keys(keys: Any) -> Any:

@@ -13,7 +13,8 @@ from cubelet.errors import CompileError
 from cubelet.frontend import objects
 from cubelet.frontend.hazards import Hazards, reshape_error, sealed_error
 from cubelet.frontend.keys import constant_key
-from cubelet.frontend.merging import RESULT, Merge
+from cubelet.frontend.merging import RESULT, Arrival, Merge
+from cubelet.frontend.narrowing import Knowledge, Narrowing, joined
 from cubelet.frontend.state import (
     Changes,
     Scope,
@@ -51,6 +52,11 @@ class _Edge:
     made: list[tuple[Any, object]]  # what the path made that cannot be copied, and its key then
     shared: list[Any]  # originals that those lead to, and their copies
     result: Any
+    known: Knowledge
+
+    @property
+    def arrival(self) -> Arrival:
+        return Arrival(self.changes, self.known)
 
 
 @dataclass
@@ -69,7 +75,9 @@ class Flow(objects.Opaque):
         self._scopes = scopes
         self._open: list[Join] = []
         self._captured: dict[int, Any] = {}
+        self._held: list[Any] = []
         self.hazards = Hazards()
+        self.narrowing = Narrowing()
         self.on_stand_in: Callable[[Any], None] = lambda value: None
         self.on_rewind: Callable[[], None] = lambda: None
 
@@ -79,6 +87,20 @@ class Flow(objects.Opaque):
             self._captured[id(value)] = value
             for join in self._open:
                 join.snapshot.capture([value])
+
+    @contextmanager
+    def holding(self, *values: Any) -> Iterator[None]:
+        """Sees changes to objects that are in use, though no variable may lead to them."""
+        self._held.append(values)
+        try:
+            yield
+        finally:
+            self._held.pop()
+
+    def assume(self, condition: Any) -> None:
+        """From here on, variants are what a test of them says."""
+        if is_run_time(condition):
+            self.narrowing.known = self.narrowing.given(condition.ir, True) or self.narrowing.known
 
     def is_unconditional(self) -> bool:
         return self._run_time_join() is None
@@ -105,9 +127,15 @@ class Flow(objects.Opaque):
     ) -> Any:
         if not is_run_time(condition):
             return if_true() if condition else if_false()
-        op = self._builder.construct(opcodes.IF, arithmetic.truth(condition.ir))
+        holds = arithmetic.truth(condition.ir)
+        known = [self.narrowing.given(holds, outcome) for outcome in (True, False)]
+        if not all(known):  # earlier tests of variants have settled it
+            return if_true() if known[0] else if_false()
+        op = self._builder.construct(opcodes.IF, holds)
         with self._opened(op, self._snapshot()) as join:
-            for region, compile_side in zip(op.regions, (if_true, if_false), strict=True):
+            sides = zip(op.regions, (if_true, if_false), known, strict=True)
+            for region, compile_side, known_there in sides:
+                self.narrowing.known = known_there
                 with self._builder.inside(region), suppress(PathEnded):
                     self.leave(join, compile_side())
                 self._restore(join.snapshot)
@@ -157,10 +185,11 @@ class Flow(objects.Opaque):
         held = {Slot(id(variables), name): variables.get(name) for variables, name in assigned}
         # Run-time variables are assumed to change. Literals are first tried as they are, since
         # what they meet gives them their type.
-        passes: list[Changes] = [{}, _varied(held, Value) | _varied_tiles(held)]
+        entry = Arrival({}, snapshot.known)
+        passes = [entry, entry._replace(changes=_varied(held, Value) | _varied_tiles(held))]
         first_error = None
         for _ in range(MAX_LOOP_PASSES):
-            merge = Merge(snapshot, passes)
+            merge = Merge(self, snapshot, passes)
             try:
                 join, back, counter = self._loop_pass(op, snapshot, merge, compile_body, start)
             except CompileError as error:
@@ -169,7 +198,7 @@ class Flow(objects.Opaque):
                 if first_error or not literals or isinstance(error, LimitError):
                     raise first_error or error from None
                 first_error = error
-                passes.append(literals)
+                passes.append(entry._replace(changes=literals))
             else:
                 if back is None:
                     break
@@ -177,19 +206,18 @@ class Flow(objects.Opaque):
                 for number in back.disturbed:
                     raise sealed_error(snapshot.outer[number])
                 changes = back.changes.items()
-                passes.append(
-                    {s: v for s, v in changes if not isinstance(snapshot.before(s), Unreadable)}
-                )
-                if Merge(snapshot, passes).signature() == merge.signature():
+                kept = {s: v for s, v in changes if not isinstance(snapshot.before(s), Unreadable)}
+                passes.append(Arrival(kept, back.known))
+                if Merge(self, snapshot, passes).signature() == merge.signature():
                     with self._builder.inside(back.region):
-                        operands = [*counter, *merge.operands(back.changes)]
+                        operands = [*counter, *merge.operands(back.arrival)]
                         self._builder.jump(opcodes.REPEAT, op, operands)
                     break
             rewind()
         else:
             raise LimitError("the variables of this loop never settle on types")
         self._builder.region.pop()
-        op.operands = [*([] if start is None else [start.ir]), *merge.operands({})]
+        op.operands = [*([] if start is None else [start.ir]), *merge.operands(entry)]
         self._builder.region.append(op)
         self._restore(snapshot)
         if not any(outer.edges for outer in (*self._open, join)):
@@ -254,6 +282,7 @@ class Flow(objects.Opaque):
         return rewind
 
     def _restore(self, snapshot: Snapshot, kept: Container[int] = ()) -> None:
+        self.narrowing.known = snapshot.known
         self.hazards.accept(snapshot.restore())
         for value in snapshot.restore_sealed(kept):
             self._spoil(value, snapshot)
@@ -264,7 +293,8 @@ class Flow(objects.Opaque):
         self.hazards.spoil(value, self._builder.locate())
 
     def _snapshot(self) -> Snapshot:
-        return Snapshot(self._captured.values(), self._scopes())
+        roots = *self._scopes(), *self._held
+        return Snapshot(self._captured.values(), roots, self.narrowing.known)
 
     @contextmanager
     def _opened(self, op: ir.Op, snapshot: Snapshot) -> Iterator[Join]:
@@ -306,7 +336,8 @@ class Flow(objects.Opaque):
         held = objects.reachable([value for value, _ in made], {}) if made and copies else ()
         shared = [x for x, _ in held if id(x) in copies and objects.is_mutable(x)]
         shared += [copies[id(value)] for value in shared]
-        return _Edge(self._builder.region, kept, reshaped, disturbed, made, shared, result)
+        region, known = self._builder.region, self.narrowing.known
+        return _Edge(region, kept, reshaped, disturbed, made, shared, result, known)
 
     def _close(self, join: Join) -> Any:
         if not join.edges:
@@ -319,10 +350,11 @@ class Flow(objects.Opaque):
             for value, key in edge.made:
                 if constant_key(value) != key:
                     self._spoil(value, join.snapshot)
-        merge = Merge(join.snapshot, [edge.changes for edge in join.edges])
+        merge = Merge(self, join.snapshot, [edge.arrival for edge in join.edges])
         for edge in join.edges:
             with self._builder.inside(edge.region):
-                self._builder.jump(opcodes.EXIT, join.op, merge.operands(edge.changes))
+                self._builder.jump(opcodes.EXIT, join.op, merge.operands(edge.arrival))
+        self.narrowing.known = joined(join.snapshot.known, (edge.known for edge in join.edges))
         result, join.op.results = self._adopt(merge, join.op, join.snapshot)
         return result
 

@@ -19,6 +19,7 @@ from cubelet.frontend.objects import Opaque
 from cubelet.frontend.origins import MISSING, is_settled
 from cubelet.frontend.state import UNSET, Scope, Unreadable
 from cubelet.frontend.supervision import Supervisor
+from cubelet.frontend.variants import narrowed
 from cubelet.lang.functions import is_generated_code
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.tracing import Trace
@@ -137,7 +138,7 @@ class CallStack(Opaque):
             if isinstance(value, Unreadable):
                 raise CompileError(f"`{name}` {value.reason}")
             self.flow.hazards.require_unspoiled(value)
-            return value
+            return narrowed(value)
         if (value := self.dependencies.load(frame.function, name)) is MISSING:
             value = vars(builtins).get(name, MISSING)
         if value is MISSING:

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Mapping, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 from cubelet.errors import CompileError
@@ -9,6 +10,7 @@ from cubelet.frontend.comparisons import equality, truth
 from cubelet.frontend.expressions import Expressions
 from cubelet.frontend.origins import MISSING
 from cubelet.frontend.type_tests import is_instance
+from cubelet.frontend.variants import ABSENT, Variant, tested_cases
 from cubelet.lang.values import Line, Value, is_run_time
 
 _MATCHED_WHOLE = (bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple, Value)
@@ -17,11 +19,14 @@ _MATCHED_WHOLE = (bytearray, bytes, dict, float, frozenset, int, list, set, str,
 class Matcher:
     """Tests a subject against one pattern, and collects the names that the pattern binds."""
 
-    def __init__(self, expressions: Expressions) -> None:
+    def __init__(self, expressions: Expressions, exists: Any = True) -> None:
         self._expressions = expressions
+        self._exists = exists  # the condition that the subject is no meaningless case of a variant
         self.bindings: dict[str, Any] = {}
 
     def test(self, pattern: ast.pattern, subject: Any) -> Any:
+        if type(subject) is Variant and not isinstance(pattern, (ast.MatchAs, ast.MatchOr)):
+            return self._first([(pattern, x, chosen) for chosen, x in tested_cases(subject)])
         match pattern:
             case ast.MatchValue(value=value):
                 return truth(equality(subject, self._expressions.evaluate(value)))
@@ -33,7 +38,7 @@ class Matcher:
                     self.bindings[name] = subject
                 return True if inner is None else self.test(inner, subject)
             case ast.MatchOr(patterns=alternatives):
-                return self._any(alternatives, subject)
+                return self._first([(alternative, subject, True) for alternative in alternatives])
             case ast.MatchSequence(patterns=items):
                 return _is_sequence(subject) and self._sequence(items, [*subject])
             case ast.MatchMapping():
@@ -51,12 +56,14 @@ class Matcher:
                 return False
         return matches
 
-    def _any(self, alternatives: list[ast.pattern], subject: Any) -> Any:
-        """The first alternative that matches supplies the names."""
-        matcher = Matcher(self._expressions)
-        matches = matcher.test(alternatives[0], subject)
-        rest = Matcher(self._expressions)
-        rest_matches = len(alternatives) > 1 and rest._any(alternatives[1:], subject)
+    def _first(self, trials: list[tuple[ast.pattern, Any, Any]]) -> Any:
+        """Of a pattern, a subject and a condition each, the first to match supplies the names."""
+        (pattern, subject, applies), *others = trials
+        matcher = Matcher(self._expressions, self._exists & applies)
+        matches = matcher.test(pattern, subject)
+        matches = applies & matches if is_run_time(matches) or matches else False
+        rest = Matcher(self._expressions, self._exists)
+        rest_matches = bool(others) and rest._first(others)
         if not is_run_time(rest_matches) and not rest_matches:
             self.bindings |= matcher.bindings
         else:
@@ -92,8 +99,16 @@ class Matcher:
                 f"{cls.__name__}() takes {len(names) + is_whole} positional patterns"
             )
         wanted = (*names[:count], *pattern.kwd_attrs)
-        subjects = [subject] * (count * is_whole) + [getattr(subject, x, MISSING) for x in wanted]
+        subjects = [subject] * (count * is_whole) + [self._read(subject, x) for x in wanted]
         return self._all(pattern.patterns + pattern.kwd_patterns, subjects)
+
+    def _read(self, subject: Any, name: str) -> Any:
+        """A property is not computed from meaningless fields, with which it might load."""
+        if not isinstance(getattr(type(subject), name, None), (property, cached_property)):
+            return getattr(subject, name, MISSING)
+        read = partial(getattr, subject, name, ABSENT)
+        found = self._expressions.flow.branch(self._exists, read, lambda: ABSENT)
+        return MISSING if found is ABSENT else found
 
 
 def _is_sequence(subject: Any) -> bool:

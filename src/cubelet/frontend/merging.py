@@ -1,7 +1,8 @@
 """What variables hold where paths join.
 
 The values that the paths bring are reduced to a pattern: the same object on all of them, a number
-that the IR must carry, or an object to rebuild from the patterns of its parts.
+that the IR must carry, an object to rebuild from the patterns of its parts, or a variant with a
+pattern for each class that some path brings.
 """
 
 from __future__ import annotations
@@ -9,11 +10,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.frontend import objects
+from cubelet.frontend.narrowing import Knowledge
 from cubelet.frontend.origins import is_settled
 from cubelet.frontend.state import (
     UNSET,
@@ -26,8 +28,9 @@ from cubelet.frontend.state import (
     can_change,
     same_keys,
 )
+from cubelet.frontend.variants import ABSENT, Brancher, Variant, cases_of, narrowed, tag_of
 from cubelet.lang import arithmetic, promotion
-from cubelet.lang.choices import as_choice
+from cubelet.lang.choices import Choice, as_choice
 from cubelet.lang.functions import field_annotations, is_const
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.tiles.tile import Tile, tile
@@ -36,6 +39,13 @@ from cubelet.lang.values import DType, Line, Operand, Value, describe, is_numeri
 RESULT = Slot(0, "")  # the value of a conditional expression or of a call
 
 _OPERATORS = {name for name, member in vars(Operand).items() if callable(member)}
+
+
+class Arrival(NamedTuple):
+    """What one path brings to a join."""
+
+    changes: Changes
+    known: Knowledge
 
 
 @dataclass(eq=False)
@@ -58,7 +68,13 @@ class _Rebuilt:
     template: Any
 
 
-_Pattern: TypeAlias = _Same | _Carried | _Rebuilt
+@dataclass(eq=False)
+class _Alternatives:
+    parts: dict[Any, _Pattern]  # the tag's, then each case's by its number
+
+
+_Pattern: TypeAlias = _Same | _Carried | _Rebuilt | _Alternatives
+_TAG = "tag"
 
 
 class _MismatchError(Exception):
@@ -68,8 +84,9 @@ class _MismatchError(Exception):
 class Merge:
     """The pattern of every slot that some path changed since `snapshot`."""
 
-    def __init__(self, snapshot: Snapshot, paths: Sequence[Changes]) -> None:
-        self._snapshot, self._paths = snapshot, paths
+    def __init__(self, flow: Brancher, snapshot: Snapshot, arrivals: Sequence[Arrival]) -> None:
+        self._flow, self._snapshot, self._arrivals = flow, snapshot, arrivals
+        paths = [arrival.changes for arrival in arrivals]
         self._rebuilt: dict[tuple[int, ...], _Rebuilt] = {}
         self._lookalikes: dict[int, list[Any]] = {}  # the first of each stands for them all
         self.stand_ins: list[Any] = []  # of the latest instantiation
@@ -122,7 +139,10 @@ class Merge:
             raise _MismatchError(f"`{key}` is a cl.Const, so it cannot differ")
         return pattern
 
-    def _pattern(self, values: list[Any], before: Any, name: str) -> _Pattern:
+    def _pattern(self, brought: list[Any], before: Any, name: str) -> _Pattern:
+        """`brought` has an item for each path, which may be `ABSENT`."""
+        if not (values := _present(brought)):
+            return _Same(ABSENT)
         for value in values:
             if isinstance(value, Unreadable):
                 return _Same(value)
@@ -131,11 +151,43 @@ class Merge:
             return _Same(first)
         if all(map(_is_plain_number, values)):
             return _carried(values, before, name)
+        if any(type(value) is Variant for value in values) or _are_cases(values):
+            return self._variant_pattern(brought, before, name)
         if all(choice is not None for choice in map(as_choice, values)):
-            values = list(map(as_choice, values))
-            first = values[0]
-        contents = list(map(self._parts, values, self._paths))
-        template = first
+            brought = [as_choice(x) if isinstance(x, Enum) else x for x in brought]
+        return self._object_pattern(brought, before, name)
+
+    def _variant_pattern(self, brought: list[Any], before: Any, name: str) -> _Pattern:
+        known = (arrival.known for arrival in self._arrivals)
+        by_path = list(map(self._cases, brought, known))
+        samples = {number: case for cases in by_path for number, case in cases.items()}
+        if len(samples) > 1 and not _are_cases(list(samples.values())):
+            raise _MismatchError(f"it may be {' or '.join(map(describe, samples.values()))}")
+        earlier = self._cases(before, self._snapshot.known)
+        start = before if isinstance(before, Unreadable) else None
+        patterns: dict[Any, _Pattern] = {
+            number: self._pattern(
+                [cases.get(number, ABSENT) for cases in by_path], earlier.get(number, start), name
+            )
+            for number in sorted(samples)
+        }
+        if len(patterns) == 1:
+            return patterns.popitem()[1]
+        return _Alternatives({_TAG: _Carried(ir.types.I32, 0, f"{name}_case"), **patterns})
+
+    def _cases(self, value: Any, known: Knowledge) -> dict[int, Any]:
+        """Anything but a variant is its own one case."""
+        if type(value) is Variant:
+            return cases_of(value, known)
+        return {} if value is ABSENT else {self._flow.narrowing.tag_for(_kind(value)): value}
+
+    def _object_pattern(self, brought: list[Any], before: Any, name: str) -> _Pattern:
+        by_path = [
+            ABSENT if value is ABSENT else self._parts(value, arrival.changes)
+            for value, arrival in zip(brought, self._arrivals, strict=True)
+        ]
+        values, contents = _present(brought), _present(by_path)
+        first = template = values[0]
         for value, parts in zip(values, contents, strict=True):
             is_alike = objects.form(value) == objects.form(first)
             is_alike = is_alike and same_keys(first, contents[0], parts)
@@ -149,19 +201,19 @@ class Merge:
             if not is_alike or objects.parts(first) is None or callable(first):
                 other = value if not is_alike else values[-1]
                 raise _MismatchError(f"it may be {describe(first)} or {describe(other)}")
-        identities = tuple(map(id, values))
+        identities = tuple(map(id, brought))
         if identities not in self._rebuilt:  # two names for one object stay two names for one
             earlier = self._parts(before, {})
             patterns = {
                 key: self._part_pattern(
-                    first, key, [c[key] for c in contents], earlier.get(key), name
+                    first, key, [_part(x, key) for x in by_path], earlier.get(key), name
                 )
                 for key in contents[0]
             }
             if not objects.is_mutable(first) and all(
                 isinstance(pattern, _Same) for pattern in patterns.values()
             ):
-                if len(set(identities)) > 1:
+                if len(set(map(id, values))) > 1:
                     self._lookalikes[id(first)] = values
                 return _Same(first)
             self._rebuilt[identities] = _Rebuilt(values, patterns, template)
@@ -180,7 +232,8 @@ class Merge:
         for pattern in pending:
             if pattern not in seen:
                 seen[pattern] = None
-                pending += pattern.parts.values() if isinstance(pattern, _Rebuilt) else ()
+                if isinstance(pattern, (_Rebuilt, _Alternatives)):
+                    pending += pattern.parts.values()
         return list(seen)
 
     def signature(self) -> object:
@@ -190,25 +243,35 @@ class Merge:
             (pattern.type, pattern.width, pattern.shape) if isinstance(pattern, _Carried)
             else (type(pattern.template), *map(number.get, pattern.parts.values()))
             if isinstance(pattern, _Rebuilt)
+            else tuple((key, number[part]) for key, part in pattern.parts.items())
+            if isinstance(pattern, _Alternatives)
             else None
             for pattern in self._all
         )  # fmt: skip
 
-    def operands(self, path: Changes) -> list[ir.Value]:
+    def operands(self, arrival: Arrival) -> list[ir.Value]:
         """What a path hands over. Casts go to the current region."""
+        path, known = arrival
         held = {pattern: self._held(slot, path) for slot, pattern in self._patterns.items()}
         operands = []
         for pattern in self._all:
-            value = held[pattern]
-            if isinstance(pattern, _Rebuilt):
-                contents = self._parts(as_choice(value) if isinstance(value, Enum) else value, path)
-                held.update({part: contents[key] for key, part in pattern.parts.items()})
-            elif isinstance(pattern, _Carried) and pattern.shape:
-                operands.append(tile(pattern.shape, DType.of(pattern.type), fill=value).ir)
-            elif isinstance(pattern, _Carried):
-                lanes = value.lanes if isinstance(value, Line) else [value] * (pattern.width or 1)
-                operands += [arithmetic.cast(unwrap(lane), pattern.type) for lane in lanes]
+            value = narrowed(held[pattern], known)
+            if isinstance(pattern, _Carried):
+                operands += _as_carried(False if value is ABSENT else value, pattern)
+            elif not isinstance(pattern, _Same):
+                contents = self._contents(pattern, value, arrival)
+                held.update({part: _part(contents, key) for key, part in pattern.parts.items()})
         return operands
+
+    def _contents(self, pattern: _Rebuilt | _Alternatives, value: Any, arrival: Arrival) -> Any:
+        if value is ABSENT:
+            return ABSENT
+        if isinstance(pattern, _Rebuilt):
+            value = as_choice(value) if isinstance(value, Enum) else value
+            return self._parts(value, arrival.changes)
+        cases = self._cases(value, arrival.known)
+        tag = tag_of(value) if type(value) is Variant else min(cases)
+        return dict.fromkeys(pattern.parts, ABSENT) | cases | {_TAG: tag}
 
     def instantiate(self, op: ir.Op) -> tuple[Changes, list[ir.Value], list[tuple[Any, Any]]]:
         """The joined state, its new IR values, and each (mutable original, its copy)."""
@@ -238,9 +301,53 @@ class Merge:
                 self.stand_ins.append(made[pattern])
                 if can_change(type(made[pattern])):
                     copies.extend((source, made[pattern]) for source in pattern.sources)
+            if isinstance(pattern, _Alternatives) and pattern not in made:
+                tag, *cases = map(build, pattern.parts.values())
+                made[pattern] = Variant(self._flow, tag, tuple(pattern.parts)[1:], tuple(cases))
+                self.stand_ins.append(made[pattern])
             return made[pattern]
 
         return {slot: build(p) for slot, p in self._patterns.items()}, values, copies
+
+
+def _present(brought: list[Any]) -> list[Any]:
+    return [value for value in brought if value is not ABSENT]
+
+
+def _part(contents: Any, key: Any) -> Any:
+    return ABSENT if contents is ABSENT else contents[key]
+
+
+def _kind(value: Any) -> type:
+    """Values of one kind are one case of a variant."""
+    if _is_plain_number(value):
+        return Value
+    return type(value.enum_members[0] if isinstance(value, Choice) else value)
+
+
+def _are_cases(values: list[Any]) -> bool:
+    """Whether they make a variant: None, enums and objects of the user's, with one other kind.
+
+    A number beside a tuple, say, is more likely a mistake.
+    """
+    samples = {_kind(value): value for value in values}.values()
+    others = [value for value in samples if not _is_distinctive(value)]
+    are_data = (is_numeric(x) or objects.parts(x) is not None or type(x) is str for x in others)
+    is_possible = len(others) <= 1 and all(are_data) and not any(map(callable, samples))
+    return len(samples) > 1 and is_possible
+
+
+def _is_distinctive(value: Any) -> bool:
+    if value is None or (isinstance(value, (Enum, Choice)) and not _is_plain_number(value)):
+        return True
+    return not is_settled(type(value).__module__) and objects.parts(value) is not None
+
+
+def _as_carried(value: Any, pattern: _Carried) -> list[ir.Value]:
+    if pattern.shape:
+        return [tile(pattern.shape, DType.of(pattern.type), fill=value).ir]
+    lanes = value.lanes if isinstance(value, Line) else [value] * (pattern.width or 1)
+    return [arithmetic.cast(unwrap(lane), pattern.type) for lane in lanes]
 
 
 def _is_plain_number(value: Any) -> bool:

@@ -25,6 +25,7 @@ from cubelet.frontend.bytecode import (
 from cubelet.frontend.origins import MISSING, real_globals
 from cubelet.frontend.state import is_chosen
 from cubelet.frontend.type_tests import is_instance, python_types
+from cubelet.frontend.variants import Variant, unresolved_error
 from cubelet.lang.choices import Choice
 from cubelet.lang.dtypes import bool_
 from cubelet.lang.tensors import Tensor
@@ -38,11 +39,31 @@ def defies_equality(value: Any) -> bool:
     return is_chosen(value) or comparisons.is_library_type(value)
 
 
+def about_variant(question: Question, frame: FrameType, recent: Any) -> CompileError | None:
+    """The refusal, if it may be about a variant. `recent` was made while the frame ran, if any."""
+    asks, subject, other = question
+    if asks is Asks.CALL:
+        return None
+    for term in (subject, other) if asks in (Asks.IDENTITY, Asks.EQUALITY) else [subject]:
+        if isinstance(term, TypeOf):
+            term = term.subject
+        elif asks is Asks.EQUALITY or term is COMPARED:  # a variant refuses `==` by itself
+            continue
+        if (values := _values(term, frame)) is None:
+            values = [recent, *(x for x, _ in objects.reachable(frame.f_locals.values(), {}))]
+        for value in values:
+            if type(value) is Variant:
+                return unresolved_error(value)
+    return None
+
+
 def wrong_answer(
     question: Question, frame: FrameType, is_users: bool, is_unconditional: Callable[[], bool]
 ) -> CompileError | None:
     """The refusal, if Python's answer might not be the one that it would give on the host."""
     asks, subject, other = question
+    if asks is Asks.CASE:
+        return None
     if asks is Asks.CALL:
         callees, has_arguments = _values(subject, frame) or (), other is not None
         errors = (purity.call_error(x, has_arguments, is_unconditional()) for x in callees)

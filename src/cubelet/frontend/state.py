@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from cubelet.errors import CompileError
 from cubelet.frontend import objects, sealed
+from cubelet.frontend.narrowing import Knowledge
 from cubelet.frontend.origins import is_settled
 from cubelet.ir.nodes import next_serial
 from cubelet.lang.functions import per_class
@@ -93,14 +94,15 @@ class Difference(NamedTuple):
 class Snapshot(objects.Opaque):
     """Every object with state that existed before some control flow began, and that state."""
 
-    def __init__(self, captured: Iterable[Any], scopes: Iterable[Scope]) -> None:
+    def __init__(self, captured: Iterable[Any], roots: Iterable[Any], known: Knowledge) -> None:
         self.first_serial = next_serial()
+        self.known = known
         self.outer: dict[int, Any] = {}
         self.captured: set[int] = set()
         self._saved: dict[int, objects.Parts] = {}
         self._sealed: dict[int, Hashable] = {}
         self.capture(captured)
-        self._save(scopes)
+        self._save(roots)
 
     def capture(self, roots: Iterable[Any]) -> None:
         """Adds objects that outlive the compilation: globals, closures and `Const` arguments."""

@@ -18,6 +18,7 @@ from cubelet.frontend.frames import unsupported
 from cubelet.frontend.hazards import reshape_error
 from cubelet.frontend.matching import Matcher
 from cubelet.frontend.state import UNSET
+from cubelet.frontend.variants import Variant, per_case
 from cubelet.lang import messages
 from cubelet.lang.matrices import Matrix
 from cubelet.lang.rows import Rows
@@ -69,7 +70,7 @@ class Statements(Expressions):
         write_owner = None
         if isinstance(target.value, (ast.Name, ast.Attribute, ast.Subscript)):
             read_owner, write_owner = self._place(target.value)
-            owner = self._at(target.value, read_owner)
+            owner = self.at(target.value, read_owner)
         else:
             owner = self.evaluate(target.value)
         if isinstance(target, ast.Subscript):
@@ -79,7 +80,7 @@ class Statements(Expressions):
         else:
             read = partial(self.get_attribute, owner, target.attr)
             write = partial(self._set, setattr, owner, target.attr)
-            return partial(self._at, target, read), partial(self._at, target, write)
+            return partial(self.at, target, read), partial(self.at, target, write)
         if isinstance(owner, (Line, Matrix)) and write_owner:  # a value: its holder gets a new one
             return partial(owner.__getitem__, key), lambda lane: write_owner(
                 owner.replace(key, lane)
@@ -88,16 +89,13 @@ class Statements(Expressions):
             partial(operator.getitem, owner, key),
             partial(self._set, operator.setitem, owner, key),
         )
-        return partial(self._at, target, read), partial(self._at, target, write)
-
-    def _at(self, node: ast.expr, action: Callable[..., Any], *args: Any) -> Any:
-        """Does `action`, with its operations and errors pointing at `node`."""
-        outer, self.frame.node = self.frame.node, node
-        result = action(*args)
-        self.frame.node = outer
-        return result
+        return partial(self.at, target, read), partial(self.at, target, write)
 
     def _set(self, setter: Callable[..., None], owner: Any, key: Any, value: Any) -> None:
+        if type(owner) is Variant:
+            with self.flow.holding(value):
+                per_case(lambda case: self._set(setter, case, key, value), owner)
+            return
         self.flow.hazards.require_writable(owner)
         is_shared = isinstance(owner, (np.ndarray, type, type(ast)))
         if is_shared and (is_run_time(value) or not self.flow.is_unconditional()):
@@ -155,7 +153,8 @@ class Statements(Expressions):
         self.flow.branch(self.condition(node.test), *sides)
 
     def _execute_Match(self, node: ast.Match) -> None:
-        self._try_cases(node.cases, self.evaluate(node.subject))
+        with self.flow.holding(subject := self.evaluate(node.subject)):
+            self._try_cases(node.cases, subject)
 
     def _try_cases(self, cases: list[ast.match_case], subject: Any) -> None:
         if not cases:
@@ -199,6 +198,7 @@ class Statements(Expressions):
             text = message()
             raise CompileError(text if isinstance(text, str) else "assertion failed")
         self.flow.branch(negation(holds), lambda: messages.report("fault", message()), lambda: None)
+        self.flow.assume(holds)
 
     def _execute_Raise(self, node: ast.Raise) -> None:
         error = self.evaluate(node.exc) if node.exc else None

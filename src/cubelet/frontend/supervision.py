@@ -10,6 +10,7 @@ from __future__ import annotations
 import builtins
 import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType, FunctionType
@@ -19,6 +20,7 @@ from cubelet.errors import CompileError
 from cubelet.frontend import bytecode, objects, purity, questions
 from cubelet.frontend.bytecode import Asks, Path, Question, TypeOf
 from cubelet.frontend.origins import is_foreign, is_settled, module_of, package_of, real_globals
+from cubelet.frontend.variants import Variant
 from cubelet.lang.functions import is_generated, is_generated_code
 
 
@@ -29,6 +31,8 @@ class Supervisor(objects.Opaque):
         self._refusal: CompileError | None = None
         # A signal's handler or a finaliser may run too, and is no part of the kernel.
         self._users_code: set[CodeType] = set()
+        self._has_variants = False
+        self._recent_variants: dict[FrameType, Variant] = {}  # made while each frame was running
 
     @contextmanager
     def ready(self) -> Iterator[None]:
@@ -44,6 +48,9 @@ class Supervisor(objects.Opaque):
         """Starts if `value`, which Python may now meet, makes that necessary."""
         if isinstance(value, FunctionType) and not is_settled(module_of(value)):
             self._users_code.update(bytecode.nested(value.__code__))
+        if type(value) is Variant:
+            self._has_variants = self._has_false_equality = True
+            self._join_running_functions(value)
         if self._is_on:
             return
         if not isinstance(value, FunctionType):
@@ -59,6 +66,14 @@ class Supervisor(objects.Opaque):
                 self._start()
         if self._has_functions and self._has_false_equality:
             self._start()
+
+    def _join_running_functions(self, variant: Variant) -> None:
+        """One that has called a marked function may get a variant back."""
+        for frame, _ in traceback.walk_stack(None):
+            if frame.f_code in self._users_code:
+                self._start()
+                self._recent_variants[frame] = variant
+                frame.f_trace, frame.f_trace_opcodes = self._on_step, True
 
     def _start(self) -> None:
         self._is_on = True
@@ -99,13 +114,20 @@ class Supervisor(objects.Opaque):
         if event == "opcode":
             asked = bytecode.reading(code).questions if is_users else _foreign_questions(code)
             for question in asked.get(frame.f_lasti, ()):
-                error = questions.wrong_answer(question, frame, is_users, self._is_unconditional)
-                if error is not None:
+                if error := self._wrong_answer(question, frame, is_users):
                     self._refusal = error
                     raise error
         elif event == "exception" and is_users and _swallows_refusals(code):
             self._refusal = argument[1] if isinstance(argument[1], CompileError) else self._refusal
         return self._on_step
+
+    def _wrong_answer(
+        self, question: Question, frame: FrameType, is_users: bool
+    ) -> CompileError | None:
+        recent = self._recent_variants.get(frame)
+        if self._has_variants and (error := questions.about_variant(question, frame, recent)):
+            return error
+        return questions.wrong_answer(question, frame, is_users, self._is_unconditional)
 
 
 def _foreign_questions(code: CodeType) -> dict[int, list[Question]]:
@@ -129,6 +151,8 @@ def _swallows_refusals(code: CodeType) -> bool:
 
 def _is_risky(code: CodeType, namespace: dict[str, Any]) -> bool:
     for asks, subject, other in itertools.chain(*bytecode.reading(code).questions.values()):
+        if asks is Asks.CASE:  # the first variant starts the supervision
+            continue
         if asks is not Asks.CALL:
             if asks is not Asks.EQUALITY or TypeOf in (type(subject), type(other)):
                 return True

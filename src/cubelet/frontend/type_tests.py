@@ -13,6 +13,7 @@ import numpy as np
 from cubelet.errors import CompileError
 from cubelet.frontend.objects import Opaque
 from cubelet.frontend.state import Unordered
+from cubelet.frontend.variants import ADVICE, Variant, any_case, per_case
 from cubelet.lang.choices import Choice
 from cubelet.lang.messages import Message
 from cubelet.lang.sequences import Range, SingleUse
@@ -46,7 +47,9 @@ def python_types(value: Any) -> tuple[type, ...]:
     return {Range: (range,), Message: (str,), Unordered: (dict,)}.get(type(value), ())
 
 
-def is_instance(subject: Any, kinds: Any) -> bool:
+def is_instance(subject: Any, kinds: Any) -> Any:
+    if type(subject) is Variant:
+        return any_case(subject, lambda case: is_instance(case, kinds))
     subject = resolved(subject)
     stands_for = python_types(subject)
     if not stands_for:
@@ -72,7 +75,9 @@ def _names_an_array(kinds: Any) -> bool:
     return hasattr(kinds, "__dlpack__")
 
 
-def has_attribute(subject: Any, name: str) -> bool:
+def has_attribute(subject: Any, name: str) -> Any:
+    if type(subject) is Variant:
+        return per_case(has_attribute, subject, name)
     is_number = isinstance(subject, Value) and subject.dtype.lanes == 1
     return hasattr(subject, name) and not (is_number and name in ("__iter__", "__getitem__"))
 
@@ -90,6 +95,8 @@ def is_scalar(value: Any) -> bool:
 
 def type_of(*arguments: Any, **options: Any) -> Any:
     """`type(...)`."""
+    if arguments and type(arguments[0]) is Variant:
+        raise CompileError(f"{arguments[0]!r} has no one type() at compile time; {ADVICE}")
     kinds = python_types(arguments[0]) if len(arguments) == 1 else ()
     if len(kinds) > 1:
         return NumberType(arguments[0], kinds)
