@@ -46,6 +46,13 @@ def test_a_kernel_in_a_command_line_program(prefix):
     assert python("-c", prefix + PROGRAM).stdout == "[7 7]\n"
 
 
+def test_a_recursive_function_in_a_plain_module():
+    """Pytest rewrites its own modules, whose source is therefore checked more loosely."""
+    recursive = "@cl.func\ndef count(n):\n    return count(n - 1) + 1 if n else 0\n@cl.kernel"
+    program = PROGRAM.replace("@cl.kernel", recursive).replace("= value", "= count(value)")
+    assert python("-c", program).stdout == "[7 7]\n"
+
+
 def test_a_kernel_with_no_source_says_what_to_do():
     result = python("-c", f"exec(compile({PROGRAM!r}, '<made>', 'exec'))")
     assert "Python keeps no source for `fill`" in result.stderr

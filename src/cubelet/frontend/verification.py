@@ -36,9 +36,12 @@ def matches(function: FunctionType, node: ast.FunctionDef | ast.Lambda) -> bool:
 
 def _compiled(node: ast.FunctionDef | ast.Lambda, like: CodeType) -> CodeType:
     """Inside a function that has the variables of its closure."""
-    module = ast.parse(f"def outer({', '.join(like.co_freevars)}): pass")
+    # A recursive function's own name would otherwise become one of them.
+    is_global = like.co_name.isidentifier() and like.co_name not in like.co_freevars
+    start = f"global {like.co_name}" if is_global else "pass"
+    module = ast.parse(f"def outer({', '.join(like.co_freevars)}): {start}")
     statement = ast.copy_location(ast.Expr(node), node) if isinstance(node, ast.Lambda) else node
-    module.body[0].body = [statement]  # type: ignore[attr-defined]
+    module.body[0].body.append(statement)  # type: ignore[attr-defined]
     flags = like.co_flags & __future__.annotations.compiler_flag
     code: CodeType = compile(module, like.co_filename, "exec", flags, dont_inherit=True)
     for name in "outer", like.co_name:
