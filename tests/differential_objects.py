@@ -15,7 +15,7 @@ import numpy as np
 
 import cubelet as cl
 
-from .object_kinds import KINDS, PATTERNS, PROBES
+from .object_kinds import KINDS, PATTERNS, PROBES, VARIANTS
 
 CASES = list(itertools.product(range(4), range(3)))
 HEADER = """\
@@ -38,8 +38,8 @@ def is_only_read(kind, made):
 
 
 class Writer:
-    def __init__(self, seed):
-        self.random = random.Random(seed)
+    def __init__(self, seed, kinds):
+        self.random, self.kinds = random.Random(seed), kinds
         self.definitions, self.helpers = {}, []
         self.objects = {}  # the kind of each variable
         self.has_host_object = False
@@ -140,7 +140,7 @@ class Writer:
         return [f"    {line}" for line in lines]
 
     def source(self):
-        kind, starts = self.random.choice(KINDS), []
+        kind, starts = self.random.choice(self.kinds), []
         made = self.fill(kind.makes, is_known=True)
         # The host may make the first object, which kernels then only read, and change it later.
         self.has_host_object = self.random.random() < 0.2 and is_only_read(kind, made)
@@ -152,7 +152,7 @@ class Writer:
             host = [f"def make(): return {made}", "def change(x):", f"    {change}"]
             starts.append(f"    x = {self.pick('given; GLOBAL')}")
         for name in "xyz"[len(starts) : self.random.choice([1, 1, 2, 2, 3])]:
-            other = self.random.choice(KINDS)
+            other = self.random.choice(self.kinds)
             if self.random.random() < 0.3 and not (self.has_host_object and is_global(other)):
                 kind = other
             self.define(kind)
@@ -179,8 +179,8 @@ class Writer:
 class Program:
     """Each unit must act as if it alone ran, in a module that has just been imported."""
 
-    def __init__(self, seed):
-        writer = Writer(seed)
+    def __init__(self, seed, kinds):
+        writer = Writer(seed, kinds)
         self.source, self.has_host_object = HEADER + writer.source(), writer.has_host_object
         filename = f"<objects {seed}>"
         linecache.cache[filename] = len(self.source), None, self.source.splitlines(True), filename
@@ -215,9 +215,9 @@ def _launches(program):
         yield out.tolist()
 
 
-def check(seed):
+def check(seed, kinds=KINDS):
     """Gives "right" or "refused", or "invalid" where CPython itself raises."""
-    program = Program(seed)
+    program = Program(seed, kinds)
     try:
         expected = [program.python_gives(n) for n in range(1 + program.has_host_object)]
     except Exception:
@@ -237,7 +237,7 @@ if __name__ == "__main__":
     with cl.device(*sys.argv[3:] or ["sim"]):
         for seed in range(first, first + count):
             try:
-                outcomes[check(seed)] += 1
+                outcomes[check(seed, VARIANTS if seed % 4 == 0 else KINDS)] += 1
             except AssertionError as error:
                 outcomes["wrong"] += 1
                 print(str(error).replace(HEADER, ""), flush=True)

@@ -272,3 +272,71 @@ PROBES = (
 PATTERNS = (
     "[u, v]; [u, *_]; {'p': u}; int(u); object(p=u); object(p=1, q=u); (1 as u, _); list([u, 2])"
 )
+
+# Each program mixes the classes of one of these, so that run-time control flow makes variants.
+_CASES = """
+@dataclasses.dataclass(<frozen=False|frozen=False|frozen=True>, <eq=True|eq=True|eq=False>)
+class One:
+    p: int
+    ?def total(self):
+        return self.p + 1
+@dataclasses.dataclass
+class Two:
+    p: int
+    q: int
+    ?def total(self):
+        return self.p + 2 * self.q
+@dataclasses.dataclass
+class Box:
+    inside: object
+?def weight(v):
+    if v is None:
+        return 5
+    return weight(v.inside) + 1 if isinstance(v, Box) else v.total()
+@cl.func
+def matched(v):
+    match v:
+        case One(0) | Two(0, _) | Box(None):
+            return 11
+        case One(p) | Two(_, p) if p > 1:
+            return p
+        case Box(One(p) | Two(p)):
+            return 20 + p
+        case One() | Two() as whole:
+            return whole.total()
+        case _:
+            return 13
+@cl.func
+def bump_any(v, n):
+    match v:
+        case Two() as two:
+            two.q += n
+        case Box(Two() as two):
+            two.p += n
+"""
+_ANY_CASE = "weight(@); matched(@); (@.q if isinstance(@, Two) else 3); (@ is not None and 2)"
+VARIANTS = [
+    Kind(
+        "One(#); Two(#, #)",
+        f"@.p; @.total(); getattr(@, 'q', 6); {_ANY_CASE}",
+        "@.p += #; bump_any(@, #); @ = Two(@.p, #); @ = One(@.total() % 7)",
+        _CASES,
+    ),
+    Kind(
+        "One(#); Two(#, #); None; Box(None); Box(Two(#, #) if a > b else One(#))",
+        _ANY_CASE,
+        "bump_any(@, #); @ = @ or Two(#, #); @ = @.inside if isinstance(@, Box) else None; "
+        "@ = Box(@) if isinstance(@, Two) else $",
+        _CASES,
+    ),
+    Kind(
+        "Box(None); Box(One(#)); Box(Two(#, #))",
+        "weight(@); matched(@); matched(@.inside); (@.inside.p if @.inside else 4)",
+        "@.inside = None; @.inside = Two(#, #); @.inside = $.inside; bump_any(@, #)",
+        _CASES,
+    ),
+    Kind("#; None", "(@ or 7); (9 if @ is None else @); (@ == 1)", "@ = # if @ is None else @ + 1"),
+    Kind(
+        "[#, #]; None", "(@[1] if @ else 7); sum(@ or [])", "@ and @.reverse(); @ = @ and [#, @[0]]"
+    ),
+]

@@ -16,6 +16,7 @@ import cubelet as cl
 from cubelet import ops
 
 from . import differential_objects
+from .object_kinds import VARIANTS
 
 
 @pytest.fixture(autouse=True)
@@ -297,3 +298,9 @@ def test_random_programs_on_pythons_objects():
     with cl.device("sim"):
         outcomes = collections.Counter(map(differential_objects.check, [*range(250), 105931]))
     assert outcomes["right"] >= 150, outcomes
+
+
+def test_random_programs_on_variants():
+    with cl.device("sim"):
+        outcomes = collections.Counter(differential_objects.check(n, VARIANTS) for n in range(40))
+    assert outcomes["right"] >= 25, outcomes

@@ -2,7 +2,9 @@
 
 import dataclasses
 import enum
+import operator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -239,6 +241,23 @@ def changed_in_place(a, b):
     return x.item, kept.item, x is kept
 
 
+def every_member_of_an_enum(a, b):
+    match Stop.EARLY if a > b else Stop.LATE if a > 0 else None:
+        case Stop.EARLY:
+            code = 1
+        case Stop.LATE:
+            code = 2
+        case None:
+            code = 3
+    return code
+
+
+def asked_through_map(a, b):
+    values = [a, b if b > 0 else None]
+    missing = sum(map(partial(operator.is_, None), values))
+    return missing, sum(map(isinstance, values, [int, int])), operator.is_not(values[1], None)
+
+
 def size_or_zero(shape, scale=1):
     if shape is None:
         return 0
@@ -267,6 +286,8 @@ def given_to_a_function_that_python_runs(a, b):
         equality,
         held_in_other_objects,
         changed_in_place,
+        every_member_of_an_enum,
+        asked_through_map,
         given_to_a_function_that_python_runs,
     ],
 )
@@ -347,7 +368,7 @@ def test_a_field_that_some_case_lacks_is_refused():
         if not isinstance(shape, Point):
             x[0] = shape.radius  # here
 
-    with refused("may be a Circle or a Box here, and for a Box: .*'radius'; tell which by `match`"):
+    with refused("may be Circle or Box here, and for Box: .*'radius'; tell which by `match`"):
         radius.over(1)(i32(3))
 
 
@@ -371,6 +392,8 @@ def test_a_match_that_leaves_a_case_out_leaves_its_variable_unset():
         lambda v: v < 1,
         lambda v: cl.i32(v),
         lambda v: type(v) is int,
+        lambda v: list(map(type, [v])).count(int),
+        lambda v: dataclasses.astuple(Holder(v))[0],
         lambda v: sum([v, 1]),
         lambda v: len({v, 1}),
         lambda v: len(f"{v}"),
@@ -421,7 +444,7 @@ def test_python_is_not_left_to_answer_for_one_inside_another_object(ask):
     def test(x, ask: cl.Const):
         x[0] = ask(Holder(Hit(1, 2) if x[0] else None))
 
-    with pytest.raises(cl.CompileError, match=r"may be a Hit or None.*@cl\.func") as caught:
+    with pytest.raises(cl.CompileError, match=r"may be Hit or None.*@cl\.func") as caught:
         test.over(1)(i32(3), ask)
     assert caught.value.location.function == ask.__name__
 

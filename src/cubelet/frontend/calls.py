@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ast
+import operator
 import time
 from collections import Counter
-from collections.abc import Sequence, Sized
-from functools import partial
+from collections.abc import Callable, Sequence, Sized
+from functools import partial, reduce
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -16,7 +18,7 @@ from cubelet.frontend.hazards import reshape_error, sealed_error
 from cubelet.frontend.origins import is_settled, module_of, package_of
 from cubelet.frontend.sealed import is_unknowable
 from cubelet.frontend.state import within_reach
-from cubelet.frontend.type_tests import Disguised
+from cubelet.frontend.type_tests import Disguised, is_instance, type_of
 from cubelet.frontend.variants import Variant, per_case
 from cubelet.lang.choices import Choice, for_member
 from cubelet.lang.functions import DeviceFunction
@@ -26,6 +28,13 @@ from cubelet.lang.values import DType, Value, is_run_time, resolved
 # These hide no code that has not been watched already.
 _COMMON = frozenset({Value, int, bool, str, type(None), DType, DeviceFunction, Tensor})
 _BY_IDENTITY = (id, hash, set, frozenset, Counter)
+# What Python would answer by itself for a run-time value, if it were left to `map` and its like.
+_QUESTIONS: dict[int, Callable[..., Any]] = {
+    id(type): type_of,
+    id(isinstance): is_instance,
+    id(operator.is_): comparisons.COMPARISONS[ast.Is],
+    id(operator.is_not): comparisons.COMPARISONS[ast.IsNot],
+}
 
 
 class Calls(CallStack):
@@ -59,7 +68,10 @@ class Calls(CallStack):
             args = [comparisons.as_key(args[0], receiver), *args[1:]]
         elif not _is_marked(callee) and not _tests_identity(callee):
             args = [callees.as_argument(arg) for arg in args]
-        result = callees.extended(callee)(*args, **kwargs)
+        if _applies_functions(callee):
+            args = [_QUESTIONS.get(id(x), x) for x in args]
+            kwargs = {name: _QUESTIONS.get(id(x), x) for name, x in kwargs.items()}
+        result = _QUESTIONS.get(id(callee), callees.extended(callee))(*args, **kwargs)
         if isinstance(receiver, Sized) and size is not None and size != len(receiver):
             self.flow.hazards.require_writable(receiver)
             if self.flow.is_outer(receiver):
@@ -114,6 +126,11 @@ def _is_ours(callee: Any) -> bool:
 
 def _is_marked(callee: Any) -> bool:
     return isinstance(_function_of(callee), DeviceFunction)
+
+
+def _applies_functions(callee: Any) -> bool:
+    is_itertools = isinstance(callee, type) and callee.__module__ == "itertools"
+    return is_itertools or any(callee is x for x in (map, filter, sorted, partial, reduce))
 
 
 def _takes_variants(callee: Any) -> bool:

@@ -6,6 +6,7 @@ import ast
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from cubelet.errors import CompileError
@@ -109,7 +110,7 @@ class Expressions(Calls):
         return value
 
     def _evaluate_BinOp(self, node: ast.BinOp) -> Any:
-        return per_case(self._binary, node, self.evaluate(node.left), self.evaluate(node.right))
+        return per_case(partial(self._binary, node), *map(self.evaluate, (node.left, node.right)))
 
     def _binary(self, node: ast.BinOp, left: Any, right: Any) -> Any:
         if node.left in self.self_reads:

@@ -8,9 +8,11 @@ from typing import Any
 from cubelet.errors import CompileError
 from cubelet.frontend.comparisons import equality, truth
 from cubelet.frontend.expressions import Expressions
+from cubelet.frontend.objects import is_compared_by_identity
 from cubelet.frontend.origins import MISSING
 from cubelet.frontend.type_tests import is_instance
 from cubelet.frontend.variants import ABSENT, Variant, tested_cases
+from cubelet.lang.choices import Choice
 from cubelet.lang.values import Line, Value, is_run_time
 
 _MATCHED_WHOLE = (bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple, Value)
@@ -29,7 +31,7 @@ class Matcher:
             return self._first([(pattern, x, chosen) for chosen, x in tested_cases(subject)])
         match pattern:
             case ast.MatchValue(value=value):
-                return truth(equality(subject, self._expressions.evaluate(value)))
+                return self._equals(subject, self._expressions.evaluate(value))
             case ast.MatchSingleton(value=value):
                 is_comparable = value is not None and is_instance(subject, bool)
                 return truth(subject == value) if is_comparable else subject is value
@@ -45,6 +47,15 @@ class Matcher:
                 return isinstance(subject, Mapping) and self._mapping(pattern, subject)
         assert isinstance(pattern, ast.MatchClass)
         return self._instance(pattern, subject)
+
+    def _equals(self, subject: Any, value: Any) -> Any:
+        """A run-time enum narrows as a variant does, so a case for each member leaves none out."""
+        members = subject.enum_members if isinstance(subject, Choice) else ()
+        is_member = any(value is member for member in members)
+        if is_member and is_compared_by_identity(value) and is_run_time(subject.member_number):
+            test = self._expressions.flow.narrowing.test
+            return test(subject.member_number, members.index(value), range(len(members)))
+        return truth(equality(subject, value))
 
     def _all(self, patterns: Sequence[ast.pattern], subjects: Sequence[Any]) -> Any:
         matches: Any = True

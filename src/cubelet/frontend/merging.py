@@ -302,8 +302,8 @@ class Merge:
                 if can_change(type(made[pattern])):
                     copies.extend((source, made[pattern]) for source in pattern.sources)
             if isinstance(pattern, _Alternatives) and pattern not in made:
-                tag, *cases = map(build, pattern.parts.values())
-                made[pattern] = Variant(self._flow, tag, tuple(pattern.parts)[1:], tuple(cases))
+                cases = {key: build(part) for key, part in pattern.parts.items()}
+                made[pattern] = Variant(self._flow, cases.pop(_TAG), cases)
                 self.stand_ins.append(made[pattern])
             return made[pattern]
 

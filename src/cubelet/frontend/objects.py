@@ -65,6 +65,12 @@ class Sealed:
     """Marks the front end's own objects that stand for state."""
 
 
+class Frozen:
+    """Marks the front end's own objects whose parts never change."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, repr=False)
 class Field:
     """The key of a container's field, which an item's key could be mistaken for."""
@@ -168,7 +174,7 @@ def _layout(cls: type) -> _Layout | None:
     has_both = container and (slots or has_dict)
     read = read_both if has_both else read_items if container else read_fields
     options = getattr(cls, "__dataclass_params__", None)
-    is_frozen = issubclass(cls, Choice) or (options.frozen if options else False)
+    is_frozen = issubclass(cls, (Choice, Frozen)) or (options.frozen if options else False)
     is_frozen = is_frozen or (container is tuple and not has_dict)
     return _Layout(container, slots, has_dict, not is_frozen, read)
 

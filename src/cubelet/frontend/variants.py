@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 from cubelet.errors import CompileError
 from cubelet.frontend.narrowing import Knowledge, Narrowing, may_be
-from cubelet.frontend.objects import Opaque
+from cubelet.frontend.objects import Frozen, Opaque
 from cubelet.lang.choices import Choice
 from cubelet.lang.values import NoTextError, Value, description, is_numeric
 
@@ -36,14 +35,14 @@ class Brancher(Protocol):
     def holding(self, *values: Any) -> Iterator[None]: ...
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
-class Variant:
+class Variant(Frozen):
     """The interpreter takes it apart. To code that Python runs, it refuses everything."""
 
-    _flow: Brancher
-    _tag: Value
-    _numbers: tuple[int, ...]  # the tag of each case
-    _cases: tuple[Any, ...]
+    __slots__ = ("_cases", "_flow", "_numbers", "_tag")
+
+    def __init__(self, flow: Brancher, tag: Value, cases: dict[int, Any]) -> None:
+        self._flow, self._tag = flow, tag
+        self._numbers, self._cases = tuple(cases), tuple(cases.values())
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise unresolved_error(self)
@@ -64,7 +63,7 @@ class Variant:
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift divmod"
 _PROTOCOLS = (
     "eq ne lt le gt ge hash bool neg pos abs invert int float complex index round trunc len iter "
-    "reversed contains getitem setitem"
+    "reversed contains getitem setitem reduce_ex"
 )
 for _method in *_PROTOCOLS.split(), *(side + x for x in _OPERATORS.split() for side in ("", "r")):
     setattr(Variant, f"__{_method}__", Variant._refuse)
@@ -148,5 +147,4 @@ def _names(variant: Variant) -> str:
 def _name(case: Any) -> str:
     if case is None or is_numeric(case):
         return "None" if case is None else "a number"
-    name = type(case.enum_members[0] if isinstance(case, Choice) else case).__name__
-    return f"{'an' if name[0] in 'AEIOaeio' else 'a'} {name}"
+    return type(case.enum_members[0] if isinstance(case, Choice) else case).__name__
