@@ -43,6 +43,7 @@ def check_install(requirement, tmp_path):
     assert run(scripts / "cubelet", "demo", cwd=elsewhere).count("matches NumPy") == 2
 
 
+@pytest.mark.cover(at_most=0)
 def test_a_wheel(tmp_path):
     run("git", "archive", "--output", tmp_path / "head.zip", "HEAD", cwd=ROOT)
     with zipfile.ZipFile(tmp_path / "head.zip") as archive:

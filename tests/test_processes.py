@@ -118,6 +118,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.cover(at_most=10)
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, tmp_path):
     script = tmp_path / "examples.py"
@@ -159,6 +160,7 @@ def test_a_kernel_in_a_notebook():
     assert python("-c", f"{shell}({PROGRAM!r}, store_history=True)").stdout == "[7 7]\n"
 
 
+@pytest.mark.cover(at_most=0)
 def test_the_examples_pass_a_type_checker(tmp_path):
     pytest.importorskip("mypy")
     for page in PAGES:

@@ -45,6 +45,7 @@ def assert_agrees(ours, theirs, *inputs, **options):
     assert_close(*(torch.autograd.grad(y, inputs, grad) for y in (actual, expected)))
 
 
+@pytest.mark.cover(at_most=2)
 @for_each(
     "a, b",
     [

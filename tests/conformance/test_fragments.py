@@ -153,6 +153,7 @@ def by_instruction(a, b, out, instruction: cl.Const):
         out[instruction.c.coordinates(lane, n)] = total
 
 
+@pytest.mark.cover(at_most=2)
 @only_where(lambda device: device.target.matrix_instructions)
 def test_every_matrix_instruction(device):
     for instruction in device.target.matrix_instructions:

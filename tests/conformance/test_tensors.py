@@ -226,6 +226,7 @@ def test_a_read_only_array_may_be_read_but_not_written():
     assert out.tolist() == frozen.tolist() == [1, 2, 3, 4]
 
 
+@pytest.mark.cover(at_most=1)
 def test_offsets_past_two_to_the_31():
     @cl.kernel
     def pick(x: cl.Tensor, row, out: cl.Tensor):

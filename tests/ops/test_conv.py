@@ -156,6 +156,7 @@ def test_group_mma_takes_types_that_lie_along_k(hopper, dtype, options):
     case.check(dtype, ["fprop", "dgrad"], out_dtype=np.float32, **options)
 
 
+@pytest.mark.cover(at_most=0)
 @for_each("target", ["sm_80", "sm_90a"])
 def test_large_layers_choose_matrix_units(monkeypatch, target):
     names = []
@@ -273,6 +274,7 @@ def test_sums_of_nothing_are_zero():
     assert not ops.conv_dgrad(small(1, 0, 3), small(0, 3, 2), (1, 3, 4)).any()
 
 
+@pytest.mark.cover(at_most=0)
 @for_each("shapes", [((4, 3, 30, 30), (1, 3, 5, 5)), ((2, 9, 12, 12), (17, 9, 3, 3))])
 def test_scratch_is_at_most_one_copy(monkeypatch, shapes):
     case, taken, empty = Case(*shapes), [], cl.empty

@@ -186,6 +186,7 @@ def test_integer_epilogues_keep_their_arguments_types():
     assert result.tolist() == [[10007], [0]]
 
 
+@pytest.mark.cover(at_most=0)
 @only_where(lambda device: not device.target.is_simulated and not is_software_driver(device))
 def test_a_large_problem():
     a, b = small(4100, 1032, dtype=np.float16), small(1032, 4360, dtype=np.float16)
