@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo playground test test-all test-browser lint
+.PHONY: demo playground test test-all test-browser lint test-arm64 test-arm64-sve test-windows
 
 demo: $(VENV)/.has-cubelet
 	$(BIN)/cubelet demo
@@ -18,6 +18,16 @@ test-all: $(VENV)/.has-test
 
 test-browser: $(VENV)/.has-test
 	CUBELET_TEST_NETWORK=1 $(BIN)/pytest -q --all tests/browser
+
+# Other hosts, under emulators. These are slow, so each runs a sample of the suite.
+test-arm64 test-arm64-sve: SAMPLE ?= 60
+test-windows: SAMPLE ?= 300
+HOST_TESTS := $(patsubst %,tests/test_%.py,cpu devices graphs runtime warm_calls)
+test-arm64 test-arm64-sve test-windows: test-%:
+	tools/other_host $* -m cubelet selftest
+	CUBELET_TEST_DEVICES=cpu tools/other_host $* -m pytest -q --named-devices \
+		--sample $(SAMPLE) --sample-seed $* tests/conformance tests/ops
+	tools/other_host $* -m pytest -q -k 'not sm_90a' --sample $(SAMPLE) --sample-seed $* $(HOST_TESTS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

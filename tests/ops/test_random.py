@@ -5,7 +5,6 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from scipy import stats
 
 import cubelet as cl
@@ -241,6 +240,7 @@ def test_shapes_and_kinds_of_out(device):
     for out in (cl.empty(50)[1:], cl.empty(50)[::-2], cl.empty((2, 3, 8))[..., :5]):
         values = random.uniform(out.shape, seed=SEED, out=out).numpy()
         assert_same_bits(values.ravel(), expected[: out.size])
+    torch = pytest.importorskip("torch")
     out = torch.empty(40, dtype=torch.float16)
     assert random.uniform(40, seed=np.uint64(SEED), out=out) is out
     assert_same_bits(out.numpy(), expected_uniform(40, 0, 1, cl.f16))
