@@ -4,9 +4,11 @@ import itertools
 import logging
 
 import pytest
+from typer.testing import CliRunner
 
 import cubelet as cl
 from cubelet import ops
+from cubelet.cli import app
 from cubelet.cli.bench import bandwidth, timing
 from cubelet.cli.bench.gemm import measuring
 from cubelet.cli.bench.sweep import command, drawn
@@ -76,3 +78,13 @@ def test_products_beside_pytorch(bench):
     pytest.importorskip("torch")
     output, rows = bench("sweep products --count 1 --pytorch")
     assert "PyTorch" in output and len(rows) == 1
+
+
+def test_warm_timing_flushes_no_cache_and_is_only_for_the_host(monkeypatch):
+    monkeypatch.setattr(cl, "benchmark", None)
+    arguments = ["bench", "--warm", "sweep", "products", "--count", "1", "--threads", "1"]
+    result = CliRunner().invoke(app, [*arguments, "--device", "cpu"], catch_exceptions=False)
+    assert "Geometric mean" in result.output
+    monkeypatch.setattr(cl, "device", lambda: Gpu)
+    with timing.warm_caches(), pytest.raises(cl.ArgumentError, match="--warm is for the CPU"):
+        timing.compare_checked(print, print)

@@ -72,6 +72,29 @@ def test_by_default_the_cpu_is_left_to_pytorch_and_not_in_silence(caplog):
     assert "switched no layer of this ReLU" in caplog.text
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_by_default_the_cpu_takes_a_few_rows_by_a_large_weight(threads):
+    plain = nn.Linear(640, 512)
+    model, before = ct.accelerate(copy.deepcopy(plain)), torch.get_num_threads()
+    is_apt = sys.platform == "linux" and cl.device("cpu").target.architecture.startswith("avx")
+
+    def is_taken(rows):
+        x = torch.randn(rows, 640)
+        for _ in range(3):
+            torch.testing.assert_close(model(x), plain(x), atol=1e-5, rtol=1e-5)
+        return not ct.coverage(model)
+
+    torch.set_num_threads(threads)
+    try:
+        with cl.configure(cpu_threads=4), torch.no_grad():
+            assert [*map(is_taken, (1, 9, 1))] == [is_apt, False, is_apt]
+            with cl.device("sim"):
+                assert not is_taken(1)
+        assert not is_taken(1)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_by_default_a_gpu_takes_what_runs_on_group_mma(cuda):
     model, x = ct.accelerate(nn.Linear(64, 64)).cuda(), torch.randn(8, 64, device="cuda")
     has_group_mma = cuda.target.supports(cl.hardware.Feature.GROUP_MMA)

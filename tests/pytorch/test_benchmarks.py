@@ -51,7 +51,15 @@ def test_models_checks_and_times_each_side(monkeypatch):
 
     def models(names, folder=Path(__file__).parents[2] / "examples" / "llama"):
         arguments = ["models", "--device", "cpu", "--tiny", "--peers", "eager", "--rounds", "1"]
-        arguments += ["--new-tokens", "2", "--only", names, "--example", str(folder)]
+        arguments += [
+            "--everywhere",
+            "--new-tokens",
+            "2",
+            "--only",
+            names,
+            "--example",
+            str(folder),
+        ]
         return CliRunner().invoke(app, arguments, catch_exceptions=False).output
 
     output = models("llama-step,llama,example")

@@ -26,6 +26,10 @@ Converter: TypeAlias = Callable[[Any], Any]
 
 # The devices of the enclosing `with` statements.
 entered: ContextVar[tuple[Device, ...]] = ContextVar("devices", default=())
+# The address of an OpenMP library's `GOMP_parallel`, while the CPU is to launch on its threads.
+# They spin between that library's own loops, and would fight the pool's for their cores. A caller
+# that waits for them does not notice Ctrl-C, so this is only for kernels that are sure to end.
+lent_threads: ContextVar[int] = ContextVar("threads", default=0)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,10 @@ AS_F32 = f"PyTorch is faster in f32, unless tf32 or autocast is on; {_OVERRIDE}"
 IRREGULAR = "its input is nested, sparse or empty"
 _ATTENDS_IN_F32 = f"Cubelet's attention is made for f16 and bf16; {_OVERRIDE}"
 SMALL = f"PyTorch starts its own kernel sooner, which decides for so small an input; {_OVERRIDE}"
+_ON_THE_CPU = (
+    "PyTorch is often faster on the CPU, unless a large `Linear` gets a few rows and needs no "
+    f"gradients; {_OVERRIDE}"
+)
 _IN_GROUPS = f"PyTorch is faster for most convolutions in groups; {_OVERRIDE}"
 _CHANNELS_FIRST = f"PyTorch is often faster unless the input is channels-last; {_OVERRIDE}"
 
@@ -49,7 +53,7 @@ def _of_place_and_type(place: Any, dtype: Any, everywhere: bool) -> str | None:
     if dtype not in _TYPES:
         return f"Cubelet's layers take no {dtype}"
     if place.type == "cpu":
-        return None if everywhere else f"PyTorch is faster on the CPU for most shapes; {_OVERRIDE}"
+        return None if everywhere else _ON_THE_CPU
     try:
         target = devices.of_torch(torch, place.index).target
     except cl.Error as error:

@@ -10,7 +10,7 @@ from torch.jit import is_scripting
 from torch.nn import functional
 
 import cubelet as cl
-from cubelet.torch import rules
+from cubelet.torch import on_the_cpu, rules
 from cubelet.torch.convolutions import conv, conv_transpose
 from cubelet.torch.eager import saving_hooks
 from cubelet.torch.products import linear, matmul, product
@@ -30,6 +30,9 @@ class _ProductSwitch(Switch):
         """Decoding is bound by the host, so this goes straight to the replay."""
         if x.numel() and not self.is_patched(layer):
             try:
+                if self._settled_for[-1]:
+                    operands = x, weight, bias, self.is_linear, "exact"
+                    return on_the_cpu.on_pytorchs_threads(product, *operands)
                 if not (is_autocast or (is_grad_enabled() and _any_requires_grad(x, weight, bias))):
                     return product(x, weight, bias, self.is_linear, precision(x, "matmul"))
                 if not saving_hooks():
@@ -55,6 +58,7 @@ class _ProductSwitch(Switch):
 
 class LinearSwitch(_ProductSwitch):
     is_linear = True
+    is_faster_on_cpu = staticmethod(on_the_cpu.is_faster)
 
     @staticmethod
     def forward_around(stock: Any) -> Callable[..., Any]:

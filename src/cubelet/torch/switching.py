@@ -19,7 +19,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn import Parameter
 
 import cubelet as cl
-from cubelet.torch import autocast, eager, rules
+from cubelet.torch import autocast, eager, on_the_cpu, rules
 from cubelet.torch.eager import PLAIN, is_watched, saving_hooks
 from cubelet.torch.registry import allows_tf32
 
@@ -86,6 +86,10 @@ class Switch:
         """Why PyTorch is faster for this input, where it is not for all."""
         return None
 
+    def is_faster_on_cpu(self, x: Any, weight: Any, bias: Any) -> bool:
+        """Whether Cubelet is, although the CPU is mostly left to PyTorch."""
+        return False
+
     def of_patches(self, layer: Any) -> str | None:
         return PATCHED if self.is_patched(layer) else None
 
@@ -105,17 +109,18 @@ class Switch:
             or type(bias) not in PLAIN
             or "weight" in fields
             or "bias" in fields
-            or self._circumstances(weight, is_autocast) != self._settled_for
+            or self._circumstances(x, weight, bias, is_autocast) != self._settled_for
         ):
             return self._decide(layer, x)
         if is_left:
             return self.by_pytorch(layer, x, weight, bias)
         return self._again(layer, x, weight, bias, is_autocast)
 
-    def _circumstances(self, weight: Any, is_autocast: bool) -> Any:
-        """All that `_of_weight` depends on."""
+    def _circumstances(self, x: Any, weight: Any, bias: Any, is_autocast: bool) -> Any:
+        """All that `_of_weight` depends on, and last whether the CPU makes an exception."""
         dtype = autocast.target_type(weight) if is_autocast else weight.dtype
-        return dtype, weight.device, dtype is torch.float32 and allows_tf32(self.kind)
+        is_excepted = weight.is_cpu and not is_autocast and self.is_faster_on_cpu(x, weight, bias)
+        return dtype, weight.device, dtype is torch.float32 and allows_tf32(self.kind), is_excepted
 
     def _again(self, layer: Any, x: Any, weight: Any, bias: Any, is_autocast: bool) -> Any:
         """After a call that Cubelet took."""
@@ -139,8 +144,9 @@ class Switch:
 
     def _weigh(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
         """An eager call on plain tensors."""
-        circumstances = self._circumstances(weight, _is_any_autocast_enabled())
-        if not (reason := self._of_weight(weight) or self._failure):
+        circumstances = self._circumstances(x, weight, bias, _is_any_autocast_enabled())
+        reason = None if circumstances[-1] else self._of_weight(weight)
+        if not (reason := reason or self._failure):
             return self._offer(layer, x, weight, bias, circumstances)
         log_once(reason)
         result = self._leave(reason, layer, x, weight, bias)
@@ -155,8 +161,11 @@ class Switch:
             log_once(reason)
             return self._leave(reason, layer, x, weight, bias)
         is_hooked = is_grad_enabled() and saving_hooks() and _any_requires_grad(x, weight, bias)
+        run = self.saving_alike if is_hooked else self.by_cubelet
+        if circumstances[-1]:
+            run = functools.partial(on_the_cpu.on_pytorchs_threads, run)
         try:
-            result = (self.saving_alike if is_hooked else self.by_cubelet)(layer, x, weight, bias)
+            result = run(layer, x, weight, bias)
         except cl.ArgumentError as error:
             reason = f"Cubelet refused its operands: {error}"
         except (cl.UnsupportedError, cl.CompileError) as error:

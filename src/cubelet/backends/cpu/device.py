@@ -10,7 +10,15 @@ from cubelet.backends.cpu import llvm, pool
 from cubelet.errors import UnsupportedError
 from cubelet.ir import opcodes
 from cubelet.runtime import packing, records, settings
-from cubelet.runtime.device import Compiled, Converter, Device, Dim3, HostDevice, Program
+from cubelet.runtime.device import (
+    Compiled,
+    Converter,
+    Device,
+    Dim3,
+    HostDevice,
+    Program,
+    lent_threads,
+)
 from cubelet.runtime.executable import Executable
 from cubelet.runtime.lowering import lower
 
@@ -125,13 +133,14 @@ class _CpuProgram(Program):
     def launch(self, cube_count: Dim3, values: list[Any], stream: int) -> None:
         x, y, z = cube_count
         cubes = chunk = x * y * z
-        helpers = 0
-        if cubes > self._most_cubes_alone:
-            helpers = self._pool.helpers(min(_threads(), cubes) - 1)
-            chunk = max(cubes // ((helpers + 1) * _CHUNKS_PER_THREAD), 1)
+        helpers = lender = 0
+        if cubes > self._most_cubes_alone and (threads := min(_threads(), cubes)) > 1:
+            if not (lender := lent_threads.get()):
+                helpers = self._pool.helpers(threads - 1)
+            chunk = max(cubes // (threads * _CHUNKS_PER_THREAD), 1)
         if chunk > self._most_cubes_in_chunk:
             chunk = self._most_cubes_in_chunk
-        if logs := self._launch(self._pack(cubes, chunk, helpers, x, y, z, *values)):
+        if logs := self._launch(self._pack(cubes, chunk, helpers, lender, x, y, z, *values)):
             pool.report(logs, self._origins)
 
     def prepared(
@@ -141,7 +150,8 @@ class _CpuProgram(Program):
         cubes = math.prod(cube_count)
         if cubes > self._most_cubes_alone and settings.current.cpu_threads != 1:
             return None
-        packed = self._pack(cubes, min(cubes, self._most_cubes_in_chunk), 0, *cube_count, *values)
+        chunk = min(cubes, self._most_cubes_in_chunk)
+        packed = self._pack(cubes, chunk, 0, 0, *cube_count, *values)
         take_logs = functools.partial(pool.report, origins=self._origins)
         return self._pool.prepared(packed, [self._offsets[n] for n in addresses], take_logs)  # type: ignore[no-any-return]
 

@@ -10,7 +10,8 @@
   i64,  ; 4 bytes of the logs, their cursors included
   i64,  ; 5 cubes
   i64,  ; 6 cubes in a chunk
-  i64   ; 7 helpers wanted
+  i64,  ; 7 helpers wanted
+  ptr   ; 8 OpenMP's `GOMP_parallel`, if its threads stand in for the pool's
 }
 %Job = type {
   ptr,  ; 0 the launch
@@ -237,6 +238,13 @@ define ptr @launch(ptr %launch, ptr %thread_state) nounwind {
   %fields = load %Launch, ptr %launch
   %helpers = extractvalue %Launch %fields, 7
   %pool = extractvalue %Launch %fields, 3
+  %in_parallel = extractvalue %Launch %fields, 8
+  %is_lent = icmp ne ptr %in_parallel, null
+  br i1 %is_lent, label %borrow, label %weigh
+borrow:
+  call void %in_parallel(ptr @take_chunks, ptr %job, i32 0, i32 0)
+  br label %return
+weigh:
   %wants_help = icmp ne i64 %helpers, 0
   br i1 %wants_help, label %claim, label %alone
 claim:

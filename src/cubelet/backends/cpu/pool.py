@@ -22,7 +22,7 @@ from cubelet.runtime.lowering import compiling
 from cubelet.runtime.memory import host_bytes
 
 ENTRY = "run_cubes"  # of every kernel
-LAUNCH_CODES = "QqqQqqqq"  # the fields of %Launch
+LAUNCH_CODES = "QqqQqqqqQ"  # the fields of %Launch
 LOG_BYTES = 8 * (len(records.LOGS) + records.TOTAL_WORDS)
 MOST_THREADS = 1024
 _WORKER_WORDS = 16

@@ -158,7 +158,8 @@ def _time_unit_kernels(device: cl.Device) -> None:
     suites = [_gelu, _softmax, _beside_numba] if device.uses_host_memory else [on_gpu]
     with progress.filling(table) as add_row:
         for case in (case for suite in suites for case in suite()):
-            result = cl.benchmark(case.ours, case.peer, device=device, peer_device=case.peer_device)
+            devices = {"device": device, "peer_device": case.peer_device}
+            result = timing.compare_checked(case.ours, case.peer, **devices)
             add_row(case.work, case.peer_name, *timing.cells(result))
 
 

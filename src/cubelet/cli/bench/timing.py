@@ -1,7 +1,10 @@
 """What the suites share: tables, checks, peers, and the host's time for a call."""
 
 import statistics
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from timeit import timeit
 from typing import Any
@@ -13,6 +16,9 @@ from cubelet import testing
 from cubelet.jit.tuning.benchmark import Benchmark
 
 _HOST_ROUNDS, _CALLS_IN_A_ROUND = 63, 200
+_WARM_ROUNDS, _WARM_BURST_SECONDS = 9, 0.004
+_REST_SECONDS = 0.02  # for the other side's idle threads to stop spinning
+_is_warm = ContextVar("is_warm", default=False)
 
 
 def table(title: str, *headers: str) -> Table:
@@ -37,7 +43,33 @@ def compare_checked(ours: Callable[[], Any], peer: Callable[[], Any], **devices:
     def run(call: Callable[[], Any]) -> None:
         call()
 
+    if _is_warm.get():
+        return _compare_warm(ours, peer)
     return cl.benchmark(partial(run, ours), partial(run, peer), **devices)
+
+
+@contextmanager
+def warm_caches() -> Iterator[None]:
+    """`compare_checked` then times calls back to back, as a program's loop makes them."""
+    token = _is_warm.set(True)
+    try:
+        yield
+    finally:
+        _is_warm.reset(token)
+
+
+def _compare_warm(ours: Callable[[], Any], peer: Callable[[], Any]) -> Benchmark:
+    if not (device := cl.device()).uses_host_memory:
+        raise cl.ArgumentError(f"--warm is for the CPU, and this is {device}")
+
+    def burst(call: Callable[[], Any], count: int) -> float:
+        if device.multiprocessors > 1:
+            time.sleep(_REST_SECONDS)
+        call()
+        return timeit(call, number=count) / count
+
+    count = int(_WARM_BURST_SECONDS / max(burst(ours, 2), burst(peer, 2))) + 1
+    return _medians([(burst(ours, count), burst(peer, count)) for _ in range(_WARM_ROUNDS)])
 
 
 def compare_on_host(
@@ -49,7 +81,10 @@ def compare_on_host(
         cl.synchronize()
         return timeit(call, number=calls) / calls
 
-    rounds = [(burst(ours), burst(peer)) for _ in range(_HOST_ROUNDS)]
+    return _medians([(burst(ours), burst(peer)) for _ in range(_HOST_ROUNDS)])
+
+
+def _medians(rounds: list[tuple[float, float]]) -> Benchmark:
     own, theirs = map(statistics.median, zip(*rounds, strict=True))
     return Benchmark(own, theirs, statistics.median(b / a for a, b in rounds))
 

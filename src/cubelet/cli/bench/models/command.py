@@ -48,6 +48,7 @@ def models(
     new_tokens: Annotated[int, typer.Option(min=1, help="That the Llama generates.")] = 128,
     smol: Annotated[bool, typer.Option(help="Give that Llama SmolLM2-135M's sizes.")] = False,
     bf16: Annotated[bool, typer.Option(help="Take bf16 on the CPU too.")] = False,
+    everywhere: Annotated[bool, typer.Option(help="Pass that to `accelerate`.")] = False,
     tiny: Annotated[bool, typer.Option(help="Shrink everything, to try the command.")] = False,
     rounds: Annotated[int, typer.Option(min=1, help="Of which a figure is the median.")] = 5,
     example: Annotated[Path, typer.Option(help="The decoder's folder.")] = Path("examples/llama"),
@@ -86,7 +87,7 @@ def models(
                 for work in works:
                     ours = []
                     if name in names:
-                        side, left = sides.accelerated(work, everywhere=not is_gpu)
+                        side, left = sides.accelerated(work, everywhere)
                         ours.append(side)
                         for reason, count in Counter(left.values()).items():
                             notes.append(f"{work.name}: PyTorch has {count} layers, as {reason}")
