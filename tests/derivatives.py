@@ -8,11 +8,13 @@ import random
 import sys
 
 import numpy as np
-import torch
+import pytest
 
 import cubelet as cl
 
 from .conformance.support import elementwise, poisoned
+
+torch = pytest.importorskip("torch")
 
 
 class Torch:

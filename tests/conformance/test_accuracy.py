@@ -21,7 +21,7 @@ from .support import (
     is_subnormal,
 )
 
-_MANUAL = (Path(__file__).parents[2] / "docs" / "language.md").read_text()
+_MANUAL = (Path(__file__).parents[2] / "docs" / "language.md").read_text("utf-8")
 MOST_ULPS = {
     name: float(bound)
     for bound, names in re.findall(r"^\| ([\d.]+) ULP \| `(.*)` \|", _MANUAL, re.MULTILINE)
