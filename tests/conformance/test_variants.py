@@ -270,6 +270,7 @@ def given_to_a_function_that_python_runs(a, b):
     return size_or_zero(shape, scale=2), size_or_zero(shape=shape), wider.area()
 
 
+@pytest.mark.cover("cases", at_most=10)
 @for_each(
     "function",
     [
@@ -465,6 +466,7 @@ def test_nor_for_one_that_a_marked_function_gives_it():
         test.over(1)(i32(3))
 
 
+@pytest.mark.cover(at_most=0)
 def test_a_chain_that_grows_with_each_iteration_is_refused():
     @cl.kernel
     def chain(x):
@@ -474,3 +476,12 @@ def test_a_chain_that_grows_with_each_iteration_is_refused():
 
     with refused("never settle"):
         chain.over(1)(i32(3))
+
+
+def test_too_many_combinations_of_cases_are_refused():
+    @cl.kernel
+    def show(x):
+        print(*[x[k] if x[k] else None for k in range(20)])  # here
+
+    with refused("1,048,576 combinations"):
+        show.over(1)(i32(3))

@@ -6,6 +6,7 @@ one are meaningless. Code that uses it is compiled once for each case, under a t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, Protocol
@@ -16,6 +17,8 @@ from cubelet.frontend.objects import Frozen, Opaque
 from cubelet.lang.choices import Choice
 from cubelet.lang.values import NoTextError, Value, description, is_numeric
 
+MAX_COMBINATIONS = 256
+_OF_A_CASE = AttributeError, TypeError, CompileError  # what the wrong class of object leads to
 ADVICE = "tell which by `match`, isinstance() or `is None` first"
 
 # What a path brings to a merge for a value that is never used when that path was taken.
@@ -109,16 +112,23 @@ def any_case(variant: Variant, test: Callable[[Any], Any]) -> Any:
 
 def per_case(action: Callable[..., Any], *operands: Any) -> Any:
     """`action(*operands)`, in a branch for each case of each variant among the operands."""
-    variant = next((x for x in operands if type(x) is Variant), None)
-    if variant is None:
+    variants = {id(x): x for x in operands if type(x) is Variant}
+    if not variants:
         return action(*operands)
+    if (count := math.prod(len(cases_of(x)) for x in variants.values())) > MAX_COMBINATIONS:
+        raise CompileError(
+            f"this would be compiled for {count:,} combinations of its variants' cases, and the "
+            f"limit is {MAX_COMBINATIONS}; if it is a call, mark the function with @cl.func"
+        )
+    variant = next(iter(variants.values()))
     cases, names = tested_cases(variant), _names(variant)
 
     def run(case: Any) -> Any:
         try:
             return per_case(action, *(case if x is variant else x for x in operands))
-        except (AttributeError, TypeError, CompileError) as error:
-            if len(cases) == 1 or getattr(error, "location", None) or ADVICE in str(error):
+        except _OF_A_CASE as error:
+            is_about_case = type(error) in _OF_A_CASE and not getattr(error, "location", None)
+            if len(cases) == 1 or not is_about_case or ADVICE in str(error):
                 raise
             cause = f"this may be {names} here, and for {_name(case)}: {error}; {ADVICE}"
             raise CompileError(cause).with_traceback(error.__traceback__) from None
