@@ -202,9 +202,15 @@ class Access:
             assert self.mask is not None
             return [self._masked_load("load", pointer, ordered(self.mask))]
 
-        if self.mask and self.has_masks:
+        def whole() -> list[Operand]:
+            return [gang.load(self.column, pointer)]
+
+        if gang.mask is None and not gang.is_vector(self.is_valid):
+            # All lanes or none. A masked load of none may still wait for memory.
+            return ordered(*self._if_all_active(whole, lambda: [zero(self.column)]))
+        if self.has_masks:
             return ordered(*masked())
-        return ordered(*self._if_all_active(lambda: [gang.load(self.column, pointer)], masked))
+        return ordered(*self._if_all_active(whole, masked))
 
     def _store_row(self, column: Operand) -> None:
         gang, (pointer, ordered) = self.gang, self._row()

@@ -24,11 +24,14 @@ def register_count(layout: Layout) -> int:
     return math.prod(axis.registers for axis in layout)
 
 
-def spread(shape: Sequence[int], units: int, fastest: int = -1, width: int = 1) -> Layout:
-    """Neighbouring units hold neighbouring lines of `width` along the fastest axis."""
+def spread(
+    shape: Sequence[int], units: int, fastest: int = -1, width: int = 1, across: int | None = None
+) -> Layout:
+    """Units hold lines of `width` along the fastest axis, and lie along that one, or `across`."""
     fastest %= len(shape)
+    first = fastest if across is None else across
     axes, step, left = {}, 1, 1 << units.bit_length() - 1
-    for axis in sorted(range(len(shape)), key=lambda n: (n != fastest, -n)):
+    for axis in sorted(range(len(shape)), key=lambda n: (n != first, -n)):
         run = width if axis == fastest else 1
         size = min(left, 1 << (-(-shape[axis] // run) - 1).bit_length())
         axes[axis] = Axis.of(Digit(run), Digit(size, step)).covering(shape[axis])

@@ -20,6 +20,8 @@ from cubelet.passes.tiles.shares import LINE_BYTES, Cell, Share
 from cubelet.passes.tiles.team import Team
 from cubelet.passes.tiles.windows import Window, as_element, lanes
 
+_TRANSPOSED_LINE = 8
+
 
 def _line_width(stage: Stage, axis: int, most: int) -> int:
     is_along = axis == stage.form.contiguous_axis
@@ -54,9 +56,13 @@ def from_window(
     `read_whole` stands in for the loads of lines that no edge cuts.
     """
     form, axis = stage.form, window.fastest
+    is_vector, across = bool(team.target.vector_bytes), axis
+    if is_vector and axis != form.contiguous_axis and window.is_contiguous(axis):
+        # Each lane reads a line, which a few shuffles transpose. Otherwise the lanes would scatter.
+        width, across = math.gcd(_TRANSPOSED_LINE, window.shape[axis]), form.contiguous_axis
+        _prefetch(team, window)
     width = math.gcd(width, form.shape[axis])
-    layout = shares.spread(form.shape, team.units, axis, width)
-    is_vector = bool(team.target.vector_bytes)
+    layout = shares.spread(form.shape, team.units, axis, width, across)
 
     def rolled(layout: Layout, along: int, width: int) -> Iterator[Cell]:
         """Few launches have cut lines, whose code would be most of the kernel, if unrolled."""
@@ -78,6 +84,14 @@ def from_window(
                     in_tile = shares.is_within(layout, window.shape, at)
                     values = [maths.select(in_tile, x, x.dtype(0)) for x in values]
                 _put(stage, at, axis, values)
+
+
+def _prefetch(team: Team, window: Window) -> None:
+    """In memory's order, which is faster for it than many rows side by side."""
+    if window.buffer.space is ir.Space.GLOBAL:
+        layout = shares.spread(window.shape, team.units, window.fastest)
+        for cell in shares.cells(layout, team.unit, unrolls=False):
+            window.element(cell.coordinates, True).prefetch(())
 
 
 def _copy(to: Any, source: Any, is_cut: Any) -> None:

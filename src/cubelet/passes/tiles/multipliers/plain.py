@@ -22,6 +22,7 @@ from cubelet.passes.tiles.windows import lanes
 _BLOCK = 8, 16  # of a unit's registers
 _DEPTH_UNROLLED = 4
 _WIDEST_LINE = 4
+_MOST_LANES_FOR_A_COLUMN = 8  # of a vector. Idle ones cost less than gathering from several rows.
 
 
 class PaddedForm(NamedTuple):
@@ -97,8 +98,11 @@ class PlainMultiplier(Multiplier):
         run = math.gcd(self._line, columns, _ceiling(max(rows * columns // units, 1)))
         square = _ceiling(max(math.isqrt(units * columns // rows), 1))
         wanted = self._target.plane_dim if self._is_vector else square
-        down = min(units // min(wanted, units, _ceiling(columns // run)), _ceiling(rows))
-        across = min(units // down, _ceiling(columns // run))
+        widest = _ceiling(columns // run)
+        if self._is_vector and _MOST_LANES_FOR_A_COLUMN * widest >= wanted:
+            widest = max(widest, wanted)
+        down = min(units // min(wanted, units, widest), _ceiling(rows))
+        across = min(units // down, widest)
         row_run = 1 if self.product.are_k_major[0] else math.gcd(self._line, -(-rows // down))
         batches = (Digit(min(units // (down * across), _ceiling(n)), down * across) for n in batch)
         return (
