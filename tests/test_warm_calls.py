@@ -12,6 +12,7 @@ import pytest
 
 import cubelet as cl
 from cubelet import ops
+from cubelet.jit import creation
 
 from .conformance.support import counting
 
@@ -271,6 +272,27 @@ def test_a_function_with_inputs_gets_arrays_of_its_own_library():
         call, runs = counted(function, inputs=["factor"])
         assert [call(np.ones(4, "f4"), n + 0.5)[0] for n in range(9)] == [*range(2, 38, 4)]
     assert len(runs) == 3
+
+
+def test_memory_like_a_view_is_an_array_only_if_it_is_returned(monkeypatch):
+    @cl.replayed(any_length=True)
+    def doubled_twice(x):
+        scratch, out = (cl.empty(x.shape, cl.f32, like=cl.view(x)) for _ in range(2))
+        ops.map(double, x, out=scratch)
+        ops.map(double, scratch, out=out)
+        return out
+
+    def double(value):
+        return 2 * value
+
+    viewed, views = creation._viewed, []
+    monkeypatch.setattr(creation, "_viewed", lambda *x: views.append(x) or viewed(*x))
+    for length in 40, 40, 40, 44, 48, 52, 56, 56, 56:
+        views.clear()
+        with cl.device("cpu"):
+            out = doubled_twice(x := np.arange(length, dtype=np.float32))
+        assert isinstance(out, cl.Array) and out.numpy().tolist() == (4 * x).tolist()
+    assert len(views) == 1
 
 
 def test_a_function_that_changes_what_it_reads_runs_each_time():

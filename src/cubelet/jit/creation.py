@@ -16,7 +16,7 @@ from cubelet.jit import devices, foreign, owners, recording
 from cubelet.jit.array import Array, borrow, upload
 from cubelet.jit.foreign import KINDS
 from cubelet.jit.kernel import kernel
-from cubelet.jit.owners import Shape, Sized
+from cubelet.jit.owners import Shape
 from cubelet.lang import dtypes, tracing
 from cubelet.lang.functions import Const
 from cubelet.lang.tensors import Tensor
@@ -106,23 +106,22 @@ def empty(
         return dry_run.empty(extents, element, axes)
     owning = foreign.memory_class(type(like))  # type: ignore[arg-type]
     owner = owning(like) if owning else None if like is None else view(like)._owner
-    address_of, stream = None, None
+    address_of, stream, viewed = None, None, None
     if isinstance(owner, owners.ForeignMemory):
         home, stream, sized = owner.device, owner.stream, owner.maker(element, axes)
+        address_of = owner.address_of
         if isinstance(like, Array) or not owner.has_type(element):
-            sized = partial(_viewing, sized, element)
-        else:
-            address_of = owner.address_of
+            viewed = partial(_viewed, element)
     else:
         home = devices.device(owner.device if owner else device)
         sized = partial(_allocating, home, element, axes)
         if like is None and device is None:
             recording.forbid_replay()  # the current device may be another next time
-    make = sized(extents)
-    made = make()
+    layout = extents, element, axes
+    maker = recording.Maker(sized(extents), sized, layout, address_of, home, stream, viewed)
+    made = maker.new()
     if recorder := recording.active.get():
-        layout = extents, element, axes
-        recorder.allocated(made, recording.Maker(make, sized, layout, address_of, home, stream))
+        recorder.allocated(made, maker)
     if poisons_allocations.get():
         stored = view(made) if order is None else view(made).transpose(order)
         _fill_all(stored.reshape(-1).view(dtypes.u8), POISON)
@@ -141,14 +140,9 @@ def _extents(shape: Any) -> Shape:
     return extents
 
 
-def _viewing(sized: Sized, element: ScalarType, shape: Shape) -> Callable[[], Array]:
-    make = sized(shape)
-
-    def viewed() -> Array:
-        made = view(make())
-        return Array(new_view((made.address, element, made.shape, made.strides)), made._owner)
-
-    return viewed
+def _viewed(element: ScalarType, foreign_array: Any) -> Array:
+    made = view(foreign_array)
+    return Array(new_view((made.address, element, made.shape, made.strides)), made._owner)
 
 
 def _allocating(

@@ -54,6 +54,10 @@ class Maker:
     address_of: Callable[[Any], int] | None  # None for a `cl.Array`
     device: Device | None
     stream: Callable[[], int] | None
+    viewed: Callable[[Any], Any] | None = None  # if the caller gets a `cl.Array` over what is made
+
+    def new(self) -> Any:
+        return self.viewed(self.make()) if self.viewed else self.make()
 
 
 class Recorder:
@@ -75,8 +79,9 @@ class Recorder:
 
     def allocated(self, array: Any, maker: Maker) -> None:
         self.arrays.append(array)  # which keeps its root from being used again
-        self.roots.append(id(array) if maker.address_of else array._owner.root)
-        self.addresses.append(maker.address_of(array) if maker.address_of else array.address)
+        address_of = None if maker.viewed else maker.address_of
+        self.roots.append(id(array) if address_of else array._owner.root)
+        self.addresses.append(address_of(array) if address_of else array.address)
         self.makers.append(maker)
 
     def launched(

@@ -84,10 +84,15 @@ class _ReplayWriter(Writer):
         assert recorder.device is not None
         write_sequence(self, recorder.device, steps, [arrays[n] for n in sorted(used)], written)
         if type(result := self._replay.result) is tuple:
-            self.actions.append(f"return {as_tuple([arrays[n].name for n in result])}")
+            self.actions.append(f"return {as_tuple(list(map(self._returned, result)))}")
         elif result is not None:
-            self.actions.append(f"return array{result}")
+            self.actions.append(f"return {self._returned(result)}")
         return self.function()
+
+    def _returned(self, place: int) -> str:
+        """Only a result is viewed, since that takes several times as long as allocating it."""
+        viewed = place >= self._count and self._recorder.makers[place - self._count].viewed
+        return f"{self.known(viewed)}(array{place})" if viewed else f"array{place}"
 
     def _prepared(self, launch: Launch, values: list[str]) -> str:
         """A call that passes only addresses, if nothing else varies and the program has one."""

@@ -89,7 +89,7 @@ class DryRun(Recorder):
         _expect(model.layout == (tuple(map(value_of, extents)), element, axes))
         if not self.views:  # the arrays are real, so this must be of their kind
             _expect(extents == model.layout[0])
-            self.allocated(array := model.make(), model)
+            self.allocated(array := model.new(), model)
             return array
         _expect(all(extent > 0 for extent in extents))
         make = Formula("{}({})", (model.sized, extents))
