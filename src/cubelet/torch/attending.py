@@ -96,12 +96,12 @@ def _attend(
     """Autocast is applied here, since it must leave the sinks and a function's tensors alone."""
     if torch._C._is_any_autocast_enabled():
         q, k, v = autocast.narrowed(q), autocast.narrowed(k), autocast.narrowed(v)
-    if not has_lse and torch.is_grad_enabled():
-        has_lse = any([getattr(x, "requires_grad", False) for x in (q, k, v, mask, sinks)])  # noqa: C419
     if not (has_lse or rare or is_watched()) and mask is sinks is None:
         out = attention_operators.attend_usually(q, k, v, scale, causal, before, after)
         if out is not None:
             return out, None
+    if not has_lse and torch.is_grad_enabled():
+        has_lse = any([getattr(x, "requires_grad", False) for x in (q, k, v, mask, sinks)])  # noqa: C419
     return attention_operators.attention(
         q, k, v, mask, sinks, scale, causal, before, after, has_lse, *rare
     )

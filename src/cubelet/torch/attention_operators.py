@@ -6,13 +6,15 @@ from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
+from torch._C import _any_requires_grad, is_grad_enabled
 
 import cubelet as cl
 from cubelet import ops
 from cubelet.torch import functions
-from cubelet.torch.eager import PLAIN, Rule, attempt, is_usual_backward
+from cubelet.torch.eager import PLAIN, Rule, attempt, autograd_node, is_usual_backward
 from cubelet.torch.registry import register, require_one_float_type
 
+_TENSORS = PLAIN - {NoneType}
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks"  # which have gradients
 _COMMON = "float? scale, bool causal, SymInt? before, SymInt? after"
 _RARE = (
@@ -97,10 +99,20 @@ def _run(
 
 
 def attend_usually(q: Any, k: Any, v: Any, scale: Any, *band: Any) -> Any:
-    """With no gradient, and none of the operator's own cost. None if that must take the call."""
-    if type(q) is type(k) is type(v) is torch.Tensor and type(scale) in (float, NoneType):
-        return attempt("cubelet::attention", _forward, (q, k, v, None, None, scale, *band, False))
-    return None
+    """With none of the operator's own cost. None if that must take the call."""
+    if not ({type(q), type(k), type(v)} <= _TENSORS and type(scale) in (float, NoneType)):
+        return None
+    if is_grad_enabled() and _any_requires_grad(q, k, v):
+        return attempt("cubelet::attention", _record_usual, (q, k, v, (scale, *band)))
+    return attempt("cubelet::attention", _forward, (q, k, v, None, None, scale, *band, False))
+
+
+def _run_usual(ctx: Any, q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> Any:
+    """It saves what the operator does, since a checkpoint's two passes may each go either way."""
+    out, lse = _forward(q, k, v, None, None, *options, True)
+    ctx.save_for_backward(out, lse, q, k, v)
+    ctx.options = options
+    return out
 
 
 @cl.replayed(inputs=["scale"], any_length=True)
@@ -182,7 +194,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.is_usual = inputs[9] and {*map(type, (*inputs[3:5], *inputs[10:]))} == {NoneType}
     if ctx.is_usual:
         ctx.save_for_backward(*output, *inputs[:3])
-        ctx.others = inputs[3:9]
+        ctx.options = inputs[5:9]
         return
     rare = Rare(*inputs[10:])
     ctx.others = given = [*inputs[:9], *rare]
@@ -194,14 +206,16 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.kept_alive = functions.named(rare.score), functions.named(rare.mask_function)
 
 
-def _differentiate_usual(ctx: Any, grad: Any, grad_lse: Any) -> tuple[Any, ...]:
+def _differentiate_usual(ctx: Any, grad: Any, grad_lse: Any = None) -> tuple[Any, ...]:
     out, lse, q, k, v = ctx.saved_tensors
     grad, found = torch.zeros_like(out) if grad is None else grad, None
     if is_usual_backward(grad, q, k) and {type(v), type(grad_lse)} <= PLAIN:
         is_ordered = torch.are_deterministic_algorithms_enabled()
-        arguments = grad, grad_lse, out, lse, q, k, v, *ctx.others[2:], is_ordered
+        arguments = grad, grad_lse, out, lse, q, k, v, *ctx.options, is_ordered
         found = attempt("cubelet::attention_backward", _usual_gradients, arguments)
-    found = found or _backward(grad, grad_lse, out, lse, False, q, k, v, *ctx.others)[:3]
+    found = (
+        found or _backward(grad, grad_lse, out, lse, False, q, k, v, None, None, *ctx.options)[:3]
+    )
     return *found, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
@@ -235,6 +249,7 @@ def _backward_flops(*arguments: Any, **_: Any) -> int:
     return 2 * math.prod(q[:3]) * int(k[2] * (3 * q[3] + 2 * v[3]))
 
 
+_record_usual = autograd_node("cubelet::attention", _run_usual, _differentiate_usual)
 attention = register(
     f"attention({_OPERANDS}, {_COMMON}, bool has_lse, {_RARE}) -> (Tensor, Tensor)",
     _run, _fake, Rule(_save, _differentiate), autocast=False, flops=_flops,

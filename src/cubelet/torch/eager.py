@@ -175,8 +175,15 @@ def _recording(operator: Any, run: Callable[..., Any], rule: Rule) -> Callable[.
             save(ctx, args, result)
         return result
 
+    return autograd_node(operator.name(), forward, backward)
+
+
+def autograd_node(
+    name: str, forward: Callable[..., Any], backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    """What applies a `torch.autograd.Function` with those methods, where nothing is watching."""
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    function = type(operator.name(), (torch.autograd.Function,), methods)
+    function = type(name, (torch.autograd.Function,), methods)
     # `Function.apply` itself only prepares for transforms, and there are none here.
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return apply

@@ -157,11 +157,34 @@ def _training(tensors: _Tensors) -> _Rows:
         return torch.autograd.grad(y, [x, *weights, *biases], grad)
 
     for work, used in ("linear", []), ("linear with a bias", biases):
-        ours, peer = (partial(step, f, used) for f in (linear, torch.nn.functional.linear))
-        _require_agreement(work, ours(), peer())
-        own, theirs, ratio = timing.compare_on_host(ours, peer, calls=3)
-        each = Benchmark(own / _CHAINED_LAYERS, (theirs or 0) / _CHAINED_LAYERS, ratio)
-        yield f"{work}, forward and backward", "F.linear", each
+        steps = (partial(step, f, used) for f in (linear, torch.nn.functional.linear))
+        yield from _chained(work, "F.linear", *steps)
+
+
+def _chained(work: str, name: str, ours: Callable[[], Any], peer: Callable[[], Any]) -> _Rows:
+    _require_agreement(work, ours(), peer())
+    own, theirs, ratio = timing.compare_on_host(ours, peer, calls=3)
+    each = Benchmark(own / _CHAINED_LAYERS, (theirs or 0) / _CHAINED_LAYERS, ratio)
+    yield f"{work}, forward and backward", name, each
+
+
+def _attention(tensors: _Tensors) -> _Rows:
+    from cubelet.torch import scaled_dot_product_attention
+
+    torch, name = tensors.torch, "F.scaled_dot_product_attention"
+    functions = scaled_dot_product_attention, torch.nn.functional.scaled_dot_product_attention
+    q, k, v, grad = (tensors.normal(1, 2, tensors.width, tensors.width // 2) for _ in range(4))
+    calls = (partial(f, q, k, v, is_causal=True) for f in functions)
+    yield from _compared("attention", name, *calls)
+    keys, values = ([x.clone().requires_grad_() for _ in range(_CHAINED_LAYERS)] for x in (k, v))
+
+    def step(attend: Callable[..., Any]) -> Any:
+        y = q
+        for key, value in zip(keys, values, strict=True):
+            y = attend(y, key, value, is_causal=True)
+        return torch.autograd.grad(y, [*keys, *values], grad)[-2:]
+
+    yield from _chained("attention", name, *(partial(step, f) for f in functions))
 
 
 def _operator(tensors: _Tensors) -> _Rows:
@@ -179,6 +202,7 @@ _PARTS = {
     "linear": _linear,
     "conv": _conv,
     "training": _training,
+    "attention": _attention,
     "operator": _operator,
 }
 
