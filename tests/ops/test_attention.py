@@ -298,6 +298,19 @@ def test_huge_logits_stay_finite(product_device, dtype):
     assert np.isfinite(ops.attention(q, k, v, scale=1e4).astype(np.float32)).all()
 
 
+@only_in_all
+@for_each("flaw", [None, -np.inf, 1.5])
+def test_rows_that_see_one_run_of_keys_and_one_that_does_not(product_device, flaw):
+    """The runs cross tiles, and some are empty."""
+    first, end = np.sort(np.random.default_rng(0).integers(0, 301, (2, 200, 1)), 0)
+    first[7], end[7], first[9], end[9] = 0, 300, 5, 5
+    mask = np.where((first <= np.arange(300)) & (np.arange(300) < end), 0, -np.inf).astype("f")
+    if flaw is not None:
+        mask[7, 140] = flaw
+    arrays = operands(np.float16, 1, (1, 1), (200, 300), (16, 16))
+    check(*arrays, mask=mask)
+
+
 def test_wholly_hidden_tiles_are_never_read(fast_device):
     q, k, v = operands(batch=1, lengths=(70, 1024))
     mask = np.arange(1024) // 256 % 2 == 0

@@ -11,7 +11,7 @@ import cubelet as cl
 from cubelet.ops.attention.dropout import Dropout
 from cubelet.ops.attention.forward import plus_product, sums_of
 from cubelet.ops.attention.plans import Tiling
-from cubelet.ops.attention.scoring import HIDDEN, Patch, Scoring, scores_of
+from cubelet.ops.attention.scoring import HIDDEN, MASKED, Cover, Patch, Scoring, scores_of
 from cubelet.ops.attention.sequences import Batch, Sequence
 from cubelet.ops.attention.walks import walk
 from cubelet.ops.axes import unravelled
@@ -129,12 +129,12 @@ class _Weights:
         products: Any,
         levels: Any,
         patch: Patch,
-        is_masked: Any,
+        cover: Cover,
         scoring: Scoring,
         dropout: Dropout | None,
     ) -> "_Weights":
         logits, slopes = scoring.logits(products, patch), scoring.slopes(products, patch)
-        p = scoring.weights(scoring.hide(logits, patch, is_masked), levels)
+        p = scoring.weights(scoring.hide(logits, patch, cover), levels)
         signed = p if dropout is None else dropout.apply(p, patch, negates=True)
         return cls(signed, slopes, scoring, dropout)
 
@@ -188,7 +188,8 @@ def renormalise(
         total = cl.tile(count, wide) if sinks is None else cl.exp(wide(sinks[head]) - levels)
         for j in range(steps.first, steps.end):
             patch = Patch(sequence, head, i, j, tiling)
-            logits = scoring.hide(scoring.logits(queries @ keys[j, 0].T, patch), patch, True)
+            logits = scoring.logits(queries @ keys[j, 0].T, patch)
+            logits = scoring.hide(logits, patch, Cover(MASKED))
             total += scoring.weights(logits, levels[:, None]).sum(axis=1)
         gains = cl.select(is_coarse & (total > 0), 1 / total, 1)
         means = rows.means[entry, head].tiles(count)
@@ -208,7 +209,7 @@ def of_queries(
     batch: Batch,
     scoring: Scoring,
     dropout: Dropout | None,
-    visits: cl.Tensor | None,
+    survey: cl.Tensor | None,
     tiling: cl.Const[Tiling],
 ) -> None:
     """A cube keeps a tile of queries, as in the forward pass."""
@@ -227,12 +228,12 @@ def of_queries(
     means = rows.load(rows.means, sequence, head, i, tiling.queries)[:, None]
     keys = sequence.key_tiles(k, key_head, tiling.depth, tiling)
     values = sequence.key_tiles(v, key_head, tiling.value_depth, tiling)
-    steps = walk(block, head, scoring.band, visits, tiling)
+    steps = walk(block, head, scoring.band, survey, tiling)
     total = cl.tile(queries.shape, wide)
     for step in range(steps.first, steps.end):
-        j, is_masked = steps[step]
+        j, cover = steps[step]
         patch, key = Patch(sequence, head, i, j, tiling), keys[j, 0]
-        weights = _Weights.of(queries @ key.T, levels, patch, is_masked, scoring, dropout)
+        weights = _Weights.of(queries @ key.T, levels, patch, cover, scoring, dropout)
         of_logits = weights.of_logits(grads @ values[j, 0].T, means)
         total = plus_product(total, q.dtype(weights.of_products(of_logits)), key)
         if grad_mask is not None:
@@ -252,7 +253,7 @@ def of_keys(
     batch: Batch,
     scoring: Scoring,
     dropout: Dropout | None,
-    visits: cl.Tensor | None,
+    survey: cl.Tensor | None,
     tiling: cl.Const[Tiling],
 ) -> None:
     """A cube keeps a tile of keys. Scores are transposed, so that they multiply from registers."""
@@ -273,15 +274,15 @@ def of_keys(
     for head in range(key_head * group, (key_head + 1) * group):
         queries = sequence.queries(q, head).tiles((tiling.queries, tiling.depth))
         grads = sequence.queries(grad, head).tiles((tiling.queries, tiling.value_depth))
-        steps = walk(block, head, scoring.band, visits, tiling)
+        steps = walk(block, head, scoring.band, survey, tiling)
         for step in range(steps.first, steps.end):
-            i, is_masked = steps[step]
+            i, cover = steps[step]
             patch = Patch(sequence, head, i, j, tiling)
             query = queries[i, 0]
             products, given = keys @ query.T, grads[i, 0]
             of_weights = None if grad_k is None else values @ given.T
             levels = rows.load(rows.levels, sequence, head, i, tiling.queries)
-            weights = _Weights.of(products, levels, patch, is_masked, scoring, dropout)
+            weights = _Weights.of(products, levels, patch, cover, scoring, dropout)
             if grad_k is not None:
                 means = rows.load(rows.means, sequence, head, i, tiling.queries)
                 of_products = q.dtype(weights.of_products(weights.of_logits(of_weights, means)))

@@ -32,7 +32,7 @@ def attend(
     batch: Batch,
     scoring: Scoring,
     dropout: Dropout | None,
-    visits: cl.Tensor | None,
+    survey: cl.Tensor | None,
     tiling: cl.Const[Tiling],
 ) -> None:
     """A cube takes a tile of queries. With `splits`, the results have a batch for each split."""
@@ -50,7 +50,7 @@ def attend(
     queries = sequence.query_tile(q, head, i, tiling)
     keys = sequence.key_tiles(k, head // group, tiling.depth, tiling)
     values = sequence.key_tiles(v, head // group, tiling.value_depth, tiling)
-    steps = walk(block, head, scoring.band, visits, tiling)
+    steps = walk(block, head, scoring.band, survey, tiling)
     if splits is not None:
         steps = steps.part(split, splits)
 
@@ -58,9 +58,9 @@ def attend(
     most, weight = cl.tile((rows, 1), wide, fill=wide.min), cl.tile((rows, 1), wide)
     total = cl.tile((rows, tiling.value_depth), wide)
     for step in range(steps.first, steps.end):
-        j, is_masked = steps[step]
+        j, cover = steps[step]
         patch = Patch(sequence, head, i, j, tiling)
-        logits = scoring.hide(scoring.logits(queries @ keys[j, 0].T, patch), patch, is_masked)
+        logits = scoring.hide(scoring.logits(queries @ keys[j, 0].T, patch), patch, cover)
         new = cl.maximum(most, scoring.levels(logits.max(axis=1, keepdims=True)))
         p, decay = scoring.weights(logits, new), scoring.power(most - new)
         most, weight = new, weight * decay + p.sum(axis=1, keepdims=True)

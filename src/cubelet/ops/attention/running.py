@@ -7,7 +7,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import axes
-from cubelet.ops.attention import backward, forward, plans, walks
+from cubelet.ops.attention import backward, forward, plans, surveys
 from cubelet.ops.attention.statement import Statement
 from cubelet.ops.interning import interned
 
@@ -44,13 +44,13 @@ def attend(stated: Statement, out: cl.Array, lse: cl.Array | None) -> None:
     if band.before is not None:
         keys = min(keys, band.before + length)
     splits = plans.splits(q.device, tiling, rows * batch.slots(tiling), keys)
-    visits = walks.survey(q, batch, stated.scoring, tiling)
+    survey = surveys.survey(q, batch, stated.scoring, tiling)
     lse = None if lse is None else lse[..., None]
 
     def launch(out: cl.Array, lse: cl.Array | None, splits: Any) -> None:
         _launcher(forward.attend, stated, tiling, rows if splits is None else rows * splits)(
             q, stated.k, stated.v, out, lse, stated.sinks, stated.group, splits,
-            batch, stated.scoring, stated.dropout, visits, tiling,
+            batch, stated.scoring, stated.dropout, survey, tiling,
         )  # fmt: skip
 
     if splits == 1:
@@ -87,10 +87,8 @@ def differentiate(
         interned(replace(at_once, keeps_keys=False)) if at_once else plans.query_gradient(problem)
     )
     slots, query_sums = batch.slots(by_queries), None
-    levels, means = (
-        cl.empty((entries, heads, slots * by_queries.queries), wide, like=q) for _ in range(2)
-    )
-    rows = backward.Rows(levels, means, by_queries.queries)
+    both = cl.empty((2, entries, heads, slots * by_queries.queries), wide, like=q)
+    rows = backward.Rows(both[0], both[1], by_queries.queries)
     if at_once:
         height, width = backward.QuerySums.shape_for(at_once)
         array = cl.empty((entries, heads, slots * height, width), wide, like=q)
@@ -109,10 +107,10 @@ def differentiate(
         fill(results["grad_mask"], 0.0)
 
     def launch(function: Any, tiling: plans.Tiling, heads: Any, *passes: tuple[Any, ...]) -> None:
-        visits = walks.survey(q, batch, scoring, tiling)
+        survey = surveys.survey(q, batch, scoring, tiling)
         for written in passes:
             _launcher(function, stated, tiling, entries * heads)(
-                grad, q, k, stated.v, rows, *written, batch, scoring, stated.dropout, visits, tiling
+                grad, q, k, stated.v, rows, *written, batch, scoring, stated.dropout, survey, tiling
             )
 
     of_q, of_k, of_v = (results[name] for name in ("grad_q", "grad_k", "grad_v"))

@@ -11,6 +11,7 @@ from cubelet.ops.records import record
 
 LOG2_E = math.log2(math.e)
 HIDDEN = -math.inf
+SKIPPED, CLEAR, SPANNED, MASKED, STATES = range(5)  # what a mask does to a tile
 
 
 @record
@@ -23,13 +24,17 @@ class Patch:
     key_tile: Any
     tiling: cl.Const[Tiling]
 
+    def columns(self) -> Any:
+        tiling = self.tiling
+        tile = self.query_tile if tiling.keeps_keys else self.key_tile
+        return tile * tiling.walked + cl.indices((1, tiling.walked))[1]
+
     def positions(self) -> tuple[Any, Any, Any]:
         """The head, query and key of each score, which broadcast. They may be past the end."""
         tiling = self.tiling
-        rows, _ = cl.indices((tiling.kept, 1))
-        _, columns = cl.indices((1, tiling.walked))
-        i, j = (columns, rows) if tiling.keeps_keys else (rows, columns)
-        i, j = self.query_tile * tiling.queries + i, self.key_tile * tiling.keys + j
+        tile = self.key_tile if tiling.keeps_keys else self.query_tile
+        rows = tile * tiling.kept + cl.indices((tiling.kept, 1))[0]
+        i, j = (self.columns(), rows) if tiling.keeps_keys else (rows, self.columns())
         if tiling.stacked == 1:
             return self.head, i, j
         return self.head + i % tiling.stacked, i // tiling.stacked, j
@@ -39,6 +44,32 @@ class Patch:
         sequence, (head, i, j) = self.sequence, self.positions()
         i, j = cl.minimum(i, sequence.query_count - 1), cl.minimum(j, sequence.key_count - 1)
         return scores.map(function, sequence.number, head, i, j)
+
+
+@record
+class Cover:
+    """What the survey found out about a patch.
+
+    With most masks, such as padding and documents, each row sees one run of columns, its span.
+    A patch is then `SPANNED`, and two numbers for each row stand in for the mask.
+    """
+
+    state: Any
+    spans: Any = None  # the rows' first columns, and then their ends
+
+    @property
+    def is_spanned(self) -> Any:
+        return self.spans is not None and self.state == SPANNED
+
+    def narrowed(self, first: Any, last: Any, rows: int) -> tuple[Any, Any]:
+        """The first and last column that each row sees, given those that it would see otherwise."""
+
+        def of_row(row: Any, first: Any, last: Any) -> tuple[Any, Any]:
+            own_first, own_end = self.spans.get(row), self.spans.get(rows + row)
+            first = cl.select(self.is_spanned, cl.maximum(first, own_first), first)
+            return first, cl.select(self.is_spanned, cl.minimum(last, own_end - 1), last)
+
+        return cl.indices((rows, 1))[0].map(of_row, first, last)  # type: ignore[no-any-return]
 
 
 @record
@@ -60,25 +91,29 @@ class Band:
         return first, last if self.before is None else cl.minimum(own + self.before, last)
 
     @cl.func
-    def hide(self, logits: Any, patch: Patch) -> Any:
-        """Only a tile on the band's edge pays for this."""
+    def hide(self, logits: Any, patch: Patch, cover: Cover) -> Any:
+        """Only a tile on the edge of the band, or of a span, pays for this."""
         sequence, tiling = patch.sequence, patch.tiling
         top, left = patch.query_tile * tiling.queries, patch.key_tile * tiling.keys
         _, last = self.keys_seen(sequence, top // tiling.stacked)
         first, _ = self.keys_seen(sequence, (top + tiling.queries - 1) // tiling.stacked)
-        if (left < first) | (left + tiling.keys - 1 > last):
-            logits = cl.select(self._is_seen(patch), logits, HIDDEN)
+        if (left < first) | (left + tiling.keys - 1 > last) | cover.is_spanned:
+            logits = cl.select(self._is_seen(patch, cover), logits, HIDDEN)
         return logits
 
-    def _is_seen(self, patch: Patch) -> Any:
+    def _is_seen(self, patch: Patch, cover: Cover) -> Any:
         """The bounds are found for each row, since a unit holds few rows and many columns."""
-        sequence, (_, i, j) = patch.sequence, patch.positions()
-        if not patch.tiling.keeps_keys:
+        sequence, (_, i, j), columns = patch.sequence, patch.positions(), patch.columns()
+        if patch.tiling.keeps_keys:
+            first, last = self.queries_seeing(sequence, j)
+            first = cl.select(j < sequence.key_count, first, sequence.query_count)
+        else:
             first, last = self.keys_seen(sequence, i)
-            return j <= last if self.before is None else (first <= j) & (j <= last)
-        first, last = self.queries_seeing(sequence, j)
-        first = cl.select(j < sequence.key_count, first, sequence.query_count)
-        return first <= i if self.before is None else (first <= i) & (i <= last)
+        if cover.spans is not None:
+            first, last = cover.narrowed(first, last, patch.tiling.kept)
+        elif self.before is None:
+            return first <= columns if patch.tiling.keeps_keys else columns <= last
+        return (first <= columns) & (columns <= last)
 
 
 @record
@@ -146,10 +181,10 @@ class Scoring:
         return of_score if slopes is None else of_score * slopes
 
     @cl.func
-    def hide(self, logits: Any, patch: Patch, is_masked: Any) -> Any:
-        if self.mask is not None and is_masked:
+    def hide(self, logits: Any, patch: Patch, cover: Cover) -> Any:
+        if self.mask is not None and cover.state == MASKED:
             logits = self.mask.apply(logits, patch)
-        return self.band.hide(logits, patch)
+        return self.band.hide(logits, patch, cover)
 
     def levels(self, logits: Any) -> Any:
         """Logits in the units of what `weights` takes off them."""

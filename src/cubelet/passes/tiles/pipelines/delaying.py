@@ -47,12 +47,19 @@ def _gains(graph: Graph, loop: ir.Op, products: list[ir.Op], target: ir.Target, 
     first, last = described
     sums = first.rows * first.columns + last.rows * last.columns
     words = sums + last.rows * last.depth * last.operands[0].bytes // _WORD_BYTES
+    if any(_gathers_columns(op, first.columns) for op in ir.walk(body)):
+        return False
     functions = [op.attributes["function"] for op in ir.walk(body) if "function" in op.attributes]
     return (
         choice.follows_a_product(products[1].operands[0])
         and words // units + _OTHER_REGISTERS <= registers.most_for_consumers(units)
         and sum(1 for x in functions for _ in ir.walk(x.body)) <= _MOST_OPS_BETWEEN
     )
+
+
+def _gathers_columns(op: ir.Op, columns: int) -> bool:
+    """Each unit then holds a value and a checked index for a quarter of them."""
+    return op.opcode is opcodes.TILE_VISIT and any(x.shape == (1, columns) for x in op.results)
 
 
 def _tail(graph: Graph, loop: ir.Op, first: ir.Op, last: ir.Op) -> list[ir.Op]:
