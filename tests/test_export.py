@@ -1,12 +1,10 @@
 """`cubelet compile`, `cl.load`, and the example page."""
 
 import codecs
-import contextlib
 import dataclasses
 import json
 import pickle
 import platform
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -20,7 +18,8 @@ from cubelet.backends.cuda import compiler
 from cubelet.cli import app
 from cubelet.jit.exported import description, files, machines
 from cubelet.jit.exported.checking import CheckedBinding
-from tests.devices import DEVICES, REQUIRED, open_or_skip
+from tests.browser import chromium
+from tests.devices import DEVICES, open_or_skip
 from tests.tile_launches import assert_product, count_for, integers, operands, product
 
 DATA = Path(__file__).with_name("data")
@@ -466,21 +465,8 @@ def test_format_1_still_runs(backend, capsys):
 
 @pytest.fixture(scope="module")
 def page():
-    chromium = shutil.which("chromium")
-    if "webgpu" not in REQUIRED:
-        pytest.importorskip("playwright")
-        if not chromium:
-            pytest.skip("there is no chromium")
-    assert chromium, "there is no chromium"
-    from playwright.sync_api import sync_playwright
-
-    flags = (
-        "--enable-unsafe-webgpu --use-webgpu-adapter=swiftshader --disable-background-networking"
-    )
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=flags.split())
-        with contextlib.closing(browser):
-            yield browser.new_page()
+    with chromium.launcher() as launch:
+        yield launch(*chromium.WEBGPU)
 
 
 def open_in(page, folder, name, flags):

@@ -16,7 +16,7 @@ def mandelbrot(image: cl.Tensor, x: float, y: float, width: float, most_steps: i
     while steps < most_steps and zx * zx + zy * zy < 256:
         zx, zy = zx * zx - zy * zy + cx, 2 * zx * zy + cy
         steps += 1
-    if steps < most_steps:  # it escaped, and how far it got gives a fraction of a step
+    if steps < most_steps:  # it escaped; the logarithms smooth the bands
         image[row, column] = cl.sqrt(steps + 4 - cl.log2(cl.log2(zx * zx + zy * zy)))
 
 

@@ -416,7 +416,7 @@ class Ambient(Operand):
 
 def _numpy_hash(element: ir.ScalarType) -> int:
     """That of its NumPy type, without importing `ml_dtypes`, which can take most of a second."""
-    if hasattr(np, element.numpy_name) or "ml_dtypes" in sys.modules:
+    if hasattr(np, element.numpy_name) or sys.modules.get("ml_dtypes"):
         return hash(element.numpy)
     # NumPy hashes a type's kind, byte order, flags, size and alignment.
     return hash(("f" if element is types.E5M2 else "V", "<", 64, element.bytes, element.bytes))
