@@ -50,7 +50,7 @@ def random_bytes(count, seed=0):
 
 def test_description(webgpu):
     assert webgpu.name == "webgpu:0"
-    assert webgpu.description.endswith(("Vulkan", "Metal", "D3D12"))
+    assert webgpu.description.endswith(("Vulkan", "Metal", "D3D12", "the browser"))
     assert 256 <= webgpu.target.max_cube_dim <= 1024
     assert webgpu.target.max_shared_bytes >= 16 * 1024
     with pytest.raises(cl.ArgumentError, match="no device 'webgpu:99'"):
@@ -238,6 +238,32 @@ class TestKernels:
         x = cl.asarray(np.array([3, 0, 0, 0], np.int32), device=webgpu)
         step[x[:1], 1](x, 1)
         assert x.numpy().tolist() == [10, 1, 1, 0]
+
+    @pytest.mark.parametrize("most_bindings", [2, 8])
+    def test_a_tensor_that_decides_how_many_barriers_run(self, webgpu, monkeypatch, most_bindings):
+        """Browsers refuse this kernel if `steps` is in a writable binding."""
+
+        @cl.kernel
+        def rotate(x, steps, out):
+            row, i = cl.shared(4, cl.i32), cl.UNIT_POS
+            value = x[i]
+            for _ in range(steps[cl.CUBE_POS]):
+                row[i] = value
+                cl.sync_cube()
+                value = row[(i + 1) % 4]
+                cl.sync_cube()
+            out[cl.CUBE_POS, i] = value
+
+        monkeypatch.setattr(webgpu.gpu, "checks_uniformity", True)
+        monkeypatch.setattr(webgpu, "most_bindings", most_bindings)
+        memory = cl.asarray(np.arange(300, dtype=np.int32) % 4, device=webgpu)
+        apart = cl.asarray(np.resize(np.int32([3, 1]), OWN_BUFFER), device=webgpu)
+        for steps in memory[71:68:-2], apart[:2]:
+            out = cl.zeros((2, 4), cl.i32, webgpu)
+            rotate[2, 4](memory[:4], steps, out)
+            assert out.numpy().tolist() == [[3, 0, 1, 2], [1, 2, 3, 0]]
+        for ((program, _),) in rotate._variants.values():
+            assert [program._params[n].name for n in program._steering] == ["steps"]
 
     def test_empty_view(self, webgpu):
         x = cl.asarray(np.ones(4, np.int32), device=webgpu)

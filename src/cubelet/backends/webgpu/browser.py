@@ -76,6 +76,8 @@ def adapters() -> list[Adapter]:
 class BrowserGpu(Gpu):
     """Error scopes are always open. Each wait empties them, so no result outruns its error."""
 
+    checks_uniformity = True
+
     def __init__(self, adapter: Adapter, name: str) -> None:
         super().__init__(adapter, name)
         self._is_waiting = False

@@ -8,7 +8,7 @@ import sys
 from dataclasses import replace
 
 from cubelet import ir
-from cubelet.backends.webgpu import compiler, probes, timing
+from cubelet.backends.webgpu import compiler, probes, steering, timing
 from cubelet.backends.webgpu.memory import BufferDevice
 from cubelet.backends.webgpu.program import WebGpuProgram
 from cubelet.errors import ArgumentError
@@ -69,7 +69,10 @@ class WebGpuDevice(BufferDevice):
         )
 
     def build(self, kernel: ir.Kernel) -> Executable:
-        return compiler.build(kernel)
+        executable = compiler.build(kernel)
+        if self.gpu.checks_uniformity:
+            executable.facts["steering"] = steering.steering_positions(kernel)
+        return executable
 
     def program(self, executable: Executable) -> QueuedProgram:
         return WebGpuProgram(self, executable)

@@ -52,6 +52,7 @@ class Gpu(ABC):
     """
 
     is_inherited = False  # by a forked child, which cannot use it
+    checks_uniformity = False  # as the standard demands; see `steering`
 
     def __init__(self, adapter: Adapter, name: str) -> None:
         self.adapter, self.name = adapter, name

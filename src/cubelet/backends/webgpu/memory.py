@@ -33,6 +33,7 @@ class BufferDevice(QueuedDevice[Buffer]):
 
         self.batches = Batches(gpu)
         self.scratch = Spare(self.batches, *_STORAGE)
+        self.steering_copies = Spare(self.batches, *_STORAGE)
         self.placeholder = gpu.buffer(ALLOCATION_ALIGNMENT, *_STORAGE)  # for empty views
         self._transfers = Transfers(self.batches)
         super().__init__()

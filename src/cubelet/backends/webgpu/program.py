@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -16,6 +18,7 @@ from cubelet.runtime.device import Converter, Dim3
 from cubelet.runtime.executable import Executable
 from cubelet.runtime.queued import Place, QueuedProgram
 
+_BARRIER = re.compile("workgroup(Barrier|UniformLoad)")
 _ROW_BYTES = 16  # a shader may see any binding as an array of vec4<u32>
 
 
@@ -43,6 +46,11 @@ class WebGpuProgram(QueuedProgram):
                 f"but {device} allows {device.most_argument_bytes:,}"
             )
         self._written = frozenset(executable.facts["written"])
+        self._steering: list[int] = []  # see `steering`
+        if device.gpu.checks_uniformity and _BARRIER.search(executable.source):
+            # Of a kernel that was compiled elsewhere, any tensor may steer.
+            read_only = [n for n in self._positions if n not in self._written]
+            self._steering = executable.facts.get("steering", read_only)
         self._pipelines: dict[tuple[tuple[int, ...], tuple[int, ...]], Pipeline] = {}
         super().__init__(device, executable)
 
@@ -69,12 +77,13 @@ class WebGpuProgram(QueuedProgram):
         """In order of first use. Also turns each view among the values into its offset."""
         device, spans = self._device, {}
         by_buffer: dict[Buffer, _Group] = {}
+        copies = self._copy_steering(values) if self._steering else None
         for position in self._positions:
             if values[position] is None:
                 buffer, offset, before, after = device.placeholder, 0, 0, _ROW_BYTES
             else:
                 address, before, after = values[position]
-                buffer, offset = device.place(address)
+                buffer, offset = (copies and copies.get(position)) or device.place(address)
             values[position] = offset
             spans[position] = low, high = offset - before, offset + after
             if group := by_buffer.get(buffer):
@@ -86,6 +95,32 @@ class WebGpuProgram(QueuedProgram):
         if all(buffer.size <= device.most_binding_bytes for buffer in by_buffer):
             return groups
         return _by_first_use([part for group in groups for part in self._split(group, spans)])
+
+    def _copy_steering(self, values: list[Any]) -> dict[int, Place[Buffer]]:
+        """Gives each steering tensor that is in a written buffer a place in one that is not."""
+        device = self._device
+        places = {n: device.place(values[n][0]) for n in self._positions if values[n]}
+        written = {place.buffer for n, place in places.items() if n in self._written}
+        windows = {}
+        for position, (buffer, offset) in places.items():
+            if position in self._steering and buffer in written:
+                _, before, after = values[position]
+                windows[position] = self._cover(_Group(buffer, offset - before, offset + after, []))
+        if not windows:
+            return {}
+        *starts, size = self._side_by_side(windows.values())
+        spare, copies = device.steering_copies.of(size), {}
+        for (position, window), start in zip(windows.items(), starts, strict=True):
+            device.batches.copy(Place(spare, start), Place(*window[:2]), window.size)
+            copies[position] = Place(spare, start + places[position].offset - window.start)
+        return copies
+
+    def _side_by_side(self, windows: Iterable[Window]) -> list[int]:
+        """Where a copy of each would start in one buffer, and then that buffer's size."""
+        starts = [0]
+        for window in windows:
+            starts.append(_rounded_up(starts[-1] + window.size, self._device.binding_alignment))
+        return starts
 
     def _split(self, group: _Group, spans: dict[int, tuple[int, int]]) -> list[_Group]:
         """If one binding cannot cover it. WebGPU forbids writable bindings that overlap."""
@@ -130,13 +165,12 @@ class WebGpuProgram(QueuedProgram):
     ) -> None:
         """With too few bindings, the smallest groups share one, as copies in a scratch buffer."""
         device, by_size = self._device, sorted(groups, key=lambda group: group.high - group.low)
+        by_size.sort(key=lambda group: any(n in self._steering for n in group.positions))
         count = len(groups) - device.most_bindings + 1
         gathered, kept = by_size[:count], by_size[count:]
         positions = sorted(position for group in gathered for position in group.positions)
-        windows, starts = [self._cover(group) for group in gathered], [0]
-        for window in windows:
-            starts.append(_rounded_up(starts[-1] + window.size, device.binding_alignment))
-        size = starts.pop()
+        windows = [self._cover(group) for group in gathered]
+        *starts, size = self._side_by_side(windows)
         if size > device.most_binding_bytes:
             raise UnsupportedError(
                 f"kernel `{self.name}` needs {len(groups)} storage buffers, but {device} binds at "
