@@ -258,3 +258,24 @@ def test_lines_gathered_from_any_rows_are_transposed(name, dtype, width):
     with open_or_skip(name):
         columns_of_lines[1, 32](x, rows, out, width)
     assert (out == x[rows].T).all()
+
+
+@pytest.mark.parametrize("length", [0, 5, 32, 45])
+def test_a_branch_of_many_stores_keeps_its_masks_and_its_jump(length):
+    @cl.kernel
+    def rows_until(out: cl.Tensor, last: int):
+        for step in range(len(out) // 4):
+            column = cl.CUBE_POS * cl.CUBE_DIM + cl.UNIT_POS
+            for _ in range(step):
+                column += 1
+            if step >= last:
+                for row in cl.unroll(range(4)):
+                    if column < out.shape[1]:
+                        out[4 * step + row, column] += row + 1
+                break
+
+    whole, expected = np.zeros((2, 16, 70), np.int32)
+    with cl.device("cpu"):
+        rows_until[2, 32](whole[:, :length], 2)
+    expected[8:12, 2:length] = np.arange(1, 5)[:, None]
+    assert (whole == expected).all()

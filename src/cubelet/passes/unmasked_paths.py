@@ -15,6 +15,7 @@ from cubelet.passes.lane_strides import LaneStrides
 from cubelet.passes.simplify import simplify
 
 _LARGEST_COPY = 2000  # operations
+_FEWEST_STORES = 4
 
 
 def add_unmasked_paths(kernel: ir.Kernel, lockstep_dim: int) -> None:
@@ -26,7 +27,10 @@ def add_unmasked_paths(kernel: ir.Kernel, lockstep_dim: int) -> None:
                 region[position] = _split_loop(op, guess)
             else:
                 for inner in op.regions:
-                    visit(inner)
+                    if op.opcode is opcodes.IF and (guess := _Guess.of_stores(inner, strides)):
+                        inner[:] = _branch(inner, guess)
+                    else:
+                        visit(inner)
 
     if guess := _Guess.of(kernel.body, strides):
         kernel.body = _branch(kernel.body, guess)
@@ -58,6 +62,13 @@ class _Guess:
             return None
         guess = cls(ops, strides)
         return guess if any(strides.of(op.result) != 0 for op in guess.outcomes) else None
+
+    @classmethod
+    def of_stores(cls, region: ir.Region, strides: LaneStrides) -> "_Guess | None":
+        """For a branch that writes a block of results, each of which would test its mask."""
+        stores = sum(op.opcode is opcodes.STORE for op in ir.walk(region))
+        is_apt = stores >= _FEWEST_STORES and not region[-1].operands
+        return cls.of(region, strides) if is_apt else None
 
     def _likely(self, op: ir.Op) -> bool | None:
         if op.opcode not in (opcodes.LT, opcodes.LE) or not op.operands[0].type.is_integer:
@@ -96,11 +107,12 @@ class _Guess:
 
 
 def _branch(body: ir.Region, guess: _Guess) -> ir.Region:
-    builder = ir.Builder([])
+    builder, leaves = ir.Builder([]), bool(body and body[-1].target)
     branch = builder.construct(opcodes.IF, guess.test(builder, {}))
     for region, ops in zip(branch.regions, (guess.cloner().region(body), body), strict=True):
         region += ops
-        ir.Builder(region).jump(opcodes.EXIT, branch)
+        if not leaves:
+            ir.Builder(region).jump(opcodes.EXIT, branch)
     return builder.region
 
 
