@@ -19,15 +19,20 @@ test-all: $(VENV)/.has-test
 test-browser: $(VENV)/.has-test
 	CUBELET_TEST_NETWORK=1 $(BIN)/pytest -q --all tests/browser
 
-# Other hosts, under emulators. These are slow, so each runs a sample of the suite.
-test-arm64 test-arm64-sve: SAMPLE ?= 60
+# Other hosts, under emulators. Each runs the self-test, and a sample of the suite on the CPU.
+# qemu is some twenty times slower than Wine, so it keeps to the tests of generated code.
+test-arm64 test-arm64-sve: SAMPLE ?= 40
+test-arm64 test-arm64-sve: SAMPLED ?= $(patsubst %,tests/conformance/test_%.py,assert_and_print atomics \
+	barriers bounds casts control_flow floats integers lines planes storage_types) tests/ops/test_scans.py
 test-windows: SAMPLE ?= 300
-HOST_TESTS := $(patsubst %,tests/test_%.py,cpu devices graphs runtime warm_calls)
+test-windows: SAMPLED ?= tests/conformance tests/ops
+test-arm64 test-arm64-sve: RUNTIME_TESTS := tests/test_cpu.py -k 'threads or fork or wild'
+test-windows: RUNTIME_TESTS := $(patsubst %,tests/test_%.py,cpu devices graphs runtime warm_calls) -k 'not sm_90a'
 test-arm64 test-arm64-sve test-windows: test-%:
 	tools/other_host $* -m cubelet selftest
 	CUBELET_TEST_DEVICES=cpu tools/other_host $* -m pytest -q --named-devices \
-		--sample $(SAMPLE) --sample-seed $* tests/conformance tests/ops
-	tools/other_host $* -m pytest -q -k 'not sm_90a' --sample $(SAMPLE) --sample-seed $* $(HOST_TESTS)
+		--sample $(SAMPLE) --sample-seed $* $(SAMPLED)
+	tools/other_host $* -m pytest -q $(RUNTIME_TESTS)
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

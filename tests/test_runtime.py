@@ -23,7 +23,7 @@ from .test_processes import PROGRAM, python
 def test_eight_processes_share_an_empty_cache(tmp_path):
     options = {"env": os.environ | {"CUBELET_CACHE_DIR": str(tmp_path)}, "stdout": subprocess.PIPE}
     processes = [subprocess.Popen([sys.executable, "-c", PROGRAM], **options) for _ in range(8)]
-    assert [process.communicate()[0] for process in processes] == [b"[7 7]\n"] * 8
+    assert [process.communicate()[0].strip() for process in processes] == [b"[7 7]"] * 8
 
 
 def test_a_process_that_is_killed_while_writing_leaves_no_entry(empty_cache):

@@ -136,7 +136,10 @@ class Pool:
         _python("PyThread_acquire_lock", lock, 1)
         self._workers[first_word + 1] = lock
         worker = self.address + 8 * first_word
-        return not self._started or _python("PyThread_start_new_thread", self._work, worker) != -1
+        if not self._started:  # the first stands for the caller
+            return True
+        thread = _python("PyThread_start_new_thread", self._work, worker)
+        return ctypes.c_long(thread).value != -1  # a long has 32 bits on Windows
 
 
 _the_pool = functools.cache(Pool)
