@@ -36,7 +36,7 @@ class PlaneMultiplier(Multiplier):
         if keeps_rows and product.rows >= planes * instruction.shape[0]:
             down, across = planes, 1
         self._planes = down, across
-        self._interlude: Callable[[], None] | None = None
+        self._interludes: list[Callable[[], None]] = []
         self.layout: Layout = (
             matrices.over_planes(instruction.c.rows, product.rows, down, width * across),
             matrices.over_planes(instruction.c.columns, product.columns, across, width),
@@ -45,10 +45,10 @@ class PlaneMultiplier(Multiplier):
             rows = matrices.over_planes(instruction.a.rows, product.rows, down, width)
             self.left_layout = rows, instruction.a.columns.covering(product.depth)
 
-    def interrupt(self, interlude: Callable[[], None]) -> bool:
-        """Puts that code before the second step's instructions, and says whether there are any."""
-        self._interlude = interlude if self.product.depth > self.depth_step else None
-        return self._interlude is not None
+    def interrupt(self, early: Callable[[], None], late: Callable[[], None]) -> bool:
+        """Puts code before the second step's instructions and the last's, if there is a second."""
+        self._interludes = [early, late] if self.product.depth > self.depth_step else []
+        return bool(self._interludes)
 
     def form(self, operand: int, depth: int) -> MatrixForm:
         layout = hw.SharedLayout.for_planes(
@@ -70,15 +70,16 @@ class PlaneMultiplier(Multiplier):
         blocks = itertools.product(rows, columns)
         places = [at for block in blocks for at in matrices.registers_of(instruction.c, *block)]
         totals: list[Any] = [result.dtype(0) if sums is None else sums[at] for at in places]
-        for step in counted(b.form.layout.depth // k, team.unrolls(self.layout), totals):
+        steps = b.form.layout.depth // k
+        for step in counted(steps, team.unrolls(self.layout), totals):
             if isinstance(a, Share):
                 lefts = [matrices.held_operand(a, team.unit, instruction.a, i, step) for i in rows]
             else:
                 lefts = a.tile.shares(instruction.a, down * height, step * k, height)
             rights = b.tile.shares(instruction.b.transposed(), across * width, step * k, width)
-            if self._interlude:
-                with when(step == 1):
-                    self._interlude()
+            for place, interlude in zip((1, steps - 1), self._interludes, strict=False):
+                with when(step == place):
+                    interlude()
             for i in rows:
                 # Back and forth, so that each instruction has an operand in common with the last.
                 for j in columns[:: -1 if i % 2 else 1]:

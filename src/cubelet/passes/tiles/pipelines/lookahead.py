@@ -141,7 +141,8 @@ class _ThroughStages:
             lowering.after[running[-1]].append(partial(overlap.wait_for_all_but, len(running)))
             lowering.after[loop].append(hw.mma_wait)
         lowering.after[loop].append(self._end)
-        # A cube that is alone has nothing else to run, so it refills while its first MMAs do.
+        # A cube that is alone has nothing else to run, so it meets and refills between its MMAs.
+        # Its planes have drifted apart by the refill, so that some multiply while others copy.
         (body,) = loop.regions
         first = next((op for op in body[body.index(loads[0]) :] if op in plan.multipliers), None)
         self._refills_midway = (
@@ -150,7 +151,7 @@ class _ThroughStages:
             and first is not None
             and isinstance(multiplier := plan.multipliers[first], PlaneMultiplier)
             and overlap.is_straight(loop, loads[0], first)
-            and multiplier.interrupt(self._refill)
+            and multiplier.interrupt(self._meet, self._refill)
         )
 
     @property
@@ -184,17 +185,20 @@ class _ThroughStages:
     def _following(self, stage: Value) -> Any:
         return maths.select(stage == self._count - 1, 0, stage + 1)
 
-    def _refill(self) -> None:
+    def _meet(self) -> None:
         hw.wait_copies(self._lead - 1 - self._refills_midway)
         if self._lowering.plan.has_groups:
             hw.fence_async()
         sync_cube()
+
+    def _refill(self) -> None:
         self._copy(self._refilled)
 
     def _step(self) -> None:
         """The barrier says both that the oldest stage is full, and that another is free."""
         free = self._refilled = self._free.value
         if not self._refills_midway:
+            self._meet()
             self._refill()
         self._free.value = oldest = self._following(free)
         if self._lead < self._count - 1:
