@@ -31,6 +31,8 @@ class VectorDesign(NamedTuple):
         return self.sharing.units
 
     def parts(self, task: Task) -> Parts:
-        a = LineLoader.of(task.a, self.stage, self.sharing, self.widest_line)
+        # The vectors are read in A's lines, and only A may have been padded to whole ones.
+        bits = self.widest_line | (task.b.shape[-1] if self.stage.is_k_major else 0)
+        a = LineLoader.of(task.a, self.stage, self.sharing, bits & -bits)
         pipeline = DirectPipeline(a, lists.as_argument(task.b), self.tile_shape[1], self.arithmetic)
         return Parts(schedule_of(task, self.tile_shape, self.order), pipeline, LineWriter.of(task))

@@ -8,7 +8,7 @@ import cubelet as cl
 from cubelet.ops.axes import pieces
 from cubelet.ops.matmul.parts import Scheduler
 from cubelet.ops.matmul.ragged.matrices import bounds
-from cubelet.ops.matmul.schedule import Order, Place, own_corner
+from cubelet.ops.matmul.schedule import Order, Place, divided, own_corner
 from cubelet.ops.records import record
 
 _CUBE_DIM = 256
@@ -37,7 +37,9 @@ class TokenSchedule:
         return range(cluster, cl.index(self.table[-1, 0]) * self.columns, clusters)
 
     def place(self, number: Any) -> Place:
-        entry = self.table.lines(_FIELDS)[cl.maximum(number, 0) // cl.maximum(self.columns, 1), 0]
+        """Any number has one. Lavapipe makes a loop's uniform loads once more after its end."""
+        row = cl.minimum(divided(number, self.columns)[0], self.table.shape[0] - 2)
+        entry = self.table.lines(_FIELDS)[row, 0]
         group, first, rows, start = map(cl.index, entry)
         row, column = self.order.row_and_column(number - first * self.columns, rows, self.columns)
         step = -1 if self.is_turned else 1
@@ -135,5 +137,7 @@ def _fill_table(ends: cl.Tensor, tokens: Any, rows: Any, table: cl.Tensor) -> No
         for row in range(first, min(first + count, most)):
             table.lines(_FIELDS)[row, 0] = cl.line(map(cl.i32, (group, first, count, start)))
         total = cl.minimum(total + cl.cube_sum(count), most)
+    for row in range(total + cl.UNIT_POS, most, cl.CUBE_DIM):
+        table.lines(_FIELDS)[row, 0] = 0
     if cl.UNIT_POS == 0:
         table[most, 0] = total
