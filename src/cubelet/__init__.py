@@ -71,6 +71,7 @@ __all__ = [
     "plane_shuffle", "plane_shuffle_down", "plane_shuffle_up", "plane_shuffle_xor", "plane_sum",
     "popcount", "power", "profile", "radians", "reciprocal", "replayed", "reverse_bits", "rint",
     "rsqrt", "select", "settings", "shared", "sigmoid", "sign", "signbit", "sin", "sinh", "span",
+    "span_layouts",
     "sqrt", "square", "sync_cube", "sync_plane", "sync_storage", "synchronize", "tan", "tanh",
     "target", "tf32", "tile", "trailing_zeros", "trunc", "u4", "u4x2", "u8", "u16", "u32", "u64",
     "ue8m0", "uniform", "unpack", "unroll", "vector", "view", "zeros",

@@ -10,6 +10,7 @@ from cubelet.ops import operands
 from cubelet.ops.copies.plans import copy
 from cubelet.ops.matmul.algorithms.settings import Algorithm, algorithm_of
 from cubelet.ops.matmul.lists import MatrixList, is_k_major
+from cubelet.ops.matmul.ragged import listed
 from cubelet.ops.matmul.ragged import running as ragged
 from cubelet.ops.matmul.running import Tactics
 from cubelet.ops.matmul.statement import Product, disjoint, known_as, worded
@@ -57,6 +58,10 @@ def grouped_matmul(
         return ragged.product(a, b, offsets, gather, wanted=wanted, **options)
     if gather is not None or len(epilogue_args):
         raise cl.ArgumentError("argument `gather` or `epilogue_args` is given without `offsets`")
+    if c is None and out is None and wanted is None and isinstance(a, (list, tuple)):
+        found = listed.products(a, b, bias, out_dtype=out_dtype, **options)
+        if found is not None:
+            return found
     given: dict[str, Any] = {"a": a, "b": b, "bias": bias, "c": c, "out": out}
     lists = {name: x for name, x in given.items() if x is not None or name in ("a", "b")}
     viewed = {name: _viewed(name, members, a) for name, members in lists.items()}
@@ -130,8 +135,8 @@ def _bounds(array: cl.Array) -> tuple[int, int]:
 
 def _spannable(matrices: list[cl.Array], is_read: bool = True) -> MatrixList:
     """Where a kernel cannot reach from one allocation to another, they move to a single one."""
-    if (listed := MatrixList(tuple(matrices))).memory is not None:
-        return listed
+    if (whole := MatrixList(tuple(matrices))).memory is not None:
+        return whole
     turned = [not is_k_major(x) for x in matrices]
     sources = [
         operands.distinct(x.T if turns else x) for x, turns in zip(matrices, turned, strict=True)

@@ -81,11 +81,12 @@ def produce_by_copies(ring: hw.Ring, schedule: Scheduler, a: Any, b: Any) -> Non
         place = schedule.place(number)
         copiers = [a.copier(place.batch, place.row)]
         copiers += [b.copier(place.batch, place.column)] if copies_b else []
+        boxes = None if copies_b else b.at(place.batch)
         for k in range(place.first_k, place.end_k, a.depth):
             full = ring.acquire()
-            if not copies_b and cl.UNIT_POS == 0:
+            if boxes is not None and cl.UNIT_POS == 0:
                 full.arrive(expect_bytes=b.bytes)
-                b.load(ring.tiles[1], place.batch, place.column, k, full)
+                boxes.load(ring.tiles[1], place.batch, place.column, k, full)
             # With a zero that it cannot foresee, the compiler holds no address across stages.
             # There are more of those than the producer has registers for.
             for copy, stage in zip(copiers, ring.tiles, strict=False):

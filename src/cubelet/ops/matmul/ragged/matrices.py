@@ -8,7 +8,7 @@ from typing import Any, Self
 import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.matmul.implicit import Implicit, Indexed
-from cubelet.ops.matmul.lists import store_in_lines
+from cubelet.ops.matmul.lists import is_k_major, store_in_lines
 from cubelet.ops.matmul.loaders.boxes import SWIZZLE_BYTES, Boxes, array_obstacle
 from cubelet.ops.radix import Radix
 from cubelet.ops.records import record
@@ -144,3 +144,59 @@ class Gathered(Indexed):
 
     def boxes(self, rows: int) -> Any:
         return "a tensor map cannot gather rows"
+
+
+@record
+class Picked(Implicit):
+    """Matrix `i` of the batch is matrix `indices[i]` of the tensor."""
+
+    tensor: Any
+    indices: Any
+    is_k_major: cl.Const[bool] = True
+
+    @classmethod
+    def of(cls, matrices: cl.Array, indices: cl.Array) -> Picked:
+        return cls(matrices, indices, is_k_major(matrices))
+
+    @property
+    def dtype(self) -> Any:
+        return self.tensor.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.indices.shape[0], *self.tensor.shape[1:]
+
+    @property
+    def T(self) -> Picked:  # noqa: N802
+        return Picked(operands.transposed(self.tensor), self.indices, not self.is_k_major)
+
+    def line_width(self, most: int) -> int:
+        return operands.line_width(self.tensor, most)
+
+    def view(self, dtype: cl.DType) -> Self:
+        return replace(self, tensor=self.tensor.view(dtype))
+
+    def __getitem__(self, key: tuple[Any, ...]) -> Any:
+        return self.tensor[cl.index(self.indices[key[0]])]
+
+    def lines(self, width: int) -> Self:
+        return replace(self, tensor=self.tensor.lines(width))
+
+    def get(self, coordinates: tuple[Any, ...]) -> Any:
+        return self[coordinates].get(coordinates[1:])
+
+    def boxes(self, rows: int) -> Boxes | str:
+        box = 1, rows, SWIZZLE_BYTES // self.dtype.itemsize
+        return _PickedBoxes(hw.TensorMap(self.tensor, box, SWIZZLE_BYTES), (), rows, self.indices)
+
+
+@record
+class _PickedBoxes(Boxes):
+    indices: Any
+    picked: Any = None
+
+    def at(self, batch: tuple[Any, ...]) -> Self:
+        return replace(self, picked=cl.i32(self.indices[batch[0]]))
+
+    def corner(self, batch: tuple[Any, ...], outer: Any, inner: Any) -> tuple[Any, ...]:
+        return self.picked, outer, inner

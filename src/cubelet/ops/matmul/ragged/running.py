@@ -15,7 +15,7 @@ from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.describing import described
 from cubelet.ops.matmul.loaders.boxes import array_obstacle
 from cubelet.ops.matmul.ragged import schedules
-from cubelet.ops.matmul.ragged.matrices import Gathered, Ragged, Truncated
+from cubelet.ops.matmul.ragged.matrices import Gathered, Picked, Ragged, Truncated
 from cubelet.ops.matmul.ragged.statement import Groups
 from cubelet.ops.matmul.schedule import BlockSchedule, Schedule
 from cubelet.ops.matmul.statement import disjoint, for_units, row_major
@@ -34,18 +34,22 @@ def product(
     *,
     alpha: Any,
     beta: Any,
-    out: Any,
     out_dtype: Any,
-    wanted: Algorithm | None,
+    out: Any = None,
+    wanted: Algorithm | None = None,
+    picks: tuple[cl.Array, cl.Array] | None = None,
+    like: Any = None,
     **terms: Any,
 ) -> Any:
+    """`picks` are matrices and an index for each group, and take the place of `b`'s elements."""
     if wanted and (wanted.split_k or 1) > 1:
         raise cl.ArgumentError("argument `algorithm`: K is not split in a product with `offsets`")
     stated = Groups(a, b, offsets, gather, alpha=alpha, beta=beta, **terms)
-    return stated.solved(partial(_solve, stated, wanted), out, out_dtype)
+    stated.like = stated.like if like is None else like
+    return stated.solved(partial(_solve, stated, wanted, picks), out, out_dtype)
 
 
-def _solve(stated: Groups, wanted: Algorithm | None, task: Task) -> None:
+def _solve(stated: Groups, wanted: Algorithm | None, picks: Any, task: Task) -> None:
     def apart(array: Any) -> Any:
         """A tile reads past its group's end, so not even a term may be the result itself."""
         is_overwritten = array is not None and task.overwrites(array)
@@ -53,6 +57,8 @@ def _solve(stated: Groups, wanted: Algorithm | None, task: Task) -> None:
 
     ends, gather = apart(stated.ends), apart(stated.gather)
     task = disjoint(task.with_terms(apart), task.overwrites)
+    if picks:
+        task = task._replace(b=Picked.of(operands.transposed(picks[0]), picks[1]))
     if stated.divides_k:
         _sum_over_groups(task, ends, wanted)
     else:
@@ -66,7 +72,7 @@ def _multiply_groups(task: Task, ends: cl.Array, gather: Any, wanted: Algorithm 
     usual = min(pieces(tokens, ends.shape[0]) + _SPARE_TOKENS, tokens)
     task = task._replace(a=x, outs=tuple([Truncated(out, ends, usual) for out in outs]))
     if gather is None:
-        plan = _plan(task._replace(a=x[:, :usual]), wanted, may_repack=True)
+        plan = _plan(task._replace(a=x[:, :usual]), wanted, isinstance(task.b, cl.Array))
         if plan.algorithm.name == "packed_panels" and not task.codings[0]:
             task = task._replace(a=Truncated(x[0], ends, usual))  # a block ends where `a` does
     else:
