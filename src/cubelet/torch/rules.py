@@ -18,7 +18,7 @@ _NARROW = torch.float16, torch.bfloat16
 _TYPES = *_NARROW, torch.float32, torch.float64, torch.complex64, torch.complex128
 _TRACED = (*PLAIN, FakeTensor, FunctionalTensor)  # what stands for a plain tensor in an export
 _OVERRIDE = "`accelerate(model, everywhere=True)` takes such calls too"
-AS_F32 = f"PyTorch is faster in f32, unless tf32 or autocast is on; {_OVERRIDE}"
+AS_F32 = f"whole layers in f32 are known to gain only with tf32 or autocast; {_OVERRIDE}"
 IRREGULAR = "its input is nested, sparse or empty"
 _ATTENDS_IN_F32 = f"Cubelet's attention is made for f16 and bf16; {_OVERRIDE}"
 SMALL = f"PyTorch starts its own kernel sooner, which decides for so small an input; {_OVERRIDE}"
@@ -26,7 +26,7 @@ _ON_THE_CPU = (
     "PyTorch is often faster on the CPU, unless a large `Linear` gets a few rows and needs no "
     f"gradients; {_OVERRIDE}"
 )
-_IN_GROUPS = f"PyTorch is faster for most convolutions in groups; {_OVERRIDE}"
+_IN_GROUPS = f"the gradients of convolutions in groups are not known to gain; {_OVERRIDE}"
 _CHANNELS_FIRST = f"PyTorch is often faster unless the input is channels-last; {_OVERRIDE}"
 
 
