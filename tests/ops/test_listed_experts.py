@@ -19,7 +19,7 @@ SCATTERED = slice(200, 330), slice(0, 0), slice(20, 10, -2), slice(9, 10)
 
 
 def check(rows, chosen, dtype, order, columns=slice(None), n=72, k=80):
-    """Members are views of one allocation, which every device can span. Gives the kernels' names."""
+    """Members are views of one allocation, so any device spans them. Gives the kernels' names."""
     x, bias = small(400, k * (columns.step or 1), dtype=dtype), small(7, n, dtype=dtype)
     w = small(7, k, n, dtype=dtype).transpose(order).copy()
     lefts, rights, biases = cl.asarray(x), cl.asarray(w).transpose(order), cl.asarray(bias)
