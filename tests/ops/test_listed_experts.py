@@ -37,7 +37,19 @@ def check(rows, chosen, dtype, order, columns=slice(None), n=72, k=80):
 
 
 def test_consecutive_members_are_used_where_they_lie(quick_device):
-    assert check(CONSECUTIVE, range(4), np.float32, (0, 1, 2)) == {"prepare_groups", "matmul"}
+    kernels = check(CONSECUTIVE, range(4), np.float32, (0, 1, 2))
+    assert kernels == {"_store_numbers", "prepare_groups", "matmul"}
+
+
+@pytest.mark.cover(at_most=0)
+@not_simulated  # the simulator keeps allocations apart
+def test_many_members_lie_far_apart(quick_device):
+    far = np.zeros((2**18, 8), np.float32)[:3]  # so large that the system maps it elsewhere
+    a, b = [far, *(small(n % 5, 8) for n in range(69))], small(70, 8, 4)
+    results = ops.grouped_matmul(
+        [*map(cl.view if quick_device.uses_host_memory else cl.asarray, a)], [*cl.asarray(b)]
+    )
+    assert all(np.array_equal(y.numpy(), x @ w) for y, x, w in zip(results, a, b, strict=True))
 
 
 @pytest.mark.cover(at_most=1)

@@ -19,6 +19,7 @@ from cubelet.ops.matmul.statement import known_as
 
 _CUBE_DIM, _CUBE_LINES = 256, 1024
 _MOST_LISTS = 256
+_SENT_NUMBERS = 64  # by one launch
 _TYPES = cl.f16, cl.bf16, cl.f32, cl.f64, cl.e4m3, cl.e5m2, cl.i8, cl.u8
 
 
@@ -27,8 +28,8 @@ class _Rows(NamedTuple):
 
     length: int
     counts: tuple[int, ...]
-    ends: Any
-    table: Any = None  # for `_join_rows`, unless they already lie as one matrix
+    ends: tuple[int, ...]
+    table: tuple[int, ...] = ()  # for `_join_rows`, unless they already lie as one matrix
     width: int = 1  # of the lines that the table counts in
 
 
@@ -38,7 +39,7 @@ class _Experts(NamedTuple):
     shape: tuple[int, int]
     is_turned: bool
     grain: int = 0  # that their offsets count in, unless they already lie as a batch
-    indices: Any = None
+    indices: tuple[int, ...] = ()
 
 
 def products(a: Any, b: Any, bias: Any, **options: Any) -> list[Any] | None:
@@ -56,14 +57,14 @@ def products(a: Any, b: Any, bias: Any, **options: Any) -> list[Any] | None:
         rows = biases and _rows(*biases[1:], _widest_line(biases.memory))
         if not rows or rows.length != experts.shape[1]:
             return None
-        bias = _joined(biases.memory, rows, bias[0])
-    x, (w, picks) = _joined(lefts.memory, tokens, a[0]), _batch(rights.memory, experts, len(b))
-    ends, like = cl.asarray(tokens.ends, x.device), a[0][:0]
+        bias = _joined(biases.memory, rows, None, bias[0])
+    ends, like = _sent(tokens.ends, a[0]), a[0][:0]
+    x, (w, picks) = _joined(lefts.memory, tokens, ends, like), _batch(rights.memory, experts, b[0])
     with known_as(a="a[0]", b="b[0]", bias="bias[0]"):
         whole = running.product(x, w, ends, None, bias=bias, picks=picks, like=like, **options)
     if hasattr(whole, "unsafe_split_with_sizes"):  # PyTorch's, whose slices take twice as long
         return list(whole.unsafe_split_with_sizes(tokens.counts))
-    return [whole[start:end] for start, end in itertools.pairwise([0, *tokens.ends.tolist()])]
+    return [whole[start:end] for start, end in itertools.pairwise([0, *tokens.ends])]
 
 
 def _layouts(members: Any, count: int, rank: int) -> Any:
@@ -93,22 +94,22 @@ def _rows(offsets: Any, shapes: Any, strides: Any, widest: int) -> _Rows | None:
     starts, pitches = ends - rows, np.where(rows > 1, steps[:, 0], length)
     are_neighbours = length == 1 or (steps[is_used, -1] == 1).all()
     if are_neighbours and (pitches == length).all() and (places == starts * length)[is_used].all():
-        return _Rows(length, counts, ends)
+        return _Rows(length, counts, tuple(ends.tolist()))
     bits = int(np.bitwise_or.reduce(places | pitches)) | length | (widest if are_neighbours else 1)
     width = bits & -bits
-    table = np.stack([places // width, rows, pitches // width, steps[:, -1], starts], 1)
-    return _Rows(length, counts, ends, table, width)
+    table = np.stack([places // width, pitches // width, steps[:, -1]], 1)
+    return _Rows(length, counts, tuple(ends.tolist()), tuple(table.ravel().tolist()), width)
 
 
-def _joined(memory: cl.Array, rows: _Rows, member: Any) -> cl.Array:
-    shape, device = (int(rows.ends[-1]), rows.length), memory.device
-    if rows.table is None:
+def _joined(memory: cl.Array, rows: _Rows, ends: cl.Array | None, member: Any) -> cl.Array:
+    """`ends` are those of `rows`, if they have been sent."""
+    shape = rows.ends[-1], rows.length
+    if not rows.table:
         return memory.reshape(shape)
-    joined: cl.Array = cl.empty(shape, memory.dtype, like=member)
-    parts, table = pieces(max(rows.counts) * rows.length // rows.width, _CUBE_LINES), rows.table
-    _join_rows[len(table) * parts, _CUBE_DIM](
-        memory, cl.asarray(table, device), joined, parts, rows.width
-    )
+    ends = _sent(rows.ends, member) if ends is None else ends
+    joined, table = cl.view(cl.empty(shape, memory.dtype, like=member)), _sent(rows.table, member)
+    parts = pieces(max(rows.counts) * rows.length // rows.width, _CUBE_LINES)
+    _join_rows[len(rows.ends) * parts, _CUBE_DIM](memory, table, ends, joined, parts, rows.width)
     return joined
 
 
@@ -120,7 +121,8 @@ def _experts(offsets: Any, shapes: Any, strides: Any) -> _Experts | None:
     if offsets == tuple(range(0, len(offsets) * k * n, k * n)):
         return _Experts((k, n), steps != (n, 1))
     bits = int(np.bitwise_or.reduce(offsets)) | k * n
-    return _Experts((k, n), steps != (n, 1), bits & -bits, np.array(offsets) // (bits & -bits))
+    grain = bits & -bits
+    return _Experts((k, n), steps != (n, 1), grain, tuple([x // grain for x in offsets]))
 
 
 def _can_pick(experts: _Experts, memory: cl.Array) -> bool:
@@ -131,7 +133,7 @@ def _can_pick(experts: _Experts, memory: cl.Array) -> bool:
     return not is_slow and memory.size // experts.grain < 2**30
 
 
-def _batch(memory: cl.Array, experts: _Experts, count: int) -> tuple[cl.Array, Any]:
+def _batch(memory: cl.Array, experts: _Experts, member: Any) -> tuple[cl.Array, Any]:
     """With no `picks`; or else repeats of one matrix, and the `picks` that stand for those."""
     (k, n), is_turned, grain, indices = experts
     places = memory.windows(k * n)[::grain] if grain else memory
@@ -140,16 +142,23 @@ def _batch(memory: cl.Array, experts: _Experts, count: int) -> tuple[cl.Array, A
     )
     if not grain:
         return matrices, None
-    return matrices[:1].broadcast_to((count, k, n)), (matrices, cl.asarray(indices, memory.device))
+    return matrices[:1].broadcast_to((len(indices), k, n)), (matrices, _sent(indices, member))
 
 
 @cl.kernel(checked=False, dependent_launch=True)
 def _join_rows(
-    memory: cl.Tensor, table: cl.Tensor, out: cl.Tensor, parts: int, width: cl.Const[int]
+    memory: cl.Tensor,
+    table: cl.Tensor,
+    ends: cl.Tensor,
+    out: cl.Tensor,
+    parts: int,
+    width: cl.Const[int],
 ) -> None:
     """Each member has `parts` cubes. Its offset and its pitch count in lines."""
     member, part = divmod(cl.CUBE_POS, parts)
-    offset, rows, pitch, step, start = (cl.index(table[member, n]) for n in range(5))
+    offset, pitch, step = (cl.index(table[3 * member + n]) for n in range(3))
+    start = cl.index(ends.get(member - 1))
+    rows = cl.index(ends[member]) - start
     source, lines = memory.lines(width), out.lines(width)
     numbers = [part * _CUBE_LINES + n + cl.UNIT_POS for n in range(0, _CUBE_LINES, _CUBE_DIM)]
     places = [divmod(number, lines.shape[1]) for number in numbers]
@@ -159,3 +168,22 @@ def _join_rows(
         for (row, line), value in zip(places, values, strict=True):
             if row < rows:
                 lines[start + row, line] = value
+
+
+def _sent(numbers: tuple[int, ...], like: Any) -> cl.Array:
+    """They go as a kernel's arguments, since an upload would wait for the stream to drain."""
+    count, is_wide = len(numbers), max(max(numbers), -min(numbers)) >= 2**30
+    padded = numbers + (0,) * (-count % _SENT_NUMBERS)
+    table = cl.view(cl.empty(count, cl.i64 if is_wide else cl.i32, like=like))
+    for first in range(0, count, _SENT_NUMBERS):
+        _store_numbers[1, _SENT_NUMBERS](table, first, padded[first : first + _SENT_NUMBERS])
+    return table
+
+
+@cl.kernel(checked=False, dependent_launch=True)
+def _store_numbers(table: cl.Tensor, first: int, numbers: tuple[int, ...]) -> None:
+    own = numbers[0]
+    for n, number in enumerate(numbers):
+        own = cl.select(n == cl.UNIT_POS, number, own)
+    if first + cl.UNIT_POS < len(table):
+        table[first + cl.UNIT_POS] = table.dtype(own)
