@@ -44,6 +44,7 @@ class PackedPipeline:
             columns = range(left, min(left + schedule.tile_shape[1], b.operand.shape[0]), b.rows)
             for k in range(first_k, max(end_k, 1), depth):
                 used = min(end_k - k + -end_k % PlaneTile.STEP, depth)
+                later = min(end_k - k - depth, depth)  # of the next stretch
                 cl.sync_plane()
                 b.pack_block(b_panels[: len(columns), :used], left, k)
                 for i, row in enumerate(rows):
@@ -57,6 +58,8 @@ class PackedPipeline:
                         cl.sync_plane()
                     for j, column in enumerate(columns):
                         a.prefetch(row + a.rows, k, used, (j, len(columns)))
+                        if later > 0:
+                            b.prefetch(column, k + depth, later, (i, len(rows)))
                         place = Place(batch, row, column, first_k, end_k, slice_)
                         kept = unfinished[i * len(columns) + j]
                         tile = PlaneTile(a.rows, self.arithmetic, overlap)
