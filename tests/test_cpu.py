@@ -279,3 +279,31 @@ def test_a_branch_of_many_stores_keeps_its_masks_and_its_jump(length):
         rows_until[2, 32](whole[:, :length], 2)
     expected[8:12, 2:length] = np.arange(1, 5)[:, None]
     assert (whole == expected).all()
+
+
+@pytest.mark.cover(at_most=2)
+@pytest.mark.parametrize("name", ["cpu", "cpu:avx2"])
+@pytest.mark.parametrize("kinds", ["bb", "bB", "Bb", "BB"])
+def test_dot_products_of_bytes(name, kinds):
+    @cl.kernel
+    def dots(a: cl.Tensor, b: cl.Tensor, out: cl.Tensor, signed: cl.Const[tuple]):
+        n = cl.ABSOLUTE_POS
+        same_for_all = cl.hardware.dot_bytes(a[0], b[0], 5, signed=signed)
+        out[n] = cl.hardware.dot_bytes(a[n], b[n], same_for_all, signed=signed)
+
+    with open_or_skip(name) as opened:
+        if not opened.target.supports(cl.hardware.Feature.BYTE_DOTS):
+            pytest.skip("this CPU has neither AVX2 nor AVX-512")
+        stored = np.random.default_rng(0).integers(256, size=(2, 37, 72), dtype=np.uint8)
+        stored[:, :2] = np.array([128, 255])[:, None]
+        a, b = (x.view(kind) for x, kind in zip(stored, kinds, strict=True))
+        exact = a.astype(np.int32) @ b.T.astype(np.int32)
+        for rows in 3, 37:
+            assert (ops.matmul(a[:rows], b.T) == exact[:rows]).all()
+        listed = ops.grouped_matmul([a, np.asfortranarray(a)], [b.T, b.T])
+        assert (np.array(listed) == exact).all()
+        sums = (a[:, :4].astype(np.int32) * b[:, :4]).sum(axis=1)
+        words, signed = [x.view(np.uint32)[:, 0] for x in (a, b)], tuple(x == "b" for x in kinds)
+        for units in 2, 37:
+            dots[1, units](*words, out := np.zeros(units, np.int32), signed)
+            assert (out == sums[:units] + sums[0] + 5).all()

@@ -239,7 +239,8 @@ def cpu(architecture: str) -> Target:
         architecture,
         plane_dim=vector_bytes // 2,  # two registers of f32, so that each hides the other's latency
         max_shared_bytes=4 << 20,
-        features=_OF_MACHINES | {Feature.NARROW_ATOMICS},
+        features=_OF_MACHINES
+        | {Feature.NARROW_ATOMICS, *[Feature.BYTE_DOTS] * (vector_bytes > 16)},
         native_types=frozenset({*types.ORDINARY_TYPES, *[types.F16] * (architecture != "sse2")}),
         vector_bytes=vector_bytes,
         vector_registers=vector_registers,

@@ -3,6 +3,7 @@
 from cubelet import ir
 from cubelet.backends.cpu.assembly import Operand, Type, constant, zero
 from cubelet.backends.cpu.gang import Gang, element
+from cubelet.backends.cpu.memory import concatenate
 from cubelet.ir import opcodes as op
 from cubelet.ir.types import BOOL, F16
 
@@ -34,6 +35,8 @@ _INTRINSICS = {
     op.FMAX: ("maxnum",),
     **{x: (x.name,) for x in (op.SQRT, op.FMA, op.COPYSIGN, op.FLOOR, op.CEIL, op.TRUNC, op.RINT)},
 }
+_PAIR_PRODUCTS = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
+_SIGNS_OF_DOTS = {opcode: signs for signs, opcode in op.BYTE_DOTS.items()}
 
 
 def emit(gang: Gang, operation: ir.Op) -> None:
@@ -46,6 +49,8 @@ def _result(gang: Gang, operation: ir.Op, operands: list[Operand]) -> Operand:
     opcode, last, first = operation.opcode, operation.operands[-1], operands[0]
     type, to = last.type, first.type.of(element(operation.result.type))
     column = 0 if type.is_float else 1 if type.is_signed else 2
+    if opcode in _SIGNS_OF_DOTS:
+        return _dot_bytes(gang, _SIGNS_OF_DOTS[opcode], *operands)
     match opcode:
         case op.SELECT:
             return gang.select(*operands)
@@ -74,6 +79,26 @@ def _result(gang: Gang, operation: ir.Op, operands: list[Operand]) -> Operand:
     if opcode in _INSTRUCTIONS:
         return gang.binary(_INSTRUCTIONS[opcode][column], *operands)
     return gang.intrinsic(_INTRINSICS[opcode][column], *operands)
+
+
+def _dot_bytes(gang: Gang, signs: tuple[bool, bool], *operands: Operand) -> Operand:
+    """By x86's products of pairs of 16 bits. With VNNI, LLVM joins each to its addition."""
+    count, lanes = operands[0].type.count, gang.kernel.target.vector_bytes // 4
+    halves, sums, parts = Type("i16", 2 * lanes), Type("i32", lanes), []
+
+    def bytes_of(word: Operand, is_signed: bool, shift: int) -> Operand:
+        raised = gang.binary("shl", gang.convert("bitcast", word, halves), shift)
+        return gang.binary("ashr" if is_signed else "lshr", raised, 8)
+
+    for first in range(0, count or 1, lanes):
+        chosen = [(first + n) % (count or 1) for n in range(lanes)]
+        a, b, total = (gang.shuffle(chosen, x if count else gang.vector([x])) for x in operands)
+        for shift in 8, 0:
+            factors = map(bytes_of, (a, b), signs, (shift, shift))
+            total = gang.binary("add", total, gang.call(sums, _PAIR_PRODUCTS[lanes], *factors))
+        parts.append(total)
+    whole = concatenate(gang, parts)
+    return gang.shuffle(range(count), whole) if count else gang.extract(whole, 0)
 
 
 def _divide(gang: Gang, opcode: ir.Opcode, type: ir.ScalarType, a: Operand, b: Operand) -> Operand:

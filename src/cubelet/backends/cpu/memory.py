@@ -273,7 +273,7 @@ class Access:
             return columns
         line = Type(self.element.element, self.count)
         return _deinterleave(
-            gang, _concatenate(gang, [gang.load(line, p) for p in pointers_by_lane])
+            gang, concatenate(gang, [gang.load(line, p) for p in pointers_by_lane])
         )
 
     def _scatter(self, columns: list[Operand]) -> None:
@@ -339,7 +339,7 @@ def _of_lane(gang: Gang, offset: ir.Value, lane: int) -> Operand:
 def _transpose_squares(gang: Gang, lines: list[Operand]) -> list[Operand]:
     """From each lane's short line to a vector for each place in it, within squares of lanes."""
     side = lines[0].type.count
-    rows = [_concatenate(gang, lines[n::side]) for n in range(side)]
+    rows = [concatenate(gang, lines[n::side]) for n in range(side)]
     starts, half = range(0, gang.width, side), side // 2
     low = [start + n + of for start in starts for n in range(half) for of in (0, gang.width)]
     for _ in range(side.bit_length() - 1):
@@ -348,7 +348,7 @@ def _transpose_squares(gang: Gang, lines: list[Operand]) -> list[Operand]:
     return rows
 
 
-def _concatenate(gang: Gang, vectors: list[Operand]) -> Operand:
+def concatenate(gang: Gang, vectors: list[Operand]) -> Operand:
     """Takes a power of two of them."""
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
@@ -373,7 +373,7 @@ def _interleave(gang: Gang, columns: list[Operand]) -> Operand:
     if count % 2:
         padded = columns + columns[:1] * ((1 << count.bit_length()) - count)
         order = (n * gang.width + lane for lane in range(gang.width) for n in range(count))
-        return gang.shuffle(order, _concatenate(gang, padded))
+        return gang.shuffle(order, concatenate(gang, padded))
     even, odd = _interleave(gang, columns[::2]), _interleave(gang, columns[1::2])
     length = even.type.count
     return gang.shuffle((n + side for n in range(length) for side in (0, length)), even, odd)

@@ -66,6 +66,13 @@ def copy_padded(source: cl.Array, out: cl.Array, origin: tuple[int, ...] = ()) -
     _rewrite([source[..., turned:]], out[..., turned:], 1, _same, origin)
 
 
+def is_in_words(operand: Any) -> bool:
+    """Whether it is an array of bytes that `in_words` would not copy."""
+    if not isinstance(operand, cl.Array) or not operand.size:
+        return False
+    return bool(operands.line_width(operands.distinct(operand, operand.ndim - 2)) >= 4)
+
+
 def in_words(operand: cl.Array) -> cl.Array:
     """K-major u32 words of narrow elements, the first lowest, with zeros after the last."""
     bits = 8 if operand.dtype.lanes > 1 else operand.dtype.bits

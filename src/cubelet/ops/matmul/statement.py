@@ -229,15 +229,15 @@ def for_units(task: Task, wanted: Algorithm | None) -> Task:
         from cubelet.ops.matmul.weights.operands import widened  # which few programs need
 
         task = widened(task)
-    return worded(task, wanted)
+    return worded(task, wanted, is_listed=False)
 
 
-def worded(task: Task, wanted: Algorithm | None) -> Task:
+def worded(task: Task, wanted: Algorithm | None, is_listed: bool = True) -> Task:
     """Elements of under 8 bits are multiplied a word at a time, as are bytes by dot products."""
     arithmetic = task.arithmetic
     if arithmetic.factors[0] not in _SHORT_TYPES:
         return task
-    if arithmetic.factors[0].bits == 8 and not _takes_dots(task, wanted):
+    if arithmetic.factors[0].bits == 8 and not _takes_dots(task, wanted, is_listed):
         return task
     a, b = repacking.in_words(task.a), repacking.in_words(task.b)
     codings = tuple(
@@ -246,10 +246,13 @@ def worded(task: Task, wanted: Algorithm | None) -> Task:
     return task._replace(a=a, b=b, arithmetic=Words(**vars(arithmetic)), codings=codings)
 
 
-def _takes_dots(task: Task, wanted: Algorithm | None) -> bool:
+def _takes_dots(task: Task, wanted: Algorithm | None, is_listed: bool) -> bool:
+    """All the members of a list must get one answer, however each lies."""
     target = task.target
     if task.accumulator is not cl.i32 or not target.supports(cl.hardware.Feature.BYTE_DOTS):
         return False
+    if target.vector_bytes:  # where copying an operand into words costs more than they save
+        return not is_listed and all(map(repacking.is_in_words, (task.a, task.b)))
     return "register" in wanted.name if wanted else not target.fragment_shapes(cl.i8, cl.i32)
 
 
