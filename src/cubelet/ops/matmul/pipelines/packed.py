@@ -77,7 +77,7 @@ class PackedPipeline:
                 kept.prefetch((row, column))
         if is_last:
             writer.prefetch(tile, place)
-        tile.multiply(*panels, is_padded=self.packs_a)
+        tile.multiply(panels[0], panels[1], is_padded=self.packs_a)
         if k > place.first_k:
             tile.totals = [total + kept[row, column] for row, total in enumerate(tile.totals)]
         if is_last:
