@@ -11,6 +11,7 @@ import pytest
 from . import chromium
 
 ROOT = Path(__file__).parents[2]
+PYTEST = "pytest", "iniconfig", "packaging", "pluggy", "pygments"  # with what it needs
 serve = types.SimpleNamespace(**runpy.run_path(str(ROOT / "examples/browser/serve.py")))
 
 

@@ -1,12 +1,15 @@
 """Stands for `tests/conftest.py` when pytest itself runs in the browser.
 
 Test modules name the types of `ml_dtypes` as they are imported, so they get a stand-in for it.
-Cubelet does not, and the cases of those types are left out.
+Cubelet does not, and the cases of those types are left out. Many other tests use such a type on the
+way, or a 64-bit type on WebGPU. Those are counted apart, and `test_suite.py` limits their share.
 """
 
+import re
 import sys
 import types
 
+import js
 import numpy as np
 import pytest
 
@@ -22,6 +25,9 @@ ABSENT = {
 }
 sys.modules["ml_dtypes"] = types.SimpleNamespace(finfo=np.finfo, **ABSENT)
 sys.modules["scipy"] = sys.modules["scipy.special"] = types.SimpleNamespace()
+_LACKING = re.compile(
+    r"^E .*(webgpu has no [iuf]64|needs the `ml_dtypes`|dtype object is not|dtype\('O'\) not)", re.M
+)
 
 pytest_addoption, pytest_configure = selection.add_options, selection.configure
 
@@ -30,6 +36,12 @@ def pytest_collection_modifyitems(config, items):
     del sys.modules["ml_dtypes"]
     items[:] = [item for item in items if not is_absent(list(parameters_of(item).values()))]
     selection.select(config, items)
+
+
+def pytest_runtest_logreport(report):
+    if report.when == "call" or report.failed:
+        outcome = "lacking" if _LACKING.search(report.longreprtext) else report.outcome
+        js.outcomes.push(f"{outcome} {report.nodeid}\n{report.longreprtext}")
 
 
 def is_absent(value):

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from .conftest import ROOT, Python
+from .conftest import PYTEST, ROOT, Python
 
 pytestmark = pytest.mark.cover(at_most=0)
 
@@ -18,7 +18,6 @@ from cubelet import ops
 def double(x):
     x[cl.ABSOLUTE_POS] *= 2
 """
-PYTEST = "pytest", "iniconfig", "packaging", "pluggy", "pygments"
 
 
 @pytest.fixture(scope="module")
