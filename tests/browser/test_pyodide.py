@@ -167,6 +167,8 @@ def test_the_library(run, device):
             equal(ops.matmul(a.astype(np.float16), b.astype(np.float16)), a @ b)
             equal(ops.sum(a, axis=1), a.sum(1))
             equal(ops.cumsum(a, axis=1), a.cumsum(1))
+            equal(ops.argmax(a, axis=1), a.argmax(1))
+            equal(ops.sum(a.astype(np.int32), dtype=cl.i32), a.sum())
             equal((cl.asarray(a) * 2 + 1).numpy(), a * 2 + 1)
             np.testing.assert_allclose(ops.softmax(a), np.exp(a) / np.exp(a).sum(1)[:, None], 1e-5)
     """)

@@ -138,6 +138,11 @@ def require_result(out: cl.Array, shape: tuple[int, ...], name: str = "out") -> 
         reach += (extent - 1) * stride
 
 
+def position_type(x: cl.Array) -> cl.DType:
+    """For positions and counts. A device with no i64 has no array that i32 cannot count."""
+    return cl.i64 if x.device.target.has_native(cl.i64) else cl.i32
+
+
 def result(out: Any, x: Any, shape: tuple[int, ...], *dtypes: cl.DType) -> tuple[Any, cl.Array]:
     """What an op on `x` returns, and a view of it. A new one has the first of `dtypes`."""
     if out is None:

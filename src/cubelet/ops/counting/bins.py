@@ -71,7 +71,7 @@ def bincount(x: Any, weights: Any = None, *, length: int, out: Any = None) -> An
     if not operands.is_integer(length, 0):
         raise cl.ArgumentError(f"argument `length` is {length!r}; expected a count of bins")
     if weights is None:
-        out, result = operands.result(out, x, (int(length),), cl.i64)
+        out, result = operands.result(out, x, (int(length),), operands.position_type(bins))
         copy(_counts(joined(bins), int(length)), result)
         return out
     terms = operands.numbers("weights", weights)
@@ -81,7 +81,7 @@ def bincount(x: Any, weights: Any = None, *, length: int, out: Any = None) -> An
     rule, dtype = rule_and_result("sum", terms.dtype)
     out, result = operands.result(out, x, (int(length),), dtype, rule.accumulator)
     bins, levels = joined(bins), [cl.empty(terms.size, rule.accumulator, like=terms)]
-    ends = cumsum(_counts(bins, int(length)))
+    ends = cumsum(_counts(bins, int(length)), dtype=operands.position_type(bins))
     if not (terms.size and result.size):
         fill(result, result.dtype(0))
         return out

@@ -73,6 +73,7 @@ def _compressed(
 @cl.replayed(any_length=True)
 def _ends(flags: cl.Array) -> Any:
     """How many elements are kept, up to the end of each tile."""
-    counts = cl.empty(axes.pieces(flags.size, _TILE_SIZE), cl.i64, like=flags)
+    tiles = axes.pieces(flags.size, _TILE_SIZE)
+    counts = cl.empty(tiles, operands.position_type(flags), like=flags)
     count_kept.cubes(counts.size)(flags, counts)
-    return cumsum(counts, out=counts)
+    return cumsum(counts, dtype=counts.dtype, out=counts)

@@ -150,6 +150,8 @@ def _reduce(name: str, x: Any, axis: Axes, keepdims: bool, out: Any, asked: Any 
     reduced, asked = checked_axes(axis, source.ndim), result_type(name, source, asked)
     shape = _shape_of_result(source, reduced, keepdims)
     rule, dtype = rules.rule_and_result(name, source.dtype, asked)
+    if isinstance(rule, rules.Search):
+        dtype = operands.position_type(source)
     count = math.prod(source.shape[n] for n in reduced)
     if not count and name not in ("sum", "prod", "mean", "logsumexp"):
         raise cl.ArgumentError(

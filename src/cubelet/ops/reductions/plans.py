@@ -8,6 +8,7 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops import axes, operands
 from cubelet.ops.interning import interned
+from cubelet.ops.operands import position_type
 from cubelet.ops.reductions import blocks, kernels
 from cubelet.ops.reductions.rules import Exponentials, Fold, Ordered, Rule, Search
 from cubelet.ops.reductions.sweeps import Sweep
@@ -99,7 +100,7 @@ def _reduce(x: cl.Array, results: kernels.Results, outer_rank: int, rule: Rule) 
         return cl.empty((*kept, parts), dtype, like=x).transpose(-1, *range(len(kept)))
 
     partial = kernels.Results(
-        scratch(rule.accumulator), scratch(cl.i64) if isinstance(rule, Search) else None
+        scratch(rule.accumulator), scratch(position_type(x)) if isinstance(rule, Search) else None
     )
     kernel[cubes * parts, cube_dim](x, partial, part_chunks, walk, rule)
     values, origins = (

@@ -36,7 +36,7 @@ def topk(x: Any, k: int, axis: int = -1, *, out: Any = None) -> tuple[Any, Any]:
     shape = *source.shape[:along], int(k), *source.shape[along + 1 :]
     given = operands.pair(out, "the values and the positions")
     of_values, values = operands.result(given[0], x, shape, source.dtype)
-    of_positions, positions = operands.result(given[1], x, shape, cl.i64)
+    of_positions, positions = operands.result(given[1], x, shape, operands.position_type(source))
     operands.require_apart(values, positions)
     if values.size:
         source = apart(source, values, positions, may_coincide=False)
@@ -48,7 +48,8 @@ def _sort(x: Any, axis: int | None, descending: bool, out: Any, gives_positions:
     source = _sortable(x) if axis is not None else joined(_sortable(x))
     along = 0 if axis is None else operands.axis(axis, source.ndim)
     operands.require_choice("descending", descending, [False, True])
-    out, result = operands.result(out, x, source.shape, cl.i64 if gives_positions else source.dtype)
+    dtype = operands.position_type(source) if gives_positions else source.dtype
+    out, result = operands.result(out, x, source.shape, dtype)
     source, result = (
         _moved_last(y, along) for y in (apart(source, result, may_coincide=False), result)
     )

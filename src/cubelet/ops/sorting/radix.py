@@ -12,6 +12,7 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops import axes
 from cubelet.ops.interning import interned
+from cubelet.ops.operands import position_type
 from cubelet.ops.records import record
 from cubelet.ops.reductions.rules import Ordered
 from cubelet.ops.scans import plans as scans
@@ -91,7 +92,7 @@ class Pass:
 def sort(source: Rows, result: Rows, order: Order) -> None:
     x = source.bits
     device, length, rows = x.device, x.shape[-1], math.prod(x.shape[:-1])
-    index_type = cl.i32 if length < 2**31 and source.origins is None else cl.i64
+    index_type = cl.i32 if length < 2**31 and source.origins is None else position_type(x)
     block = Block.of(
         device.target, x.dtype.itemsize + index_type.itemsize * (result.origins is not None)
     )

@@ -16,6 +16,7 @@ from cubelet.ops import axes
 from cubelet.ops.bands import Tiling, as_rows
 from cubelet.ops.copies.plans import copy
 from cubelet.ops.interning import interned
+from cubelet.ops.operands import position_type
 from cubelet.ops.reductions import entry as reductions
 from cubelet.ops.sorting import plans
 from cubelet.ops.sorting.orders import Order, as_bits
@@ -69,7 +70,7 @@ def locate(chosen: cl.Tensor, groups: cl.Tensor, count: int, size: cl.Const[int]
     """Positions among the candidates become positions in the row."""
     place = axes.unravelled(cl.ABSOLUTE_POS, chosen.shape)
     group, offset = divmod(cl.index(chosen[place]), size)
-    chosen[place] = cl.i64(_source(groups[(*place[:-1], ...)], group, count)) * size + offset
+    chosen[place] = chosen.dtype(_source(groups[(*place[:-1], ...)], group, count)) * size + offset
 
 
 @cl.kernel(checked=False, dependent_launch=True)
@@ -108,15 +109,15 @@ def _chosen(x: cl.Array, k: int) -> Any:
 
 
 def _chosen_among_all(x: cl.Array, k: int) -> Any:
-    chosen = _scratch(x, k, cl.i64)
+    chosen = _scratch(x, k, position_type(x))
     if x.shape[-1] <= _LONGEST_IN_A_TILE:
         bits, results = as_rows([as_bits(x), chosen])
         tiling = Tiling.of(bits, longest=_LONGEST_IN_A_TILE, size=1024, splits=False)
         launch = choose_in_tiles.cubes(tiling.bands(bits), planes=tiling.planes)
         launch(bits, results, _order(x), tiling)
     else:
-        _sort_all(x, None, best := _scratch(x, k, cl.i64))
-        plans.sort(best, chosen, None, interned(Order(cl.i64)))
+        _sort_all(x, None, best := _scratch(x, k, position_type(x)))
+        plans.sort(best, chosen, None, interned(Order(best.dtype)))
     return chosen
 
 
