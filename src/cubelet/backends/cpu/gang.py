@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import TypeAlias
 
@@ -22,7 +22,8 @@ from cubelet.passes.uniformity import unit_division
 
 LARGE_KERNEL = 2000  # operations; past this, a smaller output matters more to compile time
 _NARROWEST_ROW = 8
-_MOST_WIDE_VALUES = 16  # of 64 bits, in a light kernel
+_FEWEST_POINTS, _MOST_WIDE_VALUES = 4, 16  # of a light stencil; wide values have 64 bits
+_COMPARISONS = opcodes.LT, opcodes.LE, opcodes.EQ, opcodes.NE
 _WORK_FOR_A_GATHER, _WORK_OF_A_FLOAT = 12, 3  # in operations on integers
 
 
@@ -68,7 +69,13 @@ def _is_light(ops: list[ir.Op]) -> bool:
     if any(is_wide_access(op) or op.opcode is opcodes.LOOP or op.opcode.convergence for op in ops):
         return False
     wide = sum(result.type.bits > 32 for op in ops for result in op.results)
-    return len(ops) < LARGE_KERNEL and wide <= _MOST_WIDE_VALUES
+    return len(ops) < LARGE_KERNEL and wide <= _MOST_WIDE_VALUES * _is_stencil(ops)
+
+
+def _is_stencil(ops: list[ir.Op]) -> bool:
+    """It has many bounds checks to share, and no masks from wide lanes, which would be slow."""
+    compares = any(op.opcode in _COMPARISONS and op.operands[0].type is F64 for op in ops)
+    return sum(op.opcode is opcodes.LOAD for op in ops) >= _FEWEST_POINTS and not compares
 
 
 class Gang(Assembler):
@@ -78,7 +85,7 @@ class Gang(Assembler):
         self.width, self.cache_line_bytes = width, kernel.target.cache_line_bytes
         self.is_large = sum(1 for _ in ir.walk(kernel.body)) > LARGE_KERNEL
         self.prefetched = {x.buffer for x in ir.walk(kernel.body) if x.opcode is opcodes.PREFETCH}
-        self.read_ahead: set[tuple[ir.Buffer, ir.Value, int]] = set()  # rows, to the nearest gang
+        self.read_ahead: set[Hashable] = set()  # the rows that a prefetch already leads
         self.count = -(-kernel.cube_dim // self.width)  # of gangs in a cube
         self.strides = LaneStrides(kernel, self.width)
         self.mask: Operand | None = None  # the active lanes, or None if all are

@@ -21,7 +21,7 @@ from cubelet.ir import opcodes
 from cubelet.ir.types import BOOL
 
 _TRUE = ir.Constant(BOOL, True)
-_AHEAD_BYTES = 4096
+_AHEAD_BYTES, _DEEPEST_SUM = 4096, 5
 _SHUFFLED_BYTES = 16  # shuffles are quickest within each such part of a register
 _WIDEST_SKIP = 4  # up to this stride, loading the gaps too is faster than a gather
 _MASKED_REGISTER_BYTES = 64  # vectors this wide come with mask registers, gathers and scatters
@@ -188,7 +188,8 @@ class Access:
 
     def _read_ahead(self, row: Operand) -> None:
         """Long arithmetic leaves too few loads in flight for the hardware to cover the latency."""
-        gang, place = self.gang, (self.buffer, self.offset, self.displacement // self.gang.width)
+        gang, (terms, number) = self.gang, _summed(self.offset)
+        place = self.buffer, terms, round((number + self.displacement) / gang.width)
         is_left_to_us = self.buffer not in gang.prefetched and place not in gang.read_ahead
         if self.buffer.space is ir.Space.GLOBAL and is_left_to_us and not gang.is_large:
             gang.read_ahead.add(place)
@@ -324,6 +325,19 @@ class _LocalAccess(Access):
         if self.mask:
             row = gang.select(self.mask, row, gang.freeze(gang.load(self.column, pointer)))
         gang.store(row, pointer)
+
+
+def _summed(offset: ir.Value, depth: int = _DEEPEST_SUM) -> tuple[frozenset[ir.Value], int]:
+    """Its terms that vary, and the sum of the rest. Neighbours in a stencil differ only in that."""
+    if isinstance(offset, ir.Constant):
+        return frozenset(), int(offset.number)
+    if depth and (op := offset.op) and op.opcode in (opcodes.ADD, opcodes.SUB):
+        (terms, number), (others, more) = (_summed(x, depth - 1) for x in op.operands)
+        if op.opcode is opcodes.ADD:
+            return terms | others, number + more
+        if not others:
+            return terms, number - more
+    return frozenset({offset}), 0
 
 
 def _of_lane(gang: Gang, offset: ir.Value, lane: int) -> Operand:
