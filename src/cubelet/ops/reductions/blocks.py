@@ -32,7 +32,7 @@ _CACHED_TERMS = 4096  # of a softmax's block, so that its passes meet in the fir
 _HELD_BYTES = 1 << 20
 
 Commuting: TypeAlias = Fold | Exponentials | Search
-Term: TypeAlias = Callable[[Any, Any], Any]  # of a slot and a step
+Term: TypeAlias = Callable[[Any, Any, Any], Any]  # of a slot, a step, and that step's position
 
 
 @record
@@ -65,20 +65,21 @@ class _RowBlock:
     length: Any
 
     def position(self, step: Any) -> Any:
-        return cl.minimum(step * cl.CUBE_DIM, self.length - cl.CUBE_DIM) + cl.UNIT_POS
+        """Of any step but the last."""
+        return step * cl.CUBE_DIM + cl.UNIT_POS
 
-    def index(self, slot: Any, step: Any) -> tuple[Any, ...]:
-        return *self.outer, self.first + slot, 0, self.position(step)
+    def index(self, slot: Any, position: Any) -> tuple[Any, ...]:
+        return *self.outer, self.first + slot, 0, position
 
     @cl.func
     def fold(self, rule: Commuting, term: Term) -> State:
         """Each lane gets the state of the row with its number."""
         board, last = _Board(rule, int(cl.CUBE_DIM)), self.steps - 1
-        is_new = self.position(last) >= last * cl.CUBE_DIM
+        at_end = self.length - cl.CUBE_DIM + cl.UNIT_POS
         for slot in range(self.slots):
             state = _folded(rule, term, self, slot, 0, last)
-            end = cl.select(is_new, term(slot, last), padding(rule))
-            board.put(slot, rule.add(state, [end], [self.position(last)]))
+            end = cl.select(at_end >= last * cl.CUBE_DIM, term(slot, last, at_end), padding(rule))
+            board.put(slot, rule.add(state, [end], [at_end]))
         for slot in range(self.slots, cl.CUBE_DIM):
             board.put(slot, rule.start())
         return merged_by_lane([board.get(slot) for slot in range(int(cl.CUBE_DIM))], rule.merge)
@@ -96,8 +97,9 @@ class _RowBlock:
     def store(self, out: cl.Tensor, term: Term) -> None:
         for slot in range(self.slots):
             for step in range(self.steps):
+                at = cl.minimum(step * cl.CUBE_DIM, self.length - cl.CUBE_DIM) + cl.UNIT_POS
                 cl.sync_plane()
-                out[self.index(slot, step)] = term(slot, step)
+                out[self.index(slot, at)] = term(slot, step, at)
 
 
 @record
@@ -147,9 +149,9 @@ class _ColumnBlock:
     def position(self, step: Any) -> Any:
         return self.start + step
 
-    def index(self, slot: Any, step: Any) -> tuple[Any, ...]:
+    def index(self, slot: Any, position: Any) -> tuple[Any, ...]:
         left = cl.minimum((self.first + slot) * cl.CUBE_DIM, self.columns - cl.CUBE_DIM)
-        return *self.outer, left + cl.UNIT_POS, self.position(step)
+        return *self.outer, left + cl.UNIT_POS, position
 
     @cl.func
     def fold(self, rule: Commuting, term: Term) -> _Board:
@@ -182,9 +184,10 @@ class _ColumnBlock:
     @cl.func
     def store(self, out: cl.Tensor, term: Term) -> None:
         for step in range(self.steps):
+            at = self.position(step)
             for slot in range(self.slots):
                 cl.sync_plane()
-                out[self.index(slot, step)] = term(slot, step)
+                out[self.index(slot, at)] = term(slot, step, at)
 
 
 class _Board:
@@ -213,7 +216,9 @@ def _folded(rule: Commuting, term: Term, block: Any, slot: Any, first: Any, end:
 
 
 def _added(rule: Commuting, state: State, term: Term, block: Any, slot: Any, steps: Any) -> State:
-    return rule.add(state, [term(slot, x) for x in steps], [block.position(x) for x in steps])
+    positions = [block.position(step) for step in steps]
+    terms = [term(slot, step, at) for step, at in zip(steps, positions, strict=True)]
+    return rule.add(state, terms, positions)
 
 
 def for_reduction(x: cl.Array, outer_rank: int, rule: Commuting) -> Rows | Columns | None:
@@ -300,12 +305,12 @@ def held_softmax(
     held = cl.shared((_HELD_BYTES // dtype.itemsize // walk.lanes, walk.lanes), dtype, align=64)
     term = _reader(x, block, dtype)
 
-    def weight(slot: Any, step: Any) -> Any:
-        exponential = cl.exp(lowered := term(slot, step) - peak(slot))
+    def weight(slot: Any, step: Any, at: Any) -> Any:
+        exponential = cl.exp(lowered := term(slot, step, at) - peak(slot))
         held[slot * block.steps + step, cl.UNIT_POS] = lowered if is_log else exponential
         return exponential
 
-    def result(slot: Any, step: Any) -> Any:
+    def result(slot: Any, step: Any, at: Any) -> Any:
         value = held[slot * block.steps + step, cl.UNIT_POS]
         return value - by(slot) if is_log else value * by(slot)
 
@@ -356,13 +361,13 @@ def scale_parts(
             state = rule.merge(state, tuple(array[(part, *index)] for array in parts))
         board.put(slot, (state[0], correction(state[1], is_log)))
 
-    def result(slot: Any, step: Any) -> Any:
+    def result(slot: Any, step: Any, at: Any) -> Any:
         peak, by = board.get(slot)
-        lowered = term(slot, step) - peak
+        lowered = term(slot, step, at) - peak
         return lowered - by if is_log else cl.exp(lowered) * by
 
     block.store(out, result)
 
 
 def _reader(x: cl.Tensor, block: Any, dtype: cl.DType) -> Term:
-    return lambda slot, step: dtype(x[block.index(slot, step)])
+    return lambda slot, step, at: dtype(x[block.index(slot, at)])
