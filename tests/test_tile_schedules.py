@@ -40,6 +40,9 @@ def test_a_product_waits_for_the_next_step(name, rows):
 def test_a_late_product_runs_beside_the_next_softmax():
     made = compiled("sm_90a", decaying, *[small(128, 16)] * 4, 3, 128)
     assert "mma_wait pending=1" in made.ir
+    prompt = cl.kernel(delays_products=False)(decaying.__wrapped__)
+    made = compiled("sm_90a", prompt, *[small(128, 16)] * 4, 3, 128)
+    assert "mma_wait pending=1" not in made.ir
 
 
 @cl.kernel

@@ -311,6 +311,12 @@ def test_rows_that_see_one_run_of_keys_and_one_that_does_not(product_device, fla
     check(*arrays, mask=mask)
 
 
+@only_in_all
+@for_each("name", ["plain", "causal", "window", "softcap and sinks", "key lengths"])
+def test_walks_that_are_long_enough_to_delay_a_product(product_device, name):
+    check(*operands(np.float16, lengths=(130, 600)), **OPTIONS[name], backward=False)
+
+
 def test_wholly_hidden_tiles_are_never_read(fast_device):
     q, k, v = operands(batch=1, lengths=(70, 1024))
     mask = np.arange(1024) // 256 % 2 == 0
@@ -433,7 +439,9 @@ def compiled(monkeypatch):
 @for_each("depth", [64, 128, 256])
 def test_hopper_has_tensor_maps_and_no_notes(compiled, name, depth):
     """A spill, or MMAs that run one at a time, would be a note."""
-    ops.attention(*operands(BF16, depths=(depth, depth)), **OPTIONS[name], return_lse=True)
+    lengths = (70, 900 if name in ("plain", "softcap and sinks") else 90)  # long walks are delayed
+    arrays = operands(BF16, lengths=lengths, depths=(depth, depth))
+    ops.attention(*arrays, **OPTIONS[name], return_lse=True)
     (forward,) = compiled
     assert forward.notes == []
     assert all(f"{array}.map" in forward.ir for array in "qkv")

@@ -274,6 +274,7 @@ class Kernel:
     fast_math: bool = False
     dependent_launch: bool = False  # is asked for; the target may lack it
     restrict: bool = False  # no argument that it writes overlaps another
+    delays_products: bool = True  # a loop's second one may be put off to the next step
     is_independent: bool = False  # launched by `over`
     hints: Hints | None = None  # if launched by `cubes`, whose cube dim `passes/tiles` chooses
     resident_units: int = 0  # registers must leave room for so many on a multiprocessor

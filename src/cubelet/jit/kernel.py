@@ -384,6 +384,7 @@ def kernel(
     fast_math: bool = False,
     dependent_launch: bool = False,
     restrict: bool = False,
+    delays_products: bool = True,
 ) -> Callable[[Callable[..., None]], Kernel]: ...
 def kernel(
     function: Callable[..., None] | None = None,
@@ -393,6 +394,7 @@ def kernel(
     fast_math: bool = False,
     dependent_launch: bool = False,
     restrict: bool = False,
+    delays_products: bool = True,
 ) -> Any:
     """Marks a kernel.
 
@@ -400,6 +402,7 @@ def kernel(
     approximate division and maths functions, and subnormal numbers that flush to 0.
     `dependent_launch=True` lets it start while the kernel before it finishes, where the target can.
     `restrict=True` promises that no argument which it writes overlaps another.
+    `delays_products=False` keeps each product of tiles in its own step of a loop.
     """
     enclosing = sys._getframe(1).f_locals
 
@@ -407,7 +410,7 @@ def kernel(
         plain = function.function if isinstance(function, DeviceFunction) else function
         return Kernel(
             DeviceFunction(plain, enclosing),
-            Options(checked, fast_math, dependent_launch, restrict),
+            Options(checked, fast_math, dependent_launch, restrict, delays_products),
         )
 
     return mark if function is None else mark(function)

@@ -34,6 +34,7 @@ class Options(NamedTuple):
     fast_math: bool
     dependent_launch: bool = False  # which older pickles lack
     restrict: bool = False
+    delays_products: bool = True
 
 
 @dataclass

@@ -14,6 +14,7 @@ _PLANE_ROWS = 16  # of a matrix instruction
 _GROUP_ROWS = 64
 _MOST_STACKED_QUERIES = 64
 _DECODING_STAGES = 3
+_MOST_STEPS_OF_A_SHORT_WALK = 3
 _LEAST_TILE_IN_A_PAGE = 16  # keys. Pages that are no multiple of this are gathered row by row.
 _LEAST_KEYS_IN_A_SPLIT = 128
 _CUBES_OF_A_CPU = 16  # not from its threads, whose number must not change a result
@@ -36,6 +37,7 @@ class Tiling:
     has_whole_lines: bool = False  # so no code is needed for a line that a row's end cuts
     planes: int = 0  # 0 leaves it to the compiler
     stages: int = 0
+    delays_products: bool = True  # as for `cl.kernel`
 
     @property
     def kept(self) -> int:
@@ -59,6 +61,7 @@ class Problem(NamedTuple):
     value_depth: int
     group: int  # query heads for each head of keys
     queries: int  # of a usual sequence
+    keys: int
     is_packed: bool
     page_lengths: tuple[int, ...]
     drops: bool  # the random numbers take registers
@@ -98,6 +101,8 @@ def forward(problem: Problem) -> Tiling:
     rows = min(max(axes.covering(problem.queries * stacked, rows), least), rows)
     has_one = stacked > 1 and not problem.is_packed and bool(problem.queries == 1)
     tiling = Tiling(rows, keys, depth, value_depth, stacked, has_one, planes=_planes(problem, rows))
+    if problem.has_groups and rows >= _GROUP_ROWS and not _gains_by_delay(problem, keys):
+        tiling = replace(tiling, delays_products=False)
     if problem.has_matrix_unit and problem.depth % LINE == problem.value_depth % LINE == 0:
         tiling = replace(tiling, has_whole_lines=True)
     if target.vector_bytes and rows <= _PLANE_ROWS:  # so that a tile of keys stays in the L1 cache
@@ -105,6 +110,12 @@ def forward(problem: Problem) -> Tiling:
     elif problem.has_matrix_unit and rows <= 2 * _PLANE_ROWS:
         tiling = _for_decoding(tiling, problem)
     return interned(_within_pages(tiling, problem))
+
+
+def _gains_by_delay(problem: Problem, keys: int) -> bool:
+    """A delay overlaps nothing at a walk's two ends, and doubles a function's code."""
+    twice_those_seen = 2 * problem.keys - problem.has_band * min(problem.queries, problem.keys)
+    return not problem.has_functions and twice_those_seen > 2 * _MOST_STEPS_OF_A_SHORT_WALK * keys
 
 
 def _for_decoding(tiling: Tiling, problem: Problem) -> Tiling:

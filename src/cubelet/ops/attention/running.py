@@ -15,15 +15,15 @@ _TILE_ELEMENTS = 4096  # of the merging kernel
 
 
 @functools.cache
-def _kernel(function: Callable[..., None], is_narrow: bool, is_checked: bool) -> Any:
+def _kernel(function: Callable[..., None], is_narrow: bool, **options: bool) -> Any:
     """What an approximate `exp2` loses is far less than a 16-bit weight's rounding."""
-    mark = cl.kernel(fast_math=is_narrow, checked=is_checked, dependent_launch=True, restrict=True)
-    return mark(function)
+    return cl.kernel(fast_math=is_narrow, dependent_launch=True, restrict=True, **options)(function)
 
 
 def _launcher(function: Any, stated: Statement, tiling: plans.Tiling, rows: Any) -> Any:
     """Each of so many rows of cubes takes one head, or one stack of them."""
-    kernel = _kernel(function, stated.q.dtype.bits == 16, stated.has_users_indices)
+    options = {"checked": stated.has_users_indices, "delays_products": tiling.delays_products}
+    kernel = _kernel(function, stated.q.dtype.bits == 16, **options)
     return kernel.cubes((stated.batch.slots(tiling), rows), **tiling.hints)
 
 

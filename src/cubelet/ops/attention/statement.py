@@ -103,13 +103,13 @@ class Statement:
     @property
     def problem(self) -> Problem:
         pages = tuple(int(x.pages.shape[2]) for x in (self.k, self.v) if isinstance(x, Paged))
-        q, queries = self.q, self.q.shape[2]
+        q, queries, keys = self.q, self.q.shape[2], self.batch.key_count
         if is_packed := self.batch.query_starts is not None:
-            queries = queries // self.sequences
+            queries, keys = queries // self.sequences, keys if pages else keys // self.sequences
         depths = q.shape[3], self.result_shape[3]
         scoring = self.scoring
         return Problem(
-            q.device.target, q.dtype, *depths, self.group, queries, is_packed, pages,
+            q.device.target, q.dtype, *depths, self.group, queries, keys, is_packed, pages,
             drops=self.dropout is not None,
             has_functions=scoring.score is not None or scoring.mask is not None,
             has_band=scoring.band.before is not None or scoring.band.after is not None,

@@ -17,6 +17,7 @@ from cubelet.ops.attention.scoring import (
     Mask,
     Patch,
     Scoring,
+    scores_of,
 )
 from cubelet.ops.attention.sequences import Batch, Block
 from cubelet.ops.attention.walks import in_band, span_words
@@ -73,18 +74,25 @@ def _classify(
     block, state = batch.block(entry, slot, tiling), SKIPPED
     first, end = in_band(block, band, tiling)
     if block.is_real and first <= tile < end:
+        counts_of = block.sequence.query_count, block.sequence.key_count
+        height, length = counts_of[::-1] if tiling.keeps_keys else counts_of
+        (rows,), left = cl.indices(tiling.kept), tile * tiling.walked
+        is_real = (block.number * tiling.kept + rows) // tiling.stacked < height
+        right = cl.minimum(left + tiling.walked, length)
         nearness, ends, counts = (cl.tile(tiling.kept, cl.i32) for _ in range(3))
         width = math.gcd(tiling.walked, max(_SCORES_AT_ONCE // tiling.kept, 1))
-        for strip in range(tile * (tiling.walked // width), (tile + 1) * (tiling.walked // width)):
+        for strip in range(left // width, cl.ceil_div(right, width)):
             terms = _terms(mask, block, head * tiling.stacked, strip, width, tiling, wide)
-            is_seen, columns = terms != HIDDEN, cl.i32(strip * width + cl.indices((width, 1))[0])
+            columns = cl.i32(strip * width + cl.indices((width, 1))[0])
+            terms = cl.select(is_real & (columns < right), terms, HIDDEN)
+            is_seen = terms != HIDDEN
             nearness = cl.maximum(nearness, cl.select(is_seen, _FAR - columns, 0).max(axis=0))
             ends = cl.maximum(ends, cl.select(is_seen, columns + 1, 0).max(axis=0))
             counts += cl.i32(terms == 0).sum(axis=0)
         if ends.any():
-            state = MASKED if (counts < tiling.walked).any() else CLEAR
+            state = MASKED if (is_real & (counts < right - left)).any() else CLEAR
             if spans is not None:
-                own, (rows,) = spans[cl.CUBE_POS_X // states.shape[3]], cl.indices(tiling.kept)
+                own = spans[cl.CUBE_POS_X // states.shape[3]]
                 cl.atomic_max(own[0], rows, nearness)
                 cl.atomic_max(own[1], rows, ends)
                 cl.atomic_add(own[2], rows, counts)
@@ -95,18 +103,16 @@ def _terms(
     mask: Mask, block: Block, head: Any, strip: Any, width: int, tiling: Tiling, wide: cl.DType
 ) -> Any:
     """What the mask adds to some columns. It is transposed, so that each unit has a whole row."""
+    if mask.array is not None and not tiling.keeps_keys and tiling.stacked == 1:
+        # A unit's own elements are neighbours, so they are loaded in lines, and not gathered.
+        grid = scores_of(mask.array, block.sequence, head).tiles((tiling.kept, width))
+        values = grid[block.number, strip].T
+        return cl.select(values, wide(0), HIDDEN) if values.dtype is cl.bool_ else wide(values)
     if tiling.keeps_keys:
-        patch = Patch(
-            block.sequence,
-            head,
-            strip,
-            block.number,
-            replace(tiling, queries=width, keeps_keys=False),
-        )
+        tiles, transposed = (strip, block.number), replace(tiling, queries=width, keeps_keys=False)
     else:
-        patch = Patch(
-            block.sequence, head, block.number, strip, replace(tiling, keys=width, keeps_keys=True)
-        )
+        tiles, transposed = (block.number, strip), replace(tiling, keys=width, keeps_keys=True)
+    patch = Patch(block.sequence, head, *tiles, transposed)
     return mask.apply(cl.tile((width, tiling.kept), wide), patch)
 
 

@@ -21,7 +21,7 @@ _MOST_OPS_BETWEEN = 400  # scalar ones, for each element. More leave no register
 
 
 def delay_last_products(kernel: ir.Kernel) -> None:
-    if kernel.hints is None or kernel.hints.stages == 1:
+    if kernel.hints is None or kernel.hints.stages == 1 or not kernel.delays_products:
         return
     graph = Graph(kernel.body)
     units = choice.unit_count(graph, kernel.target, kernel.hints.planes)

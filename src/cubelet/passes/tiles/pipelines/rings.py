@@ -11,6 +11,7 @@ from cubelet import ir
 from cubelet.lang import hardware as hw
 from cubelet.lang.dtypes import i32
 from cubelet.lang.memory import sync_plane
+from cubelet.lang.planes import plane_broadcast
 from cubelet.passes.tiles import staging
 from cubelet.passes.tiles.control import Variable, sides, when
 from cubelet.passes.tiles.lowering import Lowering
@@ -31,9 +32,11 @@ class Cursor:
         self._stage, self._parity = Variable(i32), Variable(i32)
 
     @contextmanager
-    def step(self) -> Iterator[MatrixStage]:
+    def step(self, by_whole_planes: bool = False) -> Iterator[MatrixStage]:
         ring = self.ring
         ring.stage, ring.parity = self._stage.value, self._parity.value
+        if by_whole_planes:  # ptxas then keeps the stage's descriptors in uniform registers
+            ring.stage = plane_broadcast(ring.stage, 0)
         yield MatrixStage(self._form, *ring.tiles)
         ring.advance()
         self._stage.value, self._parity.value = ring.stage, ring.parity
@@ -115,7 +118,7 @@ class Feed(Passage):
             self.ring.full[self.ring.stage].arrive()
 
     def wait(self, lowering: Lowering) -> None:
-        with self.cursor.step() as stage:
+        with self.cursor.step(by_whole_planes=True) as stage:
             self.ring.wait()
             self._take_current()
         if self.load.result in lowering.plan.never_held:
