@@ -183,6 +183,34 @@ def test_cubes_of_a_cluster_signal_each_other():
         greet[6, 32, 4](out)
 
 
+@cl.kernel
+def pass_on(out: cl.Tensor, waits: cl.Const[bool] = True):
+    inbox, arrived = cl.shared((32, 4), cl.f32), hw.transaction_barriers()
+    if cl.UNIT_POS == 0:
+        arrived.init(1)
+        hw.fence_barrier_init()
+        arrived.arrive(expect_bytes=32 * 16)
+    hw.sync_cluster()
+    values = [4 * cl.ABSOLUTE_POS + n for n in range(4)]
+    arrived.store_at((cl.CUBE_POS_CLUSTER + 1) % cl.CLUSTER_DIM, inbox[31 - cl.UNIT_POS], values)
+    if waits:
+        arrived.wait(0)
+    out.lines(4)[cl.ABSOLUTE_POS] = inbox.lines(4)[cl.UNIT_POS, 0]
+
+
+def test_a_cube_stores_to_the_shared_memory_of_another():
+    out = poisoned(8 * 128, np.float32)
+    pass_on[8, 32, 4](out)
+    sent = np.arange(out.size).reshape(2, 4, 32, 4)
+    assert np.array_equal(out, np.roll(sent, 1, 1)[:, :, ::-1].ravel())
+
+
+@simulated_only
+def test_reading_what_another_cube_stores_needs_the_barrier():
+    with pytest.raises(cl.KernelError):
+        pass_on[2, 32, 2](poisoned(256, np.float32), waits=False)
+
+
 @simulated_only  # hardware would hang
 def test_a_deadlock_is_reported_with_its_lines():
     @cl.kernel

@@ -204,6 +204,8 @@ BARRIER_ARRIVE = _ordering("barrier_arrive", "u32", feature=Feature.TRANSACTION_
 BARRIER_EXPECT = _ordering("barrier_expect", "u32 u32", feature=Feature.TRANSACTION_BARRIERS)
 BARRIER_ARRIVE_AT = _ordering("barrier_arrive_at", "u32 u32", feature=Feature.CLUSTERS)
 BARRIER_WAIT = _ordering("barrier_wait", "u32 u32", feature=Feature.TRANSACTION_BARRIERS)
+# (shared address, barrier address, a cube of the cluster, four words)
+STORE_AT = _ordering("store_at", "u32 u32 u32 u32*", feature=Feature.CLUSTERS)
 FENCE_BARRIER_INIT = _ordering("fence_barrier_init", feature=Feature.TRANSACTION_BARRIERS)
 
 # (shared address, [barrier address,] coordinates outermost first), with a tensor map as

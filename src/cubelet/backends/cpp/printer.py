@@ -128,17 +128,22 @@ class Printer:
             self.line(f"{type_name(param.type)} {self.name(param)} = {self.name(start)};")
         heads = ["for (;;)" if op.opcode is opcodes.LOOP else ""]
         if op.opcode is opcodes.IF:
-            condition = self.name(op.operands[0])
+            condition = self.condition(op)
             heads = [f"if (!{condition})" if _is_empty(op, 0) else f"if ({condition})", "else"]
         for region in (region for n, region in enumerate(op.regions) if not _is_empty(op, n)):
             self._enclosing.append((op, region))
-            if op.attributes.get("unrolls"):
-                self.lines.append("#pragma unroll")
+            self.lines += self.pragmas(op)
             with self.braces(heads.pop(0)):
                 self._region(region)
             self._enclosing.pop()
         if op in self._labelled:
             self.line(f"{self._names[op]}:;")
+
+    def condition(self, branch: ir.Op) -> str:
+        return self.name(branch.operands[0])
+
+    def pragmas(self, construct: ir.Op) -> list[str]:
+        return ["#pragma unroll"] if construct.attributes.get("unrolls") else []
 
     @prints(opcodes.EXIT, opcodes.REPEAT)
     def _jump(self, op: ir.Op) -> None:

@@ -23,6 +23,11 @@ _INSTRUCTIONS = {
         "{{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; "
         "mbarrier.arrive.shared::cluster.b64 _, [twin]; }}"
     ),
+    opcodes.STORE_AT: (
+        "{{ .reg .b32 place, twin; mapa.shared::cluster.u32 place, %0, %2; "
+        "mapa.shared::cluster.u32 twin, %1, %2; st.async.shared::cluster.mbarrier::complete_tx"
+        "::bytes.v4.b32 [place], {{%3, %4, %5, %6}}, [twin]; }}"
+    ),
     opcodes.BARRIER_WAIT: (
         "{{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1; "
         "@!over bra again; }}"
@@ -37,6 +42,14 @@ _INSTRUCTIONS = {
     opcodes.WAIT_FOR_EARLIER_KERNEL: "griddepcontrol.wait;",
     opcodes.START_NEXT_KERNEL: "griddepcontrol.launch_dependents;",
 }
+_ELECT = """\
+DEVICE bool elect(u32 lanes) {
+  u32 y;
+  asm volatile("{ .reg .pred p; elect.sync _|p, %1; selp.u32 %0, 1, 0, p; }"
+      : "=r"(y) : "r"(lanes));
+  return y;
+}"""
+_PRODUCTS = opcodes.MMA, opcodes.GROUP_MMA
 _FEWEST_SUMS = 4
 _ADD_MINUS_ZERO = "add.rn.f32 %0, %0, 0f80000000;"
 
@@ -70,6 +83,22 @@ def _covered_by_fences(kernel: ir.Kernel) -> dict[ir.Op, list[ir.Op]]:
     return covered
 
 
+def _holds(region: ir.Region, *wanted: ir.Opcode) -> bool:
+    return any(op.opcode in wanted for op in ir.walk(region))
+
+
+def _only_lane(condition: ir.Value, plane_dim: int) -> int | None:
+    """If the condition compares a unit's position, in its cube or in its plane, with a constant."""
+    if condition.op is None or condition.op.opcode is not opcodes.EQ:
+        return None
+    position, number = condition.op.operands
+    if position.op and position.op.opcode is opcodes.AND:
+        whole, mask = position.op.operands
+        position = whole if mask == ir.Constant(mask.type, plane_dim - 1) else position
+    is_unit = position.op is not None and position.op.opcode is opcodes.UNIT_POS
+    return number.number % plane_dim if is_unit and isinstance(number, ir.Constant) else None
+
+
 class HardwareDialect(Dialect):
     def __init__(self, kernel: ir.Kernel) -> None:
         super().__init__(kernel)
@@ -80,6 +109,12 @@ class HardwareDialect(Dialect):
         }
         self._covered = _covered_by_fences(kernel) if self._accumulators else {}
         self._words_of_a: dict[ir.Op, list[str]] = {}
+
+    def pragmas(self, construct: ir.Op) -> list[str]:
+        """Unrolling a producer's loop only gives a short kernel more code to fetch."""
+        body = construct.regions[0] if construct.opcode is opcodes.LOOP else []
+        only_loads = _holds(body, opcodes.BOX_LOAD) and not _holds(body, *_PRODUCTS)
+        return super().pragmas(construct) or ["#pragma unroll 1"] * only_loads
 
     def _asm(self, text: str, inputs: Sequence[str], outputs: Sequence[str] = ()) -> None:
         self.line(
@@ -95,6 +130,15 @@ class HardwareDialect(Dialect):
     @prints(*_INSTRUCTIONS)
     def _instruction(self, op: ir.Op) -> None:
         self._asm(_INSTRUCTIONS[op.opcode].format(**op.attributes), self._inputs(op.operands))
+
+    def condition(self, branch: ir.Op) -> str:
+        """Unless ptxas sees that one lane is elected, it loops over the lanes for each box."""
+        text = super().condition(branch)
+        lane = _only_lane(branch.operands[0], self.kernel.target.plane_dim)
+        if lane is None or not _holds(branch.regions[0], opcodes.BOX_LOAD):
+            return text
+        self.helpers[_ELECT] = None
+        return f"({text} && elect({1 << lane}u))"
 
     @prints(opcodes.FENCE_ASYNC)
     def _fence_async(self, op: ir.Op) -> None:

@@ -12,7 +12,7 @@ from cubelet.backends.sim.races import Access, Kind
 from cubelet.backends.sim.state import SHARED_BASE, Launch, Strand, handles
 from cubelet.ir import opcodes, semantics
 from cubelet.ir.semantics import Array
-from cubelet.ir.types import TF32, U16
+from cubelet.ir.types import TF32, U16, U32
 
 
 def swizzled(addresses: Array, swizzle_bytes: int) -> Array:
@@ -118,6 +118,28 @@ def _box_load(strand: Strand, op: ir.Op, mask: Array) -> None:
             cubes.copies_in_flight.append(
                 partial(complete, box, cube, barrier_address, access, started)
             )
+
+
+@handles(opcodes.STORE_AT)
+def _store_at(strand: Strand, op: ir.Op, mask: Array) -> None:
+    cubes, launch, lanes = strand.cubes, strand.launch, np.flatnonzero(mask)
+    starts, barriers, receivers, *words = (strand.per_lane(x)[mask] for x in strand.operands(op))
+    if (starts % 16).any():
+        raise launch.error("a store to another cube must start at a multiple of 16 bytes", op)
+    addresses, values = starts.astype(np.int64)[:, None] + np.arange(0, 16, 4), np.stack(words, 1)
+    places = elements_at(launch, addresses, U32, op)
+
+    def complete(cube: int, barrier: int, own: Array, access: Access, started: Array) -> None:
+        launch.checker.settle(op, access, started, Kind.SETTLED)
+        cubes.shared[cube].view(np.uint32)[places[own]] = values[own]
+        barrier_at(cubes, cube, barrier, op).update(0, -values[own].nbytes)
+
+    for cube, barrier in set(zip(receivers.tolist(), barriers.tolist(), strict=True)):
+        barrier_at(cubes, cube, barrier, op)  # which must be there by now
+        own = (receivers == cube) & (barriers == barrier)
+        access = cubes.access(cube, addresses[own], int(lanes[own][0]))
+        started = launch.checker.write(strand, op, access, Kind.IN_FLIGHT)
+        cubes.copies_in_flight.append(partial(complete, cube, barrier, own, access, started))
 
 
 @handles(opcodes.BOX_STORE)

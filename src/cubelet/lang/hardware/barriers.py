@@ -1,13 +1,16 @@
 """Barriers for part of a cube, for bytes in flight, and for a cluster of cubes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from cubelet.errors import CompileError
+from cubelet.ir import Space
 from cubelet.ir import opcodes as op
 from cubelet.lang import tracing
 from cubelet.lang.dtypes import i32, u32, u64
 from cubelet.lang.functions import Const, compile_time_int
+from cubelet.lang.maths import bitcast
 from cubelet.lang.memory import shared
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.topology import CUBE_DIM, PLANE_DIM
@@ -70,6 +73,17 @@ class TransactionBarrier:
     def arrive_at(self, cube: Any) -> None:
         """One arrival at this barrier's twin in the cube with that `CUBE_POS_CLUSTER`."""
         tracing.emit(op.BARRIER_ARRIVE_AT, self.address.ir, u32(cube).ir)
+
+    def store_at(self, cube: Any, place: Tensor, values: Sequence[Any]) -> None:
+        """Starts to store four 32-bit values from `place` on, in that cube's shared memory.
+
+        This barrier's twin there gets their 16 bytes (`st.async`).
+        """
+        if place.buffer.space is not Space.SHARED or place.dtype.bits != 32 or len(values) != 4:
+            raise CompileError("store_at takes a shared tensor of a 32-bit type, and four values")
+        place.buffer.alignment = max(place.buffer.alignment, 16)
+        words = [bitcast(place.dtype(value), u32).ir for value in values]
+        tracing.emit(op.STORE_AT, place.address.ir, self.address.ir, u32(cube).ir, *words)
 
     def wait(self, parity: Any) -> None:
         """Waits for the end of the latest phase of that parity. On a new barrier, 1 has ended."""

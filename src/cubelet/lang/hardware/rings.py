@@ -17,13 +17,14 @@ class Ring:
     """Each stage has a tile for each of the `layouts`, and two barriers (`mbarrier`).
 
     `full` counts what has been loaded, and `empty` the planes that are done. Every unit keeps its
-    own position, `stage` and `parity`.
+    own position, `stage` and `parity`. Unless `is_private`, a cluster's cubes fill each other's.
     """
 
-    def __init__(self, stages: int, *layouts: SharedLayout) -> None:
+    def __init__(self, stages: int, *layouts: SharedLayout, is_private: bool = False) -> None:
         stages = compile_time_int(stages, "a ring's stages", 1)
         self.operands = tuple(layout.allocate(stages) for layout in layouts)
         self.full, self.empty = transaction_barriers(stages), transaction_barriers(stages)
+        self._cubes = 1 if is_private else int(CLUSTER_DIM)
         self.stage: Any = 0
         self.parity: Any = 0
 
@@ -39,7 +40,7 @@ class Ring:
         """
         for number in range(len(self.full)) if stage is None else [stage]:
             self.full[number].init(arrivals)
-            self.empty[number].init(planes * CLUSTER_DIM)
+            self.empty[number].init(planes * self._cubes)
 
     def acquire(self, expect_bytes: Any = None) -> TransactionBarrier:
         """The producer waits until the stage is empty, and gets its `full` barrier.
@@ -60,11 +61,11 @@ class Ring:
     def release(self, stage: Any = None) -> None:
         """Tells the cluster's producers that this plane has finished with this stage, or that."""
         stage = self.stage if stage is None else stage
-        if UNIT_POS_PLANE < CLUSTER_DIM:
-            if CLUSTER_DIM == 1:
+        if self._cubes == 1:
+            if UNIT_POS_PLANE == 0:
                 self.empty[stage].arrive()
-            else:
-                self.empty[stage].arrive_at(UNIT_POS_PLANE)
+        elif self._cubes > UNIT_POS_PLANE:
+            self.empty[stage].arrive_at(UNIT_POS_PLANE)
 
     @func
     def advance(self) -> None:
