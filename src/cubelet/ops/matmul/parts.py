@@ -75,6 +75,9 @@ class GroupWriting(Protocol):
 
     def write(self, tile: GroupTile, place: Place) -> None: ...
 
+    def resume(self) -> None:
+        """Goes on with the last tile's results, while a stage of the next is being multiplied."""
+
     def finish(self) -> None: ...
 
 

@@ -16,7 +16,7 @@ from cubelet.ops.matmul.algorithms.settings import Algorithm, algorithm_of
 from cubelet.ops.matmul.describing import described
 from cubelet.ops.matmul.loaders.boxes import result_order
 from cubelet.ops.matmul.parts import Parts
-from cubelet.ops.matmul.schedule import Schedule
+from cubelet.ops.matmul.schedule import ClusterSchedule, Schedule
 from cubelet.ops.matmul.streaming import StreamSchedule
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.matmul.writers.lines import LineWriter
@@ -72,6 +72,8 @@ def run(plan: Plan, task: Task, is_serial: bool = False, rescheduled: Any = None
         parts = parts._replace(schedule=rescheduled(parts.schedule))
     if plan.most_slices > 1 and (slices := plan.slices(task.sizes[2])) > 1:
         _run_in_slices(plan, task, parts, slices, is_serial)
+    elif plan.variant.cluster_k > 1:
+        _run_in_clusters(plan, task, parts)
     elif plan.streaming:
         _run_streamed(plan, task, parts)
     else:
@@ -93,6 +95,19 @@ def _launch(plan: Plan, parts: Parts) -> None:
     schedule, cluster_dim = parts.schedule, plan.variant.cluster
     clusters = min(schedule.count - schedule.first, max(plan.most_cubes // cluster_dim, 1))
     pipelines.matmul[clusters * cluster_dim, plan.design.cube_dim, cluster_dim](*parts)
+
+
+def _run_in_clusters(plan: Plan, task: Task, parts: Parts) -> None:
+    from cubelet.ops.matmul.writers.clusters import ClusterWriter  # which few programs need
+
+    whole, slices, depth = parts.schedule, plan.variant.cluster_k, plan.variant.tile[2]
+    assert isinstance(whole, Schedule)
+    while slices > 1 and whole.k <= (slices - 1) * depth:
+        slices //= 2
+    if slices > 1:
+        writer = ClusterWriter(LineWriter.of(task), whole.tile_shape, task.accumulator)
+        parts = Parts(ClusterSchedule(**vars(whole), depth=depth), parts.pipeline, writer)
+    pipelines.matmul[whole.count * slices, plan.design.cube_dim, slices](*parts)
 
 
 def _run_streamed(plan: Plan, task: Task, parts: Parts) -> None:

@@ -131,6 +131,18 @@ class Schedule(_Numbered):
 
 
 @record
+class ClusterSchedule(Schedule):
+    """The cubes of a cluster take one tile, and each a slice of its K. None of those is empty."""
+
+    depth: cl.Const[int] = 1  # of a step
+
+    def place(self, number: Any) -> Place:
+        steps, own = pieces(self.k, self.depth), cl.CUBE_POS_CLUSTER
+        first_k, end_k = (steps * n // cl.CLUSTER_DIM * self.depth for n in (own, own + 1))
+        return Schedule.place(self, number)._replace(first_k=first_k, end_k=end_k)
+
+
+@record
 class BlockSchedule(Schedule):
     """A schedule whose tiles are sized at run time, so that they can divide the work evenly."""
 

@@ -56,6 +56,9 @@ class _Candidate(NamedTuple):
 
     def algorithm(self, k: int) -> Algorithm:
         settings = {key: getattr(self.variant, key) or None for key in FAMILIES[self.name].settings}
+        if self.variant.cluster_k > 1:
+            return Algorithm(self.name, **settings)
+        settings.pop("cluster_k", None)
         if self.streaming:
             return Algorithm(self.name, stream_k=self.streaming.most_slices, **settings)
         return Algorithm(self.name, split_k=self.variant.slices(self.most_slices, k), **settings)
@@ -153,6 +156,11 @@ def _wanted(problem: Problem, wanted: Algorithm, split_k: int | None) -> list[_C
     if unknown := fixed.keys() - family.settings:
         return f"it has no setting `{min(unknown)}`, only {', '.join(family.settings)} and split_k"
     split_k = split_k or wanted.split_k
+    if fixed.get("cluster_k", 1) > 1:
+        if max(split_k or 1, stream_k or 1) > 1:
+            return "it takes only one of split_k, stream_k and cluster_k"
+        if not _may_split(problem) or problem.results.are_ragged:
+            return _UNSPLIT
     if (stream_k or 1) > 1 and (obstacle := _streaming_obstacle(problem, family, split_k)):
         return obstacle
     return _candidates(problem, wanted.name, fixed, split_k, stream_k)
@@ -196,6 +204,8 @@ def _candidates(
     variants = (
         variant._replace(**fixed) if fixed else variant for variant in family.variants(problem)
     )
+    if (slices or stream_k) and "cluster_k" not in fixed:
+        variants = (variant for variant in variants if variant.cluster_k == 1)
     known = _appraisals(name, kind := problem.without_lengths())
     appraisals = {
         x: known.get(x) or known.setdefault(x, family.flaw(kind, x) or family.speeds(kind, x))
@@ -215,7 +225,9 @@ def _candidates(
             if to_beat is not None and bounds[variant] > to_beat:
                 break
             speeds = able[variant]
-            if stream_k and stream_k > 1:
+            if variant.cluster_k > 1:
+                ways: list[Any] = [(1, model.sliced(variant, speeds), None)]
+            elif stream_k and stream_k > 1:
                 ways = [(1, *model.streamed(variant, stream_k, speeds))]
             else:
                 ways = _splits(problem, model, variant, speeds, slices, may_stream)

@@ -17,9 +17,9 @@ from cubelet.ops.matmul.streaming import Streaming
 _FROM_MEMORY, _COPIED = 10.5, 6
 _FROM_IDLE_CACHE, _FROM_BUSY_CACHE = 2100, 64
 _WRITTEN = {0: 36, 32: 50, 64: 72, 128: 101}  # by the bytes of a box's row; with none, in lines
-_JOINED, _HANDED_ON = 11.4, 61
+_JOINED, _HANDED_ON, _EXCHANGED = 11.4, 61, 16.6
 # Clocks.
-_CLUSTER, _TURN, _COPYING = 850, 330, 3500
+_CLUSTER, _TURN, _COPYING = 680, 330, 3500
 _JOINING, _SLICE, _CLEARING, _SIGNAL = 3200, 90, 3900, 1300
 _FILLED_ROW, _WALKED_ROW = 4.75, 1.1  # of a box: one past the edge, and one of patches
 # What rows that start off a line of the cache cost, by their `sector_grain`.
@@ -27,6 +27,7 @@ _SKEWED_LOADS, _SKEWED_STORES = {0: 1, 16: 2.11, 32: 1.42}, {0: 1, 1: 9, 16: 4.2
 _HIDDEN_SHARE = 0.35  # of the writing, where consumers take turns
 _WRITTEN_BACK = 0.82  # the share of the results that reach memory before a kernel ends
 _CACHED_BYTES = 24 << 20  # of a copy, which the product then finds there
+_SPLIT_CLUSTERS = 1.04  # cubes with short slices of K keep each other waiting
 _STREAM_MARGIN = 1.06  # it is one more kernel to compile, and its estimate is the roughest
 _OVERLAP, _MEMORY_OVERLAP = 6, 2.2  # norms: of a stage's parts, and of the stages and memory
 
@@ -42,6 +43,9 @@ class Speeds(NamedTuple):
     result_row_bytes: int = 0  # of a box
     hides_writing: bool = False
     fills_boxes: bool = False  # the copy engine does, with zeros past the edges
+    margin: float = (
+        1  # by which an unusual variant must win, since it is one more kernel to compile
+    )
 
 
 class Misfit(NamedTuple):
@@ -92,9 +96,20 @@ class Model:
             work.waves(pieces(cubes, self._machine.reach(variant.cluster)), steps),
         )
         if slices > 1:
+            total *= _SPLIT_CLUSTERS if variant.cluster > 1 else 1
             partial_bytes = self._batch_size * m * n * self._sum_size
             total += _JOINING + slices * (_SLICE + partial_bytes / (processors * _JOINED))
         return total
+
+    def sliced(self, variant: Variant, speeds: Speeds) -> float:
+        """The time if a cluster's cubes each take a slice of K, and then exchange their sums."""
+        (rows, columns, depth), slices = variant.tile, variant.cluster_k
+        cubes, steps = self.tiles(variant) * slices, pieces(self._sizes[2], depth * slices)
+        work = self._work(variant, speeds, min(cubes / self._processors, 1), False)
+        exchanging = slices * _SLICE + rows * columns * self._sum_size / _EXCHANGED
+        work = work._replace(writing=work.writing / slices + exchanging)
+        waves = pieces(cubes, self._machine.reach(slices))
+        return self._total(variant, speeds, work, work.waves(waves, steps))
 
     def streamed(self, variant: Variant, slices: int, speeds: Speeds) -> tuple[float, Streaming]:
         """The time with stream-K, in at most so many slices."""
@@ -132,15 +147,20 @@ class Model:
             * ((1 - in_use) / _FROM_IDLE_CACHE + in_use / _FROM_BUSY_CACHE)
         )
         rows, columns = inside = [*map(min, variant.tile[:2], self._sizes)]
-        loaded, loading = variant.tile[:2], 0.0
+        loaded, loading, skews, store_skew = variant.tile[:2], 0.0, self._skews, self._store_skew
+        if speeds.fills_boxes and columns < self._sizes[1]:  # later tiles may start off a line
+            if columns % self._box_columns:
+                skews = [skews[0], max(skews[1], _SKEWED_LOADS[32])]
+            if columns % 32:
+                store_skew = max(store_skew, _SKEWED_STORES[32])
         if speeds.fills_boxes:
             down = loaded[0] if speeds.hides_writing else loaded_rows(loaded[0], rows)
             loaded = down, rounded_up(loaded[1], self._box_columns)
             inside[1] = min(loaded[1], self._sizes[1])
         for n, sharers in enumerate(variant.cluster_shape[::-1]):
             filling = _FILLED_ROW * (loaded[n] - inside[n]) + self._walking[n] * inside[n]
-            loading += (inside[n] * self._skews[n] * cache + filling * speeds.fills_boxes) / sharers
-        out_size = self._sum_size if is_split else self._out_size * self._store_skew
+            loading += (inside[n] * skews[n] * cache + filling * speeds.fills_boxes) / sharers
+        out_size = self._sum_size if is_split else self._out_size * store_skew
         rate = _WRITTEN[0 if is_split else speeds.result_row_bytes]
         working = (self._slowdown * speeds.stage_clocks) ** _OVERLAP + loading**_OVERLAP
         writing, hidden = (
@@ -153,7 +173,8 @@ class Model:
     def _total(self, variant: Variant, speeds: Speeds, work: _Work, busy: float) -> float:
         busy += work.hidden and work.writing * work.hidden + work.between - _TURN
         total = self._with_memory(busy) + speeds.start_clocks
-        return total + _CLUSTER * (variant.cluster > 1) + self.copy_clocks
+        is_clustered = variant.cluster * variant.cluster_k > 1
+        return (total + _CLUSTER * is_clustered + self.copy_clocks) * speeds.margin
 
     def _with_memory(self, busy: float) -> float:
         powers = busy**_MEMORY_OVERLAP + self._memory_clocks**_MEMORY_OVERLAP

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 import cubelet as cl
 from cubelet.ops.axes import pieces, rounded_up
+from cubelet.ops.matmul.algorithms import shapes
+from cubelet.ops.matmul.algorithms.boxed import BoxedFamily
 from cubelet.ops.matmul.algorithms.costs import Misfit, Speeds
-from cubelet.ops.matmul.algorithms.family import Family, shortfall
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.designs import Design
 from cubelet.ops.matmul.loaders.boxes import (
     BLOCK_ROWS,
     CHAINED_COLUMNS,
     INSTRUCTION_BYTES,
-    MOST_AXES,
     SWIZZLE_BYTES,
     box_side,
     result_row_bytes,
@@ -23,61 +23,30 @@ from cubelet.ops.matmul.problem import Operand, Problem
 
 hw = cl.hardware
 
-_MOST_BATCH_AXES = MOST_AXES - 2
-_MOST_STAGES = 16
 _MOST_SUMS = {1: 192, 2: 192, 3: 128}  # in a unit's registers, by the consumers
+_MOST_COLUMNS_OF_THREE = 200  # consumers: ptxas fits one MMA into the registers of the launch
 _SPARE_SUMS = 64  # that some writers need. With less room, ptxas serialises the MMAs (C7514).
 _MOST_SCALED_COLUMNS = 128  # more leave no registers for the scales
+_UNUSUAL_MARGIN = 1.02
 _LEAST_STREAMED_BYTES = 8 << 20
-_BARRIER_BYTES = 1024
-# The tiles worth trying, each with the shapes of its clusters. Every one is another kernel.
-_ONE, _DOWN, _ACROSS, _SQUARE = (1, 1), (2, 1), (1, 2), (2, 2)
-_TILES = {
-    (64, 16): [_ONE],
-    (64, 32): [_ONE],
-    (64, 64): [_ONE],
-    (64, 96): [_ONE, (4, 1)],
-    (64, 128): [_ONE, _DOWN, _SQUARE],
-    (64, 192): [_ONE, (4, 1)],
-    (64, 256): [_ONE],
-    (128, 32): [_ONE],
-    (128, 64): [_ONE, _SQUARE, (1, 4)],
-    (128, 96): [_ONE],
-    (128, 128): [_ONE, _DOWN, _ACROSS, _SQUARE],
-    (128, 160): [_ONE],
-    (128, 192): [_ONE, _DOWN, _SQUARE],
-    (128, 224): [_DOWN],
-    (128, 256): [_ONE, _DOWN],
-    (192, 128): [_ACROSS],
-    (192, 192): [_ONE, _DOWN, _ACROSS],
-    (256, 8): [_ONE],
-    (256, 32): [_ONE],
-    (256, 64): [_ONE],
-    (256, 128): [_ONE, _DOWN, _ACROSS],
-    (256, 160): [_DOWN, _ACROSS],
-}
-_TURN_TILES = {
-    (64, 128): [_ONE],
-    (128, 64): [_ONE],
-    (128, 128): [_ONE, _DOWN],
-    (128, 160): [_ONE, _DOWN],
-    (128, 192): [_ONE, _DOWN],
-}
 
 
-class GroupFamily(Family):
-    settings: tuple[str, ...] = "tile", "stages", "cluster", "cluster_columns", "order"
-    takes_boxes = can_stream = True
+class GroupFamily(BoxedFamily):
+    settings: tuple[str, ...] = (
+        "tile",
+        "stages",
+        "cluster",
+        "cluster_columns",
+        "order",
+        "cluster_k",
+    )
 
     def __init__(self, takes_turns: bool) -> None:
         self.takes_turns = takes_turns
 
-    def most_cubes(self, problem: Problem) -> int:
-        return problem.machine.multiprocessors
-
     def obstacle(self, problem: Problem) -> str | None:
-        if not problem.target.supports(hw.Feature.GROUP_MMA, hw.Feature.TENSOR_MAPS):
-            return f"{problem.target.name} has no group MMA"
+        if obstacle := super().obstacle(problem):
+            return obstacle
         arithmetic, types = problem.arithmetic, problem.arithmetic.unit_types
         is_plain = (problem.a.dtype, problem.b.dtype) == arithmetic.factors
         if not (is_plain and hw.has_group_mma(*types)) or types[0] is cl.f32:  # read as tf32
@@ -90,39 +59,29 @@ class GroupFamily(Family):
             return "it chains only 16-bit products"
         if problem.is_scattered and types[0] is cl.tf32:
             return "only the copy engine rounds to tf32, and it takes no lists or gathered rows"
-        if len(problem.batch_shape) > _MOST_BATCH_AXES:
-            return f"it takes at most {_MOST_BATCH_AXES} batch axes"
-        if not all(0 < size < 2**31 - 2**10 for size in problem.sizes + problem.batch_shape):
-            return "a tensor map's axes are from 1 to 2**31 - 1025 long"
         if problem.then and problem.then.b.storage.is_batched:
             return "all matrices of a batch must share the second product's B"
         return None if problem.may_repack else _obstacle_in_place(problem)
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
-        (m, n, _), results = problem.sizes, problem.results
+        found = shapes.with_turns(problem) if self.takes_turns else shapes.shared(problem)
+        return (variant for variant in found if self._suits(problem, variant))
+
+    def _suits(self, problem: Problem, variant: Variant) -> bool:
+        (_, columns, depth), results = variant.tile, problem.results
         is_heavy = results.has_terms or results.sector_grain == 1 or not results.order
         is_light = not (is_heavy or problem.then or problem.is_scattered)
-        for (rows, columns), clusters in (_TURN_TILES if self.takes_turns else _TILES).items():
-            alone = Variant((rows, columns, box_side(problem.a.dtype)))
-            if problem.scaled_depths and columns > _MOST_SCALED_COLUMNS:
-                continue
-            if columns < alone.tile[2] and not _is_loaded_k_major(problem.b):
-                continue  # it would load a whole box, and use a part
-            spare = _MOST_SUMS[self._consumers(alone)] - self._sums(problem, alone)
-            if spare < _SPARE_SUMS and not (is_light or _promotes(problem)):
-                continue
-            if self._consumers(alone) > 2 and (_promotes(problem) or results.are_ragged):
-                continue
-            for down, across in clusters:
-                is_filled = m > rows * (down - 1) and n > columns * (across - 1)
-                tiles = problem.batch_size * pieces(m, rows * down) * pieces(n, columns * across)
-                count = down * across
-                if (
-                    results.are_ragged and down > 1
-                ):  # a group's last tile would waste twice the rows
-                    continue
-                if is_filled and (count <= 2 or tiles * count <= problem.machine.reach(count)):
-                    yield alone._replace(cluster=count, cluster_columns=across)
+        if problem.scaled_depths and columns > _MOST_SCALED_COLUMNS:
+            return False
+        if columns < depth and not _is_loaded_k_major(problem.b):
+            return False  # it would load a whole box, and use a part
+        spare = _MOST_SUMS[self._consumers(variant)] - self._sums(problem, variant)
+        if spare < _SPARE_SUMS and not (is_light or _promotes(problem)):
+            return False
+        if self._consumers(variant) > 2 and (_promotes(problem) or results.are_ragged):
+            return False
+        # A group's last tile would waste twice the rows.
+        return not (results.are_ragged and variant.cluster_shape[0] > 1)
 
     def flaw(self, problem: Problem, variant: Variant) -> str | None:
         (rows, columns, depth), side = variant.tile, box_side(problem.a.dtype)
@@ -130,10 +89,16 @@ class GroupFamily(Family):
             return f"a tile has 64, 128, 192 or 256 rows, at most 256 columns, and a K of {side}"
         if self._sums(problem, variant) > (most := _MOST_SUMS[self._consumers(variant)]):
             return f"a unit has registers for at most {most} sums"
+        if rows == 192 and columns > _MOST_COLUMNS_OF_THREE:
+            return f"a tile of 192 rows has at most {_MOST_COLUMNS_OF_THREE} columns"
         if problem.a.dtype.is_integer and columns % 16:
             return "for integers, a tile's columns come in steps of 16"
         if variant.cluster not in (1, 2, 4, 8) or variant.cluster % variant.cluster_columns:
             return "a cluster has 1, 2, 4 or 8 cubes, in whole columns"
+        if variant.cluster_k > 1 and (self.takes_turns or variant.cluster > 1 or columns % 16):
+            return "cluster_k takes no turns and no other cluster, and columns in steps of 16"
+        if variant.cluster_k not in (1, 2, 4, 8):
+            return "cluster_k is 1, 2, 4 or 8"
         if problem.is_listed and (variant.cluster > 1 or columns.bit_count() > 1 or columns < 16):
             return "for lists, it has no clusters, and a tile's columns are a power of two from 16"
         if problem.is_scattered and (variant.cluster_columns > 1 or rows.bit_count() > 1):
@@ -145,10 +110,8 @@ class GroupFamily(Family):
             return f"with this layout and cluster, a tile's columns come in steps of {step}"
         if problem.then and (columns < problem.sizes[1] or columns % side or columns > 128):
             return f"a tile must span the first product's columns, with {side} or 128 of its own"
-        if not 2 <= (stages := variant.stages or 2) <= _MOST_STAGES:
-            return f"it takes 2 to {_MOST_STAGES} stages"
         other = self._other_bytes(problem, variant, self._result_row_bytes(problem, variant))
-        return shortfall(problem, other + stages * self.stage_bytes(problem, variant))
+        return self.ring_flaw(problem, variant, other)
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
         rows, columns, _ = variant.tile
@@ -156,11 +119,12 @@ class GroupFamily(Family):
         return Speeds(
             stage_clocks=rows * clocks * len(problem.arithmetic.products),
             stage_latency=100 + 2020 / self._stages(problem, variant),
-            start_clocks=1070,
+            start_clocks=450,
             tile_clocks=800,
             result_row_bytes=self._result_row_bytes(problem, variant),
             hides_writing=self.takes_turns,
             fills_boxes=not problem.is_scattered,
+            margin=1 if shapes.is_usual(variant) else _UNUSUAL_MARGIN,
         )
 
     def misfit(self, problem: Problem) -> Misfit:
@@ -182,7 +146,20 @@ class GroupFamily(Family):
             then and Chain(_chained_boxes(then, variant), group_rows, bool(_why_copied(then.b))),
             self._result_row_bytes(problem, variant),
             (_is_streamed(problem, variant, 0), _is_streamed(problem, variant, 1)),
+            self._held_boxes(problem, variant),
         )
+
+    def _held_boxes(self, problem: Problem, variant: Variant) -> int:
+        """The last of a tile's, which wait in registers until the next tile has begun."""
+        results, row_bytes = problem.results, self._result_row_bytes(problem, variant)
+        is_plain = len(results.dtypes) == 1 and results.order == "rows" and not problem.then
+        if self.takes_turns or _promotes(problem) or not (is_plain and row_bytes):
+            return 0
+        sums, words = self._sums(problem, variant), row_bytes // 8
+        across = pieces(variant.tile[1] * results.dtypes[0].itemsize, row_bytes)
+        boxes = across * self._group_rows(variant) // BLOCK_ROWS
+        room = (_MOST_SUMS[self._consumers(variant)] - sums) // words
+        return max(min(boxes - hw.BoxWriter.BUFFERS, room), 0)
 
     def stage_bytes(self, problem: Problem, variant: Variant) -> int:
         return variant.tile[0] * SWIZZLE_BYTES * (1 + _is_split(problem)) + b_bytes(
@@ -202,14 +179,13 @@ class GroupFamily(Family):
         return variant.tile[0] // (1 if self.takes_turns else self._consumers(variant))
 
     def _fitting_stages(self, problem: Problem, variant: Variant, row_bytes: int) -> int:
-        free_bytes = problem.target.max_shared_bytes - self._other_bytes(
-            problem, variant, row_bytes
-        )
-        return free_bytes // self.stage_bytes(problem, variant)
+        return self.fitting_stages(problem, variant, self._other_bytes(problem, variant, row_bytes))
 
     def _other_bytes(self, problem: Problem, variant: Variant, row_bytes: int) -> int:
         """Shared memory that is not the ring's, where results pass in boxes with such rows."""
-        consumers, total = self._consumers(variant), _BARRIER_BYTES
+        consumers, total = self._consumers(variant), 0
+        if variant.cluster_k > 1:
+            total += variant.tile[0] * variant.tile[1] * problem.accumulator.itemsize
         if problem.then:
             across, deep = _chained_boxes(problem.then, variant)
             rows = across * CHAINED_COLUMNS + consumers * self._group_rows(variant)
@@ -219,6 +195,8 @@ class GroupFamily(Family):
     def _result_row_bytes(self, problem: Problem, variant: Variant) -> int:
         """Of a box. It is halved if that makes room for a stage that the ring needs."""
         results = problem.results
+        if variant.cluster_k > 1:
+            return 0
         widest = result_row_bytes(variant.tile[1], results.dtypes[0]) if results.order else 0
         wide, narrow = (self._fitting_stages(problem, variant, x) for x in (widest, widest // 2))
         enough = variant.stages or (4 if self.takes_turns else 5)  # turns are for short K
@@ -227,7 +205,7 @@ class GroupFamily(Family):
 
     def _stages(self, problem: Problem, variant: Variant) -> int:
         fitting = self._fitting_stages(problem, variant, self._result_row_bytes(problem, variant))
-        return variant.stages or min(fitting, _MOST_STAGES)
+        return variant.stages or fitting
 
 
 def b_bytes(problem: Problem, variant: Variant) -> int:

@@ -22,6 +22,7 @@ class Variant(NamedTuple):
     reuse: str = "b"
     order: str = "bands"
     cluster_columns: int = 1
+    cluster_k: int = 1
 
     @property
     def cluster_shape(self) -> tuple[int, int]:

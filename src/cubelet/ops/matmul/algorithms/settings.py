@@ -18,7 +18,7 @@ NAMES = (
 )  # fmt: skip
 _LENGTHS = {"tile": 3, "planes": 2, "units": 3}
 _CHOICES = {"loader": SHARINGS, "reuse": ("a", "b"), "order": ORDERS}
-_COUNTS = "stages", "cluster", "cluster_columns", "split_k", "stream_k"
+_COUNTS = "stages", "cluster", "cluster_columns", "cluster_k", "split_k", "stream_k"
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Algorithm:
     order: str | None = None  # of tiles
     split_k: int | None = None
     stream_k: int | None = None  # the most slices of each tile in a last, partial wave
+    cluster_k: int | None = None  # slices of K, which the cubes of a cluster take and then join
 
     def __post_init__(self) -> None:
         operands.require_choice("algorithm", self.name, NAMES)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,18 +11,20 @@ from cubelet.ops.matmul import repacking
 from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.epilogue import Epilogue
 from cubelet.ops.matmul.loaders.boxes import (
+    BLOCK_ROWS,
     CHAINED_COLUMNS,
     SWIZZLE_BYTES,
     Boxes,
     BoxLoader,
     box_side,
+    result_lefts,
 )
 from cubelet.ops.matmul.parts import GroupWriter, Parts
 from cubelet.ops.matmul.pipelines.copying import CopyLoader
 from cubelet.ops.matmul.pipelines.specialised import SpecialisedPipeline
 from cubelet.ops.matmul.schedule import schedule_of
 from cubelet.ops.matmul.task import Task
-from cubelet.ops.matmul.writers.boxes import GroupBoxWriter
+from cubelet.ops.matmul.writers.boxes import GroupBoxWriter, Holding
 from cubelet.ops.matmul.writers.lines import LineWriter
 
 
@@ -45,6 +48,7 @@ class GroupDesign(NamedTuple):
     chain: Chain | None
     result_row_bytes: int  # of a box, or 0 if units store their own results
     streams: tuple[int, int]  # whether A and B are read only once, and so are evicted first
+    held_boxes: int = 0  # the last of a tile's results, which wait for the next tile to begin
 
     @property
     def cube_dim(self) -> int:
@@ -52,8 +56,18 @@ class GroupDesign(NamedTuple):
 
     def parts(self, task: Task) -> Parts:
         pipeline, row_bytes = self.pipeline(task), self.result_row_bytes
-        writer = _chain_writer(task, self.chain) if self.chain else _writer(task, row_bytes)
+        if self.chain:
+            writer = _chain_writer(task, self.chain)
+        else:
+            writer = _writer(task, row_bytes, self._holding(task) if self.held_boxes else None)
         return Parts(schedule_of(task, self.tile_shape, self.order, self.cluster), pipeline, writer)
+
+    def _holding(self, task: Task) -> Holding:
+        side = self.result_row_bytes // task.outs[0].dtype.itemsize
+        tops = range(0, self.tile_shape[0] // self.consumers, BLOCK_ROWS)
+        corners = tuple(itertools.product(tops, result_lefts(self.tile_shape[1], side)))
+        first = len(corners) - self.held_boxes
+        return Holding(first, corners[first:], len(task.batch_shape))
 
     def pipeline(self, task: Task) -> SpecialisedPipeline:
         return SpecialisedPipeline(
@@ -88,8 +102,8 @@ def _prepared(operand: Any, repacks: bool, precision: str) -> Any:
     return operand.view(cl.tf32) if precision == "tf32" else operand  # the copy engine rounds it
 
 
-def _writer(task: Task, row_bytes: int) -> GroupWriter:
-    return GroupBoxWriter.of(task, row_bytes) or LineWriter.of(task)
+def _writer(task: Task, row_bytes: int, holding: Holding | None = None) -> GroupWriter:
+    return GroupBoxWriter.of(task, row_bytes, holding) or LineWriter.of(task)
 
 
 def _chain_writer(task: Task, chain: Chain) -> GroupWriter:

@@ -216,7 +216,13 @@ def result_order(outs: tuple[Any, ...]) -> Literal["rows", "columns"] | None:
 def result_row_bytes(columns: int, dtype: cl.DType) -> int:
     """Of the widest boxes in which a tile is written; or 0 if it is too narrow for them to pay."""
     row_bytes = math.gcd(columns * dtype.itemsize, SWIZZLE_BYTES)
-    return row_bytes if columns * dtype.itemsize >= SWIZZLE_BYTES <= 4 * row_bytes else 0
+    is_wide = columns * dtype.itemsize >= SWIZZLE_BYTES <= 4 * row_bytes
+    return max(row_bytes, SWIZZLE_BYTES // 2) if is_wide else 0
+
+
+def result_lefts(columns: int, side: int) -> list[int]:
+    """Where a tile's boxes start. The last overlaps its neighbour, unless they divide the tile."""
+    return [min(left, columns - side) for left in range(0, columns, side)]
 
 
 def _has_rows(out: Any) -> bool:

@@ -18,8 +18,8 @@ from cubelet.ops.records import record
 hw = cl.hardware
 
 _GROUP_PLANES = 4
-# The registers of a producer and of a consumer: with two of those, with three, and with copies.
-_BUDGETS, _COPYING_BUDGETS = ((40, 232), (32, 160)), (72, 216)
+# The registers of a producer and of a consumer: by the number of consumers, and with copies.
+_BUDGETS, _COPYING_BUDGETS = {1: (40, 232), 2: (40, 232), 3: (32, 160), 4: (32, 112)}, (72, 216)
 _FEW_SUMS = 64  # of a unit
 
 
@@ -40,6 +40,11 @@ class SpecialisedPipeline:
     takes_turns: cl.Const[bool]
 
     @property
+    def _shares_stages(self) -> bool:
+        """With the other cubes of its cluster. If not, those have other slices of K."""
+        return any(isinstance(x, BoxLoader) and x.shares > 1 for x in (self.a, self.b))
+
+    @property
     def _sharers(self) -> int:
         """The groups that work on one tile."""
         return 1 if self.takes_turns else self.consumers
@@ -52,24 +57,25 @@ class SpecialisedPipeline:
 
     @cl.func
     def run(self, schedule: Scheduler, writer: GroupWriter) -> None:
-        ring = hw.Ring(self.stages, self.a.layout, self.b.layout)
+        ring = hw.Ring(
+            self.stages, self.a.layout, self.b.layout, is_private=not self._shares_stages
+        )
         turns = hw.transaction_barriers(self.consumers)
         writing = writer.start(self.consumers)
         mapped = [x for x in (self.a, self.b) if not isinstance(x, CopyLoader)]
         copies = len(mapped) < 2
-        if self.stages > cl.UNIT_POS:
-            arrivals = bool(mapped) + copies * _GROUP_PLANES
-            ring.init(self._sharers * _GROUP_PLANES, arrivals=arrivals, stage=cl.UNIT_POS)
-            if self.takes_turns and self.consumers > cl.UNIT_POS:
-                turns[cl.UNIT_POS].init(_GROUP_PLANES)
-            hw.fence_barrier_init()
-        elif cl.UNIT_POS == cl.PLANE_DIM:
+        if cl.UNIT_POS == 0:
             for loader in mapped:
                 loader.boxes.map.prefetch()
+        elif cl.UNIT_POS == hw.GROUP_DIM:  # one unit, since ptxas would loop over several
+            ring.init(self._sharers * _GROUP_PLANES, arrivals=bool(mapped) + copies * _GROUP_PLANES)
+            for turn in cl.unroll(range(self.consumers * self.takes_turns)):
+                turns[turn].init(_GROUP_PLANES)
+            hw.fence_barrier_init()
         hw.sync_cluster(relaxed=True)
         # The broadcast shows the assembler that planes do not diverge, so that MMAs can overlap.
         group = cl.plane_broadcast(cl.UNIT_POS // hw.GROUP_DIM)
-        budgets = _COPYING_BUDGETS if copies else _BUDGETS[self.consumers == 3]
+        budgets = _COPYING_BUDGETS if copies else _BUDGETS[self.consumers]
         trades = self.consumers > 1 and (copies or self._needs_registers)
         if group == 0:
             if trades:
@@ -78,7 +84,7 @@ class SpecialisedPipeline:
                 produce_by_copies(ring, schedule, self.a, self.b)
             elif cl.UNIT_POS == 0:
                 self._produce(ring, schedule)
-            if cl.CLUSTER_DIM > 1 and cl.UNIT_POS == 0:
+            if self._shares_stages and cl.UNIT_POS == 0:
                 for _ in range(self.stages):  # a cube must outlive the arrivals that others send it
                     ring.acquire()
                     ring.advance()
@@ -111,22 +117,45 @@ class SpecialisedPipeline:
             self.a.clear_unloaded(ring.operands[0], cl.UNIT_POS % hw.GROUP_DIM)
             hw.fence_async()
             hw.NamedBarrier(1, hw.GROUP_DIM).sync()
-        is_mine, parity = group == 0, cl.i32(group == 0)
+        if self.takes_turns:
+            self._take_turns(ring, turns, schedule, tile, writing)
+        else:
+            self._share_tiles(ring, schedule, tile, writing)
+        writing.finish()
+
+    @cl.func
+    def _share_tiles(
+        self, ring: hw.Ring, schedule: Scheduler, tile: GroupTile, writing: GroupWriting
+    ) -> None:
+        """The next tile is found under this one's last MMAs, since its divisions are slow."""
+        numbers: Any = schedule.numbers()
+        if (number := numbers.start) >= numbers.stop:
+            return
+        following = schedule.place(number)
+        while number < numbers.stop:
+            place, number = following, number + numbers.step
+            last = self._multiply(ring, tile, place, writing)
+            if number < numbers.stop:
+                following = schedule.place(number)
+            self._finish(ring, last, tile, place, writing)
+
+    @cl.func
+    def _take_turns(
+        self, ring: hw.Ring, turns: Any, schedule: Scheduler, tile: GroupTile, writing: GroupWriting
+    ) -> None:
+        is_mine, parity = tile.group == 0, cl.i32(tile.group == 0)
         for number in schedule.numbers():
             place = schedule.place(number)
-            if not self.takes_turns:
-                self._finish(ring, self._multiply(ring, tile, place), tile, place, writing)
-            elif is_mine:
-                turns[group].wait(parity)
+            if is_mine:
+                turns[tile.group].wait(parity)
                 parity ^= 1
-                last = self._multiply(ring, tile, place)
+                last = self._multiply(ring, tile, place, writing)
                 if cl.UNIT_POS_PLANE == 0:
-                    turns[1 - group].arrive()
+                    turns[1 - tile.group].arrive()
                 self._finish(ring, last, tile, place, writing)
             else:
                 ring.skip(pieces(place.end_k - place.first_k, self.a.depth))
             is_mine = not is_mine
-        writing.finish()
 
     def _tile(self, group: Any, top: Any, rows: int) -> GroupTile:
         if self.arithmetic.promotes or any(self.scales):
@@ -135,7 +164,7 @@ class SpecialisedPipeline:
         return GroupTile(group, top, rows, self.b.rows, self.arithmetic.accumulator)
 
     @cl.func
-    def _multiply(self, ring: hw.Ring, tile: GroupTile, place: Place) -> Any:
+    def _multiply(self, ring: hw.Ring, tile: GroupTile, place: Place, writing: GroupWriting) -> Any:
         """Returns the last stage, whose MMAs are still running."""
         previous, k = 0, cl.index(place.first_k)
         ahead = tile.begin(place)
@@ -150,6 +179,7 @@ class SpecialisedPipeline:
                 hw.mma_wait(1)  # the stage before this one is finished
             if k > place.first_k or not tile.runs_on:
                 ring.release(previous if tile.runs_on else ring.stage)
+            writing.resume()
             previous, k = ring.stage, k + self.a.depth
             ring.advance()
             if k >= place.end_k:
@@ -171,4 +201,8 @@ class SpecialisedPipeline:
         if tile.runs_on:
             hw.mma_wait(0)
             ring.release(last)
-        primed.write(tile, place)
+        self._write(tile, place, primed)
+
+    @cl.func
+    def _write(self, tile: GroupTile, place: Place, writing: GroupWriting) -> None:
+        writing.write(tile, place)

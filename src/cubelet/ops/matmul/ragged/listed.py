@@ -75,7 +75,7 @@ def _layouts(members: Any, count: int, rank: int) -> Any:
     except cl.ArgumentError:  # the other path names the member
         return None
     is_fit = found and len(found.shapes[0]) == rank and found.memory.dtype in _TYPES
-    return found if is_fit and not found.memory.requires_grad else None
+    return found if found and is_fit and not found.memory.requires_grad else None
 
 
 def _widest_line(memory: cl.Array) -> int:

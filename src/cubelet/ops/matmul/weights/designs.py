@@ -15,6 +15,7 @@ from cubelet.ops.matmul.pipelines.copying import CopyLoader
 from cubelet.ops.matmul.schedule import Schedule
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.matmul.weights.groups import PanelBoxLoader, WeightPipeline
+from cubelet.ops.matmul.weights.planes import PlaneWeightPipeline
 from cubelet.ops.matmul.weights.vectors import FewVectorsPipeline
 from cubelet.ops.matmul.writers.lines import LineWriter
 
@@ -58,12 +59,14 @@ class GroupWeightDesign(NamedTuple):
 
     def parts(self, task: Task) -> Parts:
         (rows, columns, depth), narrow = self.shape, task.b.dtype
-        b: Any = PanelBoxLoader.of(_in_boxes(task.b.view(cl.u8)), columns, depth, narrow.lanes)
+        by_planes, weights = self.consumers > 2, _in_boxes(task.b.view(cl.u8))
+        b: Any = PanelBoxLoader.of(weights, columns, depth, not by_planes, narrow.lanes)
         if isinstance(task.a, cl.Array):
-            a: Any = PanelBoxLoader.of(_in_boxes(task.a), rows, depth)
+            a: Any = PanelBoxLoader.of(_in_boxes(task.a), rows, depth, by_planes)
         else:
             a = CopyLoader.of(task.a, rows, depth)
-        pipeline = WeightPipeline(
+        kind = PlaneWeightPipeline if by_planes else WeightPipeline
+        pipeline = kind(
             a,
             b,
             self.arithmetic,

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 import cubelet as cl
 from cubelet.ops.axes import covering, pieces
+from cubelet.ops.matmul.algorithms.boxed import BoxedFamily
 from cubelet.ops.matmul.algorithms.costs import Misfit, Speeds
 from cubelet.ops.matmul.algorithms.family import Family, shortfall
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.designs import Design
-from cubelet.ops.matmul.loaders.boxes import BLOCK_ROWS, MOST_AXES, SWIZZLE_BYTES
+from cubelet.ops.matmul.loaders.boxes import BLOCK_ROWS, SWIZZLE_BYTES
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.problem import Operand, Problem
 from cubelet.ops.matmul.tiles.ahead import QUAD
@@ -24,8 +25,8 @@ _PLANES = 8
 _COLUMNS = 8  # of a plane's instruction
 _MOST_ROW_STEPS = 64  # of a plane's stage, which give each unit eight lines in flight
 _STEP = 16  # along K, of one instruction
-_MOST_STAGES, _BARRIER_BYTES = 16, 1024
 _MOST_SUMS = 128  # in a unit's registers
+_LONG_DEPTH, _LONG_TILES = 512, [(16, 128), (32, 128)]  # for 4-bit weights by few rows
 _GROUP_TILES = [
     (16, 128, 256), (32, 128, 256), (64, 128, 256), (128, 128, 128), (192, 128, 64), (256, 128, 64),
 ]  # fmt: skip
@@ -115,35 +116,35 @@ def _planes(problem: Problem, variant: Variant) -> tuple[int, int]:
     return min(_PLANES // parts, folds, rows * folds // 16), parts
 
 
-class GroupWeightFamily(Family):
+class GroupWeightFamily(BoxedFamily):
     settings = "tile", "stages", "cluster", "order"
-    takes_boxes = can_stream = True
 
-    def most_cubes(self, problem: Problem) -> int:
-        return problem.machine.multiprocessors
+    def stage_bytes(self, problem: Problem, variant: Variant) -> int:
+        rows, columns, depth = variant.tile
+        return (2 * rows + columns // problem.b.dtype.lanes) * depth
 
     def transposes(self, problem: Problem) -> bool:
         """So that weights are B."""
         return problem.a.dtype.itemsize < problem.b.dtype.itemsize
 
     def obstacle(self, problem: Problem) -> str | None:
-        if not problem.target.supports(hw.Feature.GROUP_MMA, hw.Feature.TENSOR_MAPS):
-            return f"{problem.target.name} has no group MMA"
-        if len(problem.batch_shape) > MOST_AXES - 2:
-            return f"it takes at most {MOST_AXES - 2} batch axes"
-        if not all(0 < size < 2**31 - 2**10 for size in problem.sizes + problem.batch_shape):
-            return "a tensor map's axes are from 1 to 2**31 - 1025 long"
-        return _obstacle(problem.b, problem.a, _STEP)
+        return super().obstacle(problem) or _obstacle(problem.b, problem.a, _STEP)
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
         """A unit holds the scales of two stages, so a stage has at most four blocks."""
         most = 4 * math.gcd(SWIZZLE_BYTES // 4 * problem.b.dtype.lanes, *problem.scaled_depths)
         for rows, columns, depth in _GROUP_TILES:
             yield Variant((rows, columns, min(depth, most)))
+        if not _long_stage_flaw(problem):
+            yield from (Variant((*tile, _LONG_DEPTH)) for tile in _LONG_TILES)
 
     def flaw(self, problem: Problem, variant: Variant) -> str | None:
         rows, columns, depth = variant.tile
-        if rows % 8 or rows > 256 or columns not in (64, 128, 256) or depth not in (64, 128, 256):
+        is_long = depth == _LONG_DEPTH
+        if is_long and (flaw := _long_stage_flaw(problem)):
+            return flaw
+        sides = {columns} if is_long else {columns, depth}
+        if rows % 8 or rows > 256 or not sides <= {64, 128, 256}:
             return "with weights, a tile has up to 256 rows in eights; 64, 128 or 256 columns and K"
         if rows * columns // _consumers(variant) > _MOST_SUMS * hw.GROUP_DIM:
             return f"a unit has registers for at most {_MOST_SUMS} sums"
@@ -151,14 +152,13 @@ class GroupWeightFamily(Family):
             return "a tile's gathered rows come in sixteens"
         if variant.cluster > 1:
             return "with weights, it has no clusters"
-        if not 2 <= (stages := variant.stages or 2) <= _MOST_STAGES:
-            return f"it takes 2 to {_MOST_STAGES} stages"
-        return shortfall(problem, _BARRIER_BYTES + stages * _stage_bytes(problem, variant))
+        return self.ring_flaw(problem, variant, _handed_bytes(variant))
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
         rows, columns, depth = variant.tile
         instructions = columns // BLOCK_ROWS * depth // _STEP
-        return Speeds(instructions * max(0.4 * rows, 24), 150, start_clocks=1070)
+        fewest = 24 if depth < _LONG_DEPTH else 22 if _consumers(variant) <= 2 else 21
+        return Speeds(instructions * max(0.4 * rows, fewest), 150, start_clocks=1070)
 
     def misfit(self, problem: Problem) -> Misfit:
         operands = problem.a, problem.b
@@ -168,20 +168,33 @@ class GroupWeightFamily(Family):
     def design(self, problem: Problem, variant: Variant) -> Design:
         from cubelet.ops.matmul.weights.designs import GroupWeightDesign
 
-        room = problem.target.max_shared_bytes - _BARRIER_BYTES
-        stages = variant.stages or min(room // _stage_bytes(problem, variant), _MOST_STAGES)
+        stages = variant.stages or self.fitting_stages(problem, variant, _handed_bytes(variant))
         return GroupWeightDesign(
-            variant.tile, variant.order, problem.arithmetic, stages, _consumers(variant)
+            variant.tile,
+            variant.order,
+            problem.arithmetic,
+            stages,
+            _consumers(variant),
         )
 
 
+def _long_stage_flaw(problem: Problem) -> str | None:
+    has_long_blocks = not any(4 * depth % _LONG_DEPTH for depth in problem.scaled_depths)
+    if problem.b.dtype.lanes > 1 and has_long_blocks and not problem.is_scattered:
+        return None
+    return f"a K of {_LONG_DEPTH} is for 4-bit weights in blocks of 128 or more, and rows in order"
+
+
+def _handed_bytes(variant: Variant) -> int:
+    return 4 * variant.tile[0] * variant.tile[1] * (_consumers(variant) == 4)
+
+
 def _consumers(variant: Variant) -> int:
-    return 2 if variant.tile[1] > BLOCK_ROWS else 1
-
-
-def _stage_bytes(problem: Problem, variant: Variant) -> int:
+    """Four take a plane's instruction, in place of group MMA."""
     rows, columns, depth = variant.tile
-    return (2 * rows + columns // problem.b.dtype.lanes) * depth
+    if rows <= 16 and (columns, depth) == (2 * BLOCK_ROWS, _LONG_DEPTH):
+        return 4
+    return 2 if columns > BLOCK_ROWS else 1
 
 
 FAMILIES: dict[str, Family] = {"matvec": FewVectorsFamily(), "group_mma": GroupWeightFamily()}

@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops import operands
 from cubelet.ops.matmul.codings import Blocks
 from cubelet.ops.matmul.loaders.boxes import BLOCK_ROWS, Boxes
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
@@ -35,13 +34,14 @@ class PanelBoxLoader:
     boxes: Boxes
     layout: cl.Const[hw.SharedLayout]
     lanes: cl.Const[int]  # how much of K an element holds
+    fences: cl.Const[bool]  # it is the first to load into a stage that units have read from
 
     @classmethod
-    def of(cls, matrices: cl.Array, rows: int, depth: int, lanes: int = 1) -> PanelBoxLoader:
+    def of(
+        cls, matrices: cl.Array, rows: int, depth: int, fences: bool, lanes: int = 1
+    ) -> PanelBoxLoader:
         layout = hw.SharedLayout.in_panels(rows, depth // lanes, matrices.dtype)
-        stored, axes = operands.without_repeats(matrices, matrices.ndim - 2)
-        tensor_map = hw.TensorMap(stored, (*[1] * len(axes), *layout.box), layout.swizzle_bytes)
-        return cls(Boxes(tensor_map, axes, rows), layout, lanes)
+        return cls(Boxes.of(matrices, layout.box[0], layout.swizzle_bytes), layout, lanes, fences)
 
     @property
     def rows(self) -> int:
@@ -61,7 +61,7 @@ class PanelBoxLoader:
     def load(
         self, stage: hw.SharedTile, batch: tuple[Any, ...], first_row: Any, k: Any, full: Any
     ) -> None:
-        if self.layout.dtype is cl.u8:  # weights, which ordinary loads have read from this stage
+        if self.fences:
             hw.fence_async()
         for place, (row, within) in stage.boxes():
             self.boxes.load(place, (batch, first_row + row, k // self.lanes + within), full, False)
@@ -117,9 +117,7 @@ class GroupWeightTile(GroupTile):
         return [term for block in blocks for term in block]
 
     def multiply(self, a: hw.SharedTile, b: hw.SharedTile, is_first: Any, at: Any = None) -> None:
-        terms, size = at[2].take(), len(Block._fields)
-        blocks = [Block(*terms[first : first + size]) for first in range(0, len(terms), size)]
-        steps = self.depth // STEP
+        blocks, steps = next_blocks(at[2]), self.depth // STEP
         length = min(_BATCH_STEPS // len(self.blocks), steps // 2)
         for first in range(0, steps, length):
             batch = range(first, first + length)
@@ -171,3 +169,9 @@ class GroupWeightTile(GroupTile):
             for first in range(0, len(self.blocks[0]), 4)
             for n in range(2)
         ]
+
+
+def next_blocks(ahead: ReadAhead) -> list[Block]:
+    """Of the next stage, in the order of `GroupWeightTile._read`."""
+    terms, size = ahead.take(), len(Block._fields)
+    return [Block(*terms[first : first + size]) for first in range(0, len(terms), size)]

@@ -24,5 +24,8 @@ class Writer(ABC):
         """A writer that has begun to read the epilogue's terms, while the last MMAs still run."""
         return self
 
+    def resume(self) -> None:
+        return
+
     def finish(self) -> None:
         return

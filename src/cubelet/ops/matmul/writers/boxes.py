@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cubelet as cl
 from cubelet.ops.matmul.epilogue import Epilogue
@@ -12,6 +15,7 @@ from cubelet.ops.matmul.loaders.boxes import (
     BLOCK_ROWS,
     Boxes,
     array_obstacle,
+    result_lefts,
     result_order,
 )
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
@@ -27,6 +31,26 @@ hw = cl.hardware
 PLANE_ROWS = 16
 
 
+class Holding(NamedTuple):
+    """A tile's last boxes wait in registers, and are stored under the next tile's MMAs."""
+
+    first: int  # of those boxes. Box n is stored in step n, when the one before it has long gone.
+    corners: tuple[tuple[int, int], ...]  # of each, from that of the plane's first box
+    batch_rank: int
+
+
+class _Held:
+    """What a unit holds of the last tile."""
+
+    def __init__(self, holding: Holding, passage: hw.BoxWriter) -> None:
+        words = passage.boxes.layout.bytes // (4 * int(cl.PLANE_DIM))
+        self.boxes = [[cl.u32(0)] * words for _ in holding.corners]
+        self.batch = tuple(cl.index(0) for _ in range(holding.batch_rank))
+        self.top, self.left, self.seat = cl.index(0), cl.index(0), cl.index(0)
+        self.end = holding.first + len(holding.corners)
+        self.step = cl.i32(self.end)
+
+
 @record
 class GroupBoxWriter:
     """The copy engine stores the boxes. If an output's strides bar that, the plane stores rows.
@@ -37,14 +61,17 @@ class GroupBoxWriter:
     outs: tuple[Any, ...]
     epilogue: Epilogue
     row_bytes: cl.Const[int]
+    holding: cl.Const[Holding | None]
 
     @classmethod
-    def of(cls, task: Task, row_bytes: int) -> GroupBoxWriter | None:
+    def of(
+        cls, task: Task, row_bytes: int, holding: Holding | None = None
+    ) -> GroupBoxWriter | None:
         """If it can take the results."""
         if not (row_bytes and (order := result_order(task.outs))):
             return None
         outs = (_boxed(out, row_bytes) if order == "rows" else _Columns(out) for out in task.outs)
-        return cls(tuple(outs), Epilogue.of(task), row_bytes)
+        return cls(tuple(outs), Epilogue.of(task), row_bytes, holding)
 
     @cl.func
     def start(self, groups: int) -> GroupWriting:
@@ -52,7 +79,8 @@ class GroupBoxWriter:
             if isinstance(boxes, Boxes) and cl.UNIT_POS == 2 * cl.PLANE_DIM:
                 boxes.map.prefetch()
         dtype, planes = self.epilogue.out_dtypes[0], groups * BLOCK_ROWS // PLANE_ROWS
-        return _BoxWriting(self, hw.BoxWriter(dtype, planes, self.row_bytes))
+        passage = hw.BoxWriter(dtype, planes, self.row_bytes)
+        return _BoxWriting(self, passage, self.holding and _Held(self.holding, passage))
 
 
 @record
@@ -61,6 +89,7 @@ class _BoxWriting:
 
     writer: GroupBoxWriter
     passage: hw.BoxWriter
+    held: _Held | None
     first_terms: Any = None
 
     def primed(self, tile: GroupTile, place: Place) -> GroupWriting:
@@ -70,36 +99,74 @@ class _BoxWriting:
     def write(self, tile: GroupTile, place: Place) -> None:
         boxes, plane = self._boxes(tile), plane_in_group()
         seat = tile.group * (BLOCK_ROWS // PLANE_ROWS) + plane
+        first_top, held = place.row + tile.top + plane * PLANE_ROWS, self.held
+        side, outputs = self.passage.boxes.layout.depth, [list[Any]() for _ in self.writer.outs]
+        self._flush()
         upcoming = self.first_terms or self._terms(tile, place, boxes[0])
         for n, (block, columns) in enumerate(boxes):
             terms = upcoming
             if n + 1 < len(boxes):
                 upcoming = self._terms(tile, place, boxes[n + 1])
-            outputs = self.writer.epilogue.finished(place, tile.runs_of(block, columns), terms)
-            top = place.row + tile.top + block * BLOCK_ROWS + plane * PLANE_ROWS
+            fresh = self.writer.epilogue.finished(place, tile.runs_of(block, columns), terms)
+            outputs = [
+                (x + values_of(y))[-side // 2 :] for x, y in zip(outputs, fresh, strict=True)
+            ]
+            top, left = first_top + block * BLOCK_ROWS, place.column + (columns.stop - side)
+            if held and n >= len(boxes) - len(held.boxes):
+                held.boxes[n - len(boxes)] = [*cl.bitcast(cl.line(outputs[0]), cl.u32)]
+                continue
             for out, results in zip(self.writer.outs, outputs, strict=True):
-                box, left = (
-                    self.passage.fill(seat, values_of(results)),
-                    place.column + columns.start,
-                )
-                if isinstance(out, _Columns):
-                    corner = top - plane * PLANE_ROWS, left
-                    out.store_boxes(self.passage, tile.group, place.batch, corner)
-                elif hasattr(out, "store_box"):
-                    out.store_box(self.passage, box, place.batch, top, left)
-                else:
-                    self.passage.store(box, *_destination(out, place.batch, top, left))
+                self._store(out, seat, results, (place.batch, top, left))
+        if held:
+            held.batch = tuple(map(cl.index, place.batch))
+            held.top, held.left, held.seat, held.step = first_top, place.column, seat, cl.i32(0)
+
+    @cl.func
+    def resume(self) -> None:
+        if self.held and self.held.step < self.held.end:
+            self._store_held(self.held, operator.eq)
+            self.held.step += 1
+
+    @cl.func
+    def _flush(self) -> None:
+        if self.held and self.held.step < self.held.end:
+            self._store_held(self.held, operator.le)
+
+    @cl.func
+    def _store_held(self, held: _Held, is_due: Callable[[Any, int], Any]) -> None:
+        """`is_due` compares the step with that of a box."""
+        assert self.writer.holding
+        first, corners, _ = self.writer.holding
+        for n, (row, column) in enumerate(corners):
+            if is_due(held.step, first + n):
+                values = cl.bitcast(cl.line(held.boxes[n]), self.passage.boxes.layout.dtype)
+                at = held.batch, held.top + row, held.left + column
+                self._store(self.writer.outs[0], held.seat, [*values], at)
+
+    @cl.func
+    def _store(self, out: Any, seat: Any, values: list[Any], at: tuple[Any, Any, Any]) -> None:
+        """`at` has the batch, and the box's top and left."""
+        box, (batch, top, left) = self.passage.fill(seat, values), at
+        if isinstance(out, _Columns):
+            group, plane = divmod(seat, BLOCK_ROWS // PLANE_ROWS)
+            out.store_boxes(self.passage, group, batch, (top - plane * PLANE_ROWS, left))
+        elif hasattr(out, "store_box"):
+            out.store_box(self.passage, box, *at)
+        else:
+            self.passage.store(box, *_destination(out, *at))
 
     def _boxes(self, tile: GroupTile) -> list[tuple[int, range]]:
+        """Each one's block, and those of its columns that the box before it lacks."""
         side, blocks = self.passage.boxes.layout.depth, range(len(tile.blocks))
-        return [
-            (n, range(left, left + side)) for n in blocks for left in range(0, tile.columns, side)
-        ]
+        ends = [left + side for left in result_lefts(tile.columns, side)]
+        return [(n, range(*pair)) for n in blocks for pair in itertools.pairwise([0, *ends])]
 
     def _terms(self, tile: GroupTile, place: Place, box: tuple[int, range]) -> list[Any]:
         return [self.writer.epilogue.terms(place, run) for run in tile.places_of(*box)]
 
+    @cl.func
     def finish(self) -> None:
+        self._flush()
         self.passage.finish()
 
 

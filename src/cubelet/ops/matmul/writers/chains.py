@@ -127,6 +127,9 @@ class _GroupChaining:
             hw.mma_wait(0)
             self.writing.write(second, Place(place.batch, place.row + tile.top, n * b.rows))
 
+    def resume(self) -> None:
+        return
+
     @cl.func
     def finish(self) -> None:
         self.writing.finish()

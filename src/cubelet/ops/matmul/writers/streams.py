@@ -120,6 +120,11 @@ class GroupStreamWriter:
     def _lines(self, slice_: Any, place: Place) -> Any:
         return self.handover.sums.lines(_LINE)[slice_, place.tile, 0]
 
+    @cl.func
+    def resume(self) -> None:
+        self.writer.resume()
+
+    @cl.func
     def finish(self) -> None:
         self.writer.finish()
 
