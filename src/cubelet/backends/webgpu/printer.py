@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cubelet import ir
+from cubelet.backends.webgpu import pairs
 from cubelet.ir import opcodes
 from cubelet.ir.types import BOOL, F16, U32
 from cubelet.passes.shaders.words import QUAD_BYTES
@@ -41,10 +42,6 @@ _EXPRESSIONS = {
     opcodes.REVERSE_BITS: "reverseBits({0})",
     opcodes.HALF_BITS: "pack2x16float(vec2({0}, 0.0))",
     opcodes.HALF_VALUE: "unpack2x16float({0}).x",
-    opcodes.PAIR_FMAS[F16]: (
-        "pack2x16float(vec2f(fma(vec2h(unpack2x16float({0})), vec2h(unpack2x16float({1})), "
-        "vec2h(unpack2x16float({2})))))"
-    ),
     opcodes.UNIT_POS: "unit_pos",
     opcodes.CUBE_POS: "cube_pos[{axis}]",
     opcodes.CUBE_COUNT: "cube_count[{axis}]",
@@ -94,6 +91,7 @@ class Printer:
         self.hold_bits: dict[str, None] = {}  # the memories that hold any other type than f16
         self._names: dict[object, str] = {}
         self._variables: dict[ir.Value, str] = {}  # through which jumps pass values
+        self._pairs = pairs.held_as_pairs(kernel)
         self._numbers = itertools.count()
         self._indent, self._line_number = "  ", 0
         self.memories = [
@@ -103,7 +101,8 @@ class Printer:
         self._array_starts: dict[ir.Buffer, int] = {}  # in bytes, from the start of shared memory
         self._divide_shared_memory(kernel.shared_offsets)
         for buffer in kernel.buffers(ir.Space.LOCAL):
-            self._line(f"var {self.name(buffer)}: array<{buffer.element}, {buffer.count}>;")
+            element = "vec2h" if buffer in self._pairs else buffer.element
+            self._line(f"var {self.name(buffer)}: array<{element}, {buffer.count}>;")
         self._region(kernel.body)
 
     def _divide_shared_memory(self, offsets: dict[ir.Buffer, int]) -> None:
@@ -126,6 +125,17 @@ class Printer:
             self._names[item] = f"{hint or 'v'}_{next(self._numbers)}"
         return self._names[item]
 
+    def _plain(self, value: ir.Value) -> str:
+        name = self.name(value)
+        return f"pack2x16float(vec2f({name}))" if value in self._pairs else name
+
+    def _as_pair(self, word: ir.Value, converted: dict[ir.Value, ir.Value]) -> str:
+        """Each word is converted just once in a region."""
+        if word not in self._pairs and word not in converted:
+            converted[word] = ir.Value(U32, name="pair")
+            self._define(converted[word], f"vec2h(unpack2x16float({self.name(word)}))")
+        return self.name(converted.get(word, word))
+
     def _line(self, text: str) -> None:
         self.lines.append(self._indent + text)
 
@@ -141,12 +151,18 @@ class Printer:
         self._line("}")
 
     def _region(self, region: ir.Region) -> None:
+        converted: dict[ir.Value, ir.Value] = {}
         for op in region:
             if op.location and not op.target and op.location.line != self._line_number:
                 self._line_number = op.location.line
                 self._line(f"// line {self._line_number}")
-            operands = list(map(self.name, op.operands))
-            if op.regions:
+            operands = list(map(self._plain, op.operands))
+            if op.opcode is pairs.FMA:
+                terms = [self._as_pair(word, converted) for word in op.operands]
+                self._define(op.result, f"fma({', '.join(terms)})")
+            elif op.opcode is opcodes.STORE and op.buffer in self._pairs:
+                self._access(op, *operands[:2], self._as_pair(op.operands[2], converted))
+            elif op.regions:
                 self._construct(op, operands)
             elif op.target:
                 self._assign(op.receivers, operands)

@@ -32,20 +32,22 @@ fn main(@builtin(local_invocation_index) unit: u32) {{
     let narrowed = pack2x16float(vec2(bitcast<f32>(words[at]), 0));
     words[at] = narrowed;
     words[at + 1] = bitcast<u32>(unpack2x16float(words[at + 1]).x);
-    words[at + 2] = bitcast<u32>(unpack2x16float(narrowed).x);
+    words[at + 2] = bitcast<u32>(unpack2x16float(narrowed ^ words[at + 2]).x);
 }}"""
 
 _HALF_ARITHMETIC = f"""enable f16;
 @group(0) @binding(1) var<storage, read_write> halves: array<f16>;
 @compute @workgroup_size({_UNITS})
 fn main(@builtin(local_invocation_index) unit: u32) {{
-    let at = 4 * unit;
+    let at = 5 * unit;
     let pair = pack2x16float(vec2f(vec2(halves[at], halves[at + 1])));
     let swapped = vec2h(unpack2x16float((pair >> 16) | (pair << 16)));
     halves[at] = swapped.x;
     halves[at + 1] = swapped.y;
     halves[at + 2] = swapped.x + swapped.y;
     halves[at + 3] = swapped.x * swapped.y;
+    let wide = bitcast<u32>(f32(swapped.x) * f32(swapped.y)) ^ u32(halves[at + 4]);
+    halves[at + 4] = f16(unpack2x16float(pack2x16float(vec2(bitcast<f32>(wide), 0))).x);
 }}"""
 
 
@@ -87,21 +89,21 @@ def converts_halves_exactly(device: BufferDevice) -> bool:
     if not _run(device, _HALVES, words):
         return False
     narrowed = words[:, 0].astype(np.uint16).view(np.float16)
-    # The last column shows whether the driver drops a conversion that the next one undoes.
+    # The last column is a round trip, which a 0 hides from the driver, as `hide_floats` does.
     widened = words[:, 1:].view(np.float32).T
     return _same(narrowed, halves) and all(_same(row, halves.astype("f4")) for row in widened)
 
 
 def computes_in_halves_exactly(device: BufferDevice) -> bool:
-    """It has the same freedom when it loads, stores, adds or multiplies an f16."""
+    """It has the same freedom when it loads, adds, multiplies or stores an f16."""
     # Among the results are ties, subnormal numbers, overflows and NaN.
     bits = [0, 1, 0x8003, 0x400, 0x1000, 0x3800, 0x3C01, 0xBC03, 0x7BFF, 0x7C00, 0x8000]
     pairs = np.resize(np.array([(a, b) for a in bits for b in bits], np.uint16), (_UNITS, 2))
-    halves, (a, b) = np.tile(pairs, 2), pairs.view(np.float16).T
+    halves, (a, b) = np.pad(pairs, ((0, 0), (0, 3))), pairs.view(np.float16).T
     if not _run(device, _HALF_ARITHMETIC, halves):
         return False
     with np.errstate(all="ignore"):
-        return _same(halves.view(np.float16), np.stack([b, a, a + b, a * b], axis=1))
+        return _same(halves.view(np.float16), np.stack([b, a, a + b, a * b, a * b], axis=1))
 
 
 def _same(found: Array, expected: Array) -> bool:

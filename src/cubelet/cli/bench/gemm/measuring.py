@@ -83,6 +83,7 @@ class _Problem:
             b = peer.cast(peer.taken(ops.dequantise(weights)).mT, dtype)
         self._options: dict[str, Any] = {"split_k": case.split_k, "split_k_mode": case.split_k_mode}
         self._options |= {"precision": numbers.precision, "complex_form": numbers.complex_form}
+        self._options["acc_dtype"] = numbers.sums
         peer.set_precision(numbers.precision)
         sums = peer.cast(a[self._rows], wide) @ peer.cast(b, wide)
         if case.epilogue == "none":

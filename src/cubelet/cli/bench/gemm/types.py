@@ -14,10 +14,12 @@ class Numbers(NamedTuple):
     complex_form: str = "4m"
     result: cl.DType | None = None  # if it is not `dtype`
     weights: cl.DType | None = None  # to which B is quantised, for Cubelet alone
+    sums: cl.DType | None = None  # Cubelet's `acc_dtype`
 
 
 _TYPES = [
     Numbers("f16", cl.f16, 2**-10),
+    Numbers("f16-sums", cl.f16, 2**-4, sums=cl.f16),
     Numbers("bf16", cl.bf16, 2**-7),
     Numbers("f32", cl.f32, 1e-4),
     Numbers("tf32", cl.f32, 2e-3, "tf32"),
