@@ -9,6 +9,7 @@ from cubelet.ir import opcodes
 from cubelet.passes.dead_code import remove_dead_code
 from cubelet.passes.shaders import (
     floats,
+    fragments,
     halves,
     jumps,
     parameters,
@@ -52,6 +53,7 @@ def lower_shader(
     as_written = list(_lacking_types(kernel))
     lower(
         kernel,
+        fragments.hold_idle_fragments_plainly,
         planes.lower_planes,
         parameters.pass_tables,
         write_records,
