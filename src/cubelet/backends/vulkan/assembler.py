@@ -49,7 +49,7 @@ _ENUMERANTS = _numbers("""
     SubgroupLocalInvocationId=41 BFloat16KHR=0 NoneKHR=0 MatrixASignedComponentsKHR=1
     MatrixBSignedComponentsKHR=2 MatrixCSignedComponentsKHR=4 MatrixResultSignedComponentsKHR=8
     RoundEven=2 Trunc=3 FAbs=4 SAbs=5 Floor=8 Ceil=9 Sqrt=31 UMin=38 SMin=39 UMax=41 SMax=42 Fma=50
-    FindUMsb=75 Unknown=0
+    FindUMsb=75 DontUnroll=2 Unknown=0
 """)  # fmt: skip
 _UNTYPED = (
     "OpType",

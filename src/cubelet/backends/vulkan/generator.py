@@ -217,8 +217,7 @@ class Generator:
         self._assign(op.params, starts)
         self.code += f"OpBranch {head}", "", f"{head} = OpLabel"
         self._names.update(zip(op.params, self._read(op.params), strict=True))
-        control = "Unroll" if op.attributes.get("unrolls") else "None"
-        self.code += f"OpLoopMerge {end} {again} {control}", f"OpBranch {body}"
+        self.code += f"OpLoopMerge {end} {again} {_loop_control(op)}", f"OpBranch {body}"
         self._block(op.regions[0], body)
         self.code += "", f"{again} = OpLabel", f"OpBranch {head}", "", f"{end} = OpLabel"
         return self._read(op.results)
@@ -228,6 +227,14 @@ class Generator:
         self._assign(op.receivers, values)
         self.code.append(f"OpBranch {self._labels[op.target][op.opcode is opcodes.REPEAT]}")
         return []
+
+
+def _loop_control(loop: ir.Op) -> str:
+    """NVIDIA's driver would copy a matmul's main loop eight times, past its instruction cache."""
+    if loop.attributes.get("unrolls"):
+        return "Unroll"
+    inside = {op.opcode for op in ir.walk([loop])}
+    return "DontUnroll" if {opcodes.FRAGMENT_MULTIPLY, opcodes.SYNC_CUBE} <= inside else "None"
 
 
 def _hint(value: ir.Value) -> str:

@@ -69,7 +69,8 @@ def from_window(
         return shares.cells(layout, team.unit, False, along, width)
 
     with when(team.is_first_holder(layout)):
-        lines = window.lines(layout, width, team.cells, is_vector or copies, rolled)
+        has_fast_path = is_vector or copies or read_whole is not None
+        lines = window.lines(layout, width, team.cells, has_fast_path, rolled)
         for cell, accesses, is_cut in lines:
             at = cell.coordinates
             with when(shares.is_within(layout, form.shape, at)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any
 
 from cubelet import ir
@@ -44,9 +45,10 @@ class FragmentMultiplier(Multiplier):
         )
         self._planes = down, across = matrices.plane_grid(*product[1:3], shape, units // width)
         self.own_bytes = down * across * m * n * product.sums.bytes
-        # The lanes take a fragment's elements in turn.
-        columns = Axis.of(Digit(min(n, width), 1)).covering(n)
-        rows = Axis.of(Digit(max(width // n, 1), n)).covering(m)
+        # The lanes take runs of a fragment's elements in turn, so that stores can be wide.
+        self._run = run = math.gcd(m * n // width, n)
+        columns = Axis.of(Digit(run), Digit(min(n // run, width), 1)).covering(n)
+        rows = Axis.of(Digit(max(width * run // n, 1), n // run)).covering(m)
         self._block = rows.registers, columns.registers
         self.layout: Layout = (
             matrices.over_planes(rows, product.rows, down, width * across),
@@ -109,5 +111,8 @@ class FragmentMultiplier(Multiplier):
             for slot in counted(len(batch), unrolls=True):
                 i, j = divmod(first + slot, across)
                 for number in range(rows * columns):
-                    value = memory[plane, slot].flat[number * self._width + lane]
+                    turn, place = divmod(number, self._run)
+                    value = memory[plane, slot].flat[
+                        (turn * self._width + lane) * self._run + place
+                    ]
                     result[i * rows + number // columns, j * columns + number % columns] += value

@@ -215,9 +215,15 @@ class _ThroughRegisters:
         for op in loads:
             self._plan(op)
         lowering.before[loop] += [load.begin for load in self._straight.values()]
-        lowering.before[loop] += [partial(team.touch, [GLOBAL]), self._scout.start, self._load]
+        lowering.before[loop] += [partial(team.touch, [GLOBAL]), self._scout.start]
+        lowering.before[loop] += [self._aim, self._start]
         staged = [x for op in loads for x in lowering.plan.stages_of(op)]
-        lowering.after[loads[-1]] += [partial(self._pass_barrier, staged), self._load]
+        # Straight loads find their addresses while the last ones are still on their way.
+        lowering.after[loads[-1]].append(partial(self._pass_barrier, staged))
+        (lowering.after[loads[-1]] if self._arrivals else lowering.before[loads[0]]).append(
+            self._aim
+        )
+        lowering.after[loads[-1]].append(self._start)
 
     def _plan(self, op: ir.Op) -> None:
         lowering, window = self._lowering, Window.of(op)
@@ -247,7 +253,7 @@ class _ThroughRegisters:
         else:
             exchanges.copy(lowering.team, share, lowering.share(op.result))
 
-    def _load(self) -> None:
+    def _aim(self) -> None:
         def aim(op: ir.Op, copy: ir.Op) -> None:
             if op in self._straight:
                 self._straight[op].aim(copy)
@@ -255,5 +261,9 @@ class _ThroughRegisters:
                 self._arrivals[op].start(Window.of(copy))
 
         self._scout.step(aim)
+        for load in self._straight.values():
+            load.locate()
+
+    def _start(self) -> None:
         for load in self._straight.values():
             load.start()
