@@ -13,7 +13,9 @@ from .support import LAYOUTS, product, small
 pytestmark = pytest.mark.cover("cases")
 
 GROUPS = {"group_mma", "group_mma_ping_pong"}
-FRAGMENTS = {"fragments", "fragments_double", "fragments_ordered", "fragments_specialised"}
+FRAGMENTS = {"fragments"} | {
+    f"fragments_{x}" for x in ("ahead", "double", "ordered", "specialised")
+}
 REGISTERS = {"register_tiles", "register_tiles_single"}
 TWO_STAGE = {"mma_sync_two_stage"}
 RINGS = {"mma_sync"} | TWO_STAGE
@@ -97,6 +99,13 @@ def test_a_device_refuses_what_the_table_leaves_out(gpu):
 @for_each("name", cases(sorted(GROUPS | RINGS | FRAGMENTS | REGISTERS)))
 def test_every_algorithm(gpu, name, orders):
     check(name, 72, 88, 168, orders=orders)
+
+
+@pytest.mark.cover(at_most=0)
+@for_each("k, split_k", [(5, 1), (32, 1), (64, 1), (65, 1), (96, 1), (200, 2), (232, 3)])
+@for_each("name", cases(["fragments_ahead tile=32x32x32 planes=2x2"]))
+def test_loading_ahead_takes_odd_and_even_counts_of_stages(gpu, name, k, split_k):
+    check(name, 40, 24, k, split_k=split_k)
 
 
 @pytest.mark.cover(at_most=1)

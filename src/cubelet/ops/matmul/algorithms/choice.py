@@ -32,6 +32,7 @@ FAMILIES: dict[str, Family] = {
     "fragments": planes.FragmentFamily((1, 1)),
     "fragments_double": planes.FragmentFamily((2, 2)),
     "fragments_ordered": planes.OrderedFamily((1, 2)),
+    "fragments_ahead": planes.AheadFamily((1, 1)),
     "fragments_specialised": planes.LoadingPlanesFamily((2, 2)),
     "matvec": VectorFamily(),
     "packed_panels": PanelFamily(),

@@ -36,6 +36,7 @@ _NARROW_TILES = [
 _SMALLER_TILES = [(64, 64, 512, (4, 2)), (64, 64, 256, (4, 2)), (32, 32, 128, (2, 2))]
 # The operands of an instruction that is 16 each way leave fewer registers for the rest.
 _CROWDED_TILES = [(128, 128, 64, (2, 4)), (64, 64, 128, (2, 2)), (32, 32, 128, (2, 2))]
+_LEAST_AHEAD_DEPTH = 512  # of a product, for a longer start to pay
 _DECODING = 4  # times as long, where a loader decodes each element alone
 
 
@@ -85,7 +86,7 @@ class FragmentFamily(_PlaneFamily):
         m, _, k = self.product(problem) or (0, 0, 0)
         planes = (2, 2) if problem.target.plane_dim >= 32 else (4, 4)
         for side in 8 * min(m, 16), 4 * min(m, 16):
-            yield Variant((side, side, max(k, 32)), planes)
+            yield Variant((side, side, max(k, 32)), planes, loader="strided")
 
     def tiling(self, problem: Problem, variant: Variant) -> FragmentTiling:
         product: Any = self.product(problem)
@@ -95,6 +96,38 @@ class FragmentFamily(_PlaneFamily):
 
     def stages(self, problem: Problem, variant: Variant) -> tuple[int, int]:
         return self.buffers
+
+
+class AheadFamily(FragmentFamily):
+    settings = "tile", "planes", "loader", "order"
+
+    def is_contender(self, problem: Problem) -> bool:
+        """It takes nearly all of 256 registers, which only plain loads of whole lines leave it."""
+        is_plain = not (problem.is_coded or problem.narrow_bytes or problem.then)
+        is_long = problem.a.form != "implicit" and problem.sizes[2] >= _LEAST_AHEAD_DEPTH
+        fits = self.product(problem) == (16, 16, 16) and problem.target.plane_dim == 32
+        return super().is_contender(problem) and is_plain and is_long and fits
+
+    def variants(self, problem: Problem) -> Iterator[Variant]:
+        for variant in super().variants(problem):
+            (rows, columns, depth), (down, across) = variant.tile, variant.planes
+            depth = max(depth, 2 * self.tiling(problem, variant).product[2])
+            yield variant._replace(tile=(rows, columns, depth))
+            if rows == 128:
+                yield variant._replace(tile=(rows, 2 * columns, depth), planes=(down, 2 * across))
+
+    def tiling_flaw(self, problem: Problem, variant: Variant) -> str | None:
+        if variant.tile[2] < (least := 2 * self.tiling(problem, variant).product[2]):
+            return f"a stage holds at least two products along K, which is {least}"
+        return super().tiling_flaw(problem, variant)
+
+    def product_clocks(self, problem: Problem, variant: Variant) -> float:
+        return 0.88 * super().product_clocks(problem, variant)
+
+    def design(self, problem: Problem, variant: Variant) -> TiledDesign:
+        from cubelet.ops.matmul.designs.tiled import AheadDesign
+
+        return AheadDesign(*super().design(problem, variant))
 
 
 class OrderedFamily(FragmentFamily):

@@ -11,6 +11,7 @@ from cubelet.ops.matmul.algorithms.tiled import TiledFamily, undersize
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.tiles.registers import BLOCK_SIDE, RegisterTiling
 
+_LARGE_SIDE = 1024
 _TILES_AND_UNITS = [
     ((128, 128, 8), (16, 16, 1)), ((64, 64, 16), (16, 16, 1)), ((64, 64, 8), (16, 16, 1)),
     ((32, 32, 16), (8, 8, 2)), ((16, 16, 16), (4, 4, 4)), ((16, 16, 8), (8, 8, 1)),
@@ -27,16 +28,30 @@ class RegisterFamily(TiledFamily):
         return None
 
     def is_contender(self, problem: Problem) -> bool:
-        """With one buffer, only where two of a large tile would not fit."""
+        """With one buffer, only where two of a large tile would not fit, or would crowd a cube out.
+
+        If both operands are K-major, a shader does best with deep stages, whose rows fill sectors.
+        """
         target = problem.target
         if target.vector_bytes or fragment_shape(problem):
             return False
+        if (
+            _is_roomy_shader(problem)
+            and problem.a.storage.is_k_major
+            and problem.b.storage.is_k_major
+        ):
+            return self.buffers == 1 or min(problem.sizes[:2]) < _LARGE_SIDE
         return self.buffers > 1 or target.max_shared_bytes <= 2**14
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
-        if problem.target.is_shader:  # elsewhere it takes just too many registers for two cubes
+        if _can_pair(problem):
+            yield Variant((128, 128, 16), units=(8, 16, 1), loader="strided")
+        if _is_roomy_shader(problem):
+            yield Variant((128, 128, 16 // self.buffers), units=(8, 16, 1), loader="strided")
+        elif problem.target.is_shader:  # elsewhere it takes just too many registers for two cubes
             yield Variant((128, 128, 16), units=(16, 16, 1), loader="strided")
-        yield Variant((128, 256, 16), units=(16, 16, 1))
+        if not _is_roomy_shader(problem):
+            yield Variant((128, 256, 16), units=(16, 16, 1))
         # For shaders and complex numbers it is slower than its estimate, and than its neighbours.
         if not (problem.target.is_shader or problem.accumulator.is_complex):
             yield Variant((128, 64, 16), units=(16, 8, 1), loader="strided")
@@ -71,6 +86,13 @@ class RegisterFamily(TiledFamily):
         stalls = 1 if self.buffers > 1 else 1.1
         work = problem.accumulator.itemsize / 4 * (2 if problem.accumulator.is_complex else 1)
         return (1 + 0.11 * loads) * stalls * work * (8 if problem.arithmetic.in_words else 1) / 96
+
+
+def _is_roomy_shader(problem: Problem) -> bool:
+    """GPUs with that much shared memory also have the registers for 128 sums in a unit."""
+    target = problem.target
+    is_f32 = problem.accumulator is cl.f32 and not problem.is_coded
+    return is_f32 and target.is_shader and target.max_shared_bytes >= 48 * 1024
 
 
 def _can_pair(problem: Problem) -> bool:

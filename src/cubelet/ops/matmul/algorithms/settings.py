@@ -13,8 +13,8 @@ from cubelet.ops.matmul.schedule import ORDERS
 
 NAMES = (
     "group_mma", "group_mma_ping_pong", "mma_sync", "mma_sync_two_stage", "fragments",
-    "fragments_double", "fragments_ordered", "fragments_specialised", "matvec", "packed_panels",
-    "register_tiles", "register_tiles_single",
+    "fragments_ahead", "fragments_double", "fragments_ordered", "fragments_specialised", "matvec",
+    "packed_panels", "register_tiles", "register_tiles_single",
 )  # fmt: skip
 _LENGTHS = {"tile": 3, "planes": 2, "units": 3}
 _CHOICES = {"loader": SHARINGS, "reuse": ("a", "b"), "order": ORDERS}

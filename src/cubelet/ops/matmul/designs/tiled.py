@@ -14,9 +14,10 @@ from cubelet.ops.matmul.loaders.lines import LineLoader
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES, Sharing
 from cubelet.ops.matmul.parts import Parts, Pipeline, Tiling
 from cubelet.ops.matmul.pipelines.asynchronous import AsynchronousPipeline
-from cubelet.ops.matmul.pipelines.staged import LoadingPlanesPipeline, StagedPipeline
+from cubelet.ops.matmul.pipelines.staged import AheadPipeline, LoadingPlanesPipeline, StagedPipeline
 from cubelet.ops.matmul.schedule import schedule_of
 from cubelet.ops.matmul.task import Task
+from cubelet.ops.matmul.tiles.fragments import FragmentTiling
 from cubelet.ops.matmul.tiles.instructions import InstructionTiling
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.matmul.writers.chains import StagedChain
@@ -76,6 +77,13 @@ class LoadingPlanesDesign(TiledDesign):
 
     def _pipeline(self, task: Task, a: LineLoader, b: LineLoader) -> Pipeline[Writer]:
         return LoadingPlanesPipeline(a, b, self.tiling)
+
+
+class AheadDesign(TiledDesign):
+    __slots__ = ()
+
+    def _pipeline(self, task: Task, a: LineLoader, b: LineLoader) -> Pipeline[Writer]:
+        return AheadPipeline(a, b, cast(FragmentTiling, self.tiling))
 
 
 class RingDesign(TiledDesign):

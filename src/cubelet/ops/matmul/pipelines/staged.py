@@ -8,6 +8,7 @@ import cubelet as cl
 from cubelet.ops.matmul.loaders.lines import LineLoader
 from cubelet.ops.matmul.parts import Scheduler, Tiling
 from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.tiles.fragments import FragmentTiling, Operands
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.records import record
 
@@ -35,6 +36,9 @@ class _Feed:
         """Past the last whole stage it reads that again, which costs less than a branch."""
         whole_k = cl.maximum(cl.minimum(k, self.last_k - self.loader.layout.depth), 0)
         self.waiting = self.reader.read(whole_k)
+
+    def clear(self, where: Any) -> None:
+        self.waiting = [[cl.select(where, x.dtype(0), x) for x in row] for row in self.waiting]
 
 
 @record
@@ -80,6 +84,69 @@ class StagedPipeline:
                 turn ^= 1
                 cl.sync_cube()
             writer.write(tile, place)
+
+
+@record
+class AheadPipeline:
+    """For matrix units with no asynchronous copies, and with room for just one stage.
+
+    Two more stages are on their way to registers. Each plane loads a stage's last fragments early,
+    and multiplies them while that stage is being replaced.
+    """
+
+    a: LineLoader
+    b: LineLoader
+    tiling: cl.Const[FragmentTiling]
+
+    @cl.func
+    def run(self, schedule: Scheduler, writer: Writer) -> None:
+        depth = self.tiling.shape[2]
+        a_stages, b_stages = self.a.layout.allocate(1), self.b.layout.allocate(1)
+        for number in schedule.numbers():
+            place, tile = schedule.place(number), self.tiling.tile()
+            even, odd = (
+                (
+                    _Feed(self.a, a_stages, place, place.row),
+                    _Feed(self.b, b_stages, place, place.column),
+                )
+                for _ in cl.unroll(range(2))
+            )
+            # Steps go in twos, so a stage of zeros makes up an odd count.
+            last_k = place.last_k(depth)
+            is_padded = (last_k - place.first_k) // depth % 2 == 0
+            first_k = cl.select(is_padded, place.first_k - depth, place.first_k)
+            for feed in odd:
+                feed.read(first_k)
+                feed.clear(is_padded)
+            for feed in even:
+                feed.write(0)
+            cl.sync_cube()
+            for feed in even:
+                feed.read(first_k + depth)
+            operands = Operands(tile), Operands(tile)
+            operands[0].load(a_stages[0], b_stages[0], 0)
+            for k in range(first_k, last_k, 2 * depth):
+                self._step(operands, odd, k + 2 * depth)
+                self._step(operands, even, k + 3 * depth)
+            cl.sync_cube()
+            writer.write(tile, place)
+
+    def _step(self, operands: tuple[Operands, ...], feeds: tuple[_Feed, ...], next_k: Any) -> None:
+        """Multiplies the stage, and replaces it by what the feeds hold."""
+        (_, _, depth), (m, _, k) = self.tiling.shape, self.tiling.product
+        stages, half = [feed.stage(0) for feed in feeds], self.tiling.block[0] // m // 2
+        for n in range(1, depth // k):
+            operands[n % 2].load(stages[0], stages[1], n * k)
+            operands[1 - n % 2].multiply()
+        cl.sync_cube()
+        for feed in feeds:
+            feed.write(0)
+        operands[1].multiply(slice(half))
+        cl.sync_cube()
+        for feed in feeds:
+            feed.read(next_k)
+        operands[0].load(stages[0], stages[1], 0)
+        operands[1].multiply(slice(half, None))
 
 
 @record

@@ -25,6 +25,26 @@ class FragmentTiling(PlaneTiling):
         return FragmentTile(self)
 
 
+class Operands:
+    """A plane's fragments of A and B for one product along K, which it can load early."""
+
+    def __init__(self, tile: FragmentTile) -> None:
+        self._tile, tiling = tile, tile.tiling
+        self._lefts = [cl.Fragment("a", tiling.product, tiling.staged(0)) for _ in tile.rows]
+        self._rights = [cl.Fragment("b", tiling.product, tiling.staged(1)) for _ in tile.columns]
+
+    def load(self, a_stage: hw.SharedTile, b_stage: hw.SharedTile, k: int) -> None:
+        for a, row in zip(self._lefts, self._tile.rows, strict=True):
+            a.load(a_stage.matrix[row:, k:])
+        for b, column in zip(self._rights, self._tile.columns, strict=True):
+            b.load(b_stage.matrix[column:, k:].T)
+
+    def multiply(self, rows: slice = slice(None)) -> None:
+        for totals, a in zip(self._tile.totals[rows], self._lefts[rows], strict=True):
+            for total, b in zip(totals, self._rights, strict=True):
+                total.multiply(a, b)
+
+
 class FragmentTile:
     def __init__(self, tiling: FragmentTiling) -> None:
         self.tiling = tiling
