@@ -4,6 +4,7 @@ import ast
 import copy
 import itertools
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from types import CodeType
@@ -108,7 +109,11 @@ def _covers(node: FunctionNode, span: tuple[int | None, ...]) -> bool:
 @lru_cache(maxsize=64)
 def _functions_in(text: str) -> dict[tuple[str, int], list[FunctionNode]]:
     functions: dict[tuple[str, int], list[FunctionNode]] = {}
-    for node in ast.walk(ast.parse(text)):
+    try:
+        module = ast.parse(text)
+    except IndentationError:  # Pyodide dedents a program, yet keeps its source as it was given
+        module = ast.parse(textwrap.dedent(text))
+    for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef):
             first_line = min([node.lineno, *(mark.lineno for mark in node.decorator_list)])
             functions.setdefault((node.name, first_line), []).append(node)
