@@ -56,7 +56,10 @@ def test_the_manuals_page(site, visit):
     (html,) = re.findall(r"```html\n(.*?)```", (ROOT / "docs/browser.md").read_text(), re.DOTALL)
     (site.folder / "own.html").write_text(html)
     page = visit("own.html")
-    assert page.text_content("body:has-text('webgpu')", timeout=120_000).strip() == "[0. 1. 4. 9.] on webgpu:0"
+    assert (
+        page.text_content("body:has-text('webgpu')", timeout=120_000).strip()
+        == "[0. 1. 4. 9.] on webgpu:0"
+    )
 
 
 def test_with_no_webgpu_the_default_is_the_simulator_with_a_warning(start):

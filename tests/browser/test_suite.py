@@ -12,7 +12,7 @@ pytestmark = pytest.mark.cover(at_most=0)
 # Parts of tests' names, by the reason that they are left out.
 NOT_IN_A_BROWSER = {
     "they need threads or processes": "threads fork lost_device before_ml_dtypes_is_imported",
-    "they need NVRTC or wgpu": "an_intrinsic_agrees without_wgpu",
+    "they need NVRTC, LLVM or wgpu": "an_intrinsic_agrees breakpoint_shows without_wgpu",
     "NumPy has 32-bit sizes": "past_two_to_the_31",
 }
 NOT_ON_DEVICE = {
@@ -39,8 +39,10 @@ def pack_tests(path):
 @pytest.mark.parametrize(
     ("device", "tests", "least_share"),
     [
-        ("sim", "tests/conformance --sample 300", 0.9),
-        ("webgpu", "tests/conformance --sample 300", 0.65),
+        ("sim", "tests/conformance --sample 200", 0.9),
+        ("sim", "tests/test_checker.py --all", 1),
+        ("sim:sm_90a", "tests/test_group_mma.py --all", 0.7),
+        ("webgpu", "tests/conformance --sample 200", 0.65),
         ("webgpu", "tests/test_webgpu_driver.py --all", 0.9),
     ],
 )
@@ -48,7 +50,7 @@ def test_in_the_browser(site, visit, device, tests, least_share):
     pack_tests(site.folder / "tests.zip")
     python = Python(visit("blank.html"))
     python.install(site, *PYTEST)
-    names = " ".join((NOT_IN_A_BROWSER | NOT_ON_DEVICE[device]).values()).split()
+    names = " ".join((NOT_IN_A_BROWSER | NOT_ON_DEVICE.get(device, {})).values()).split()
     arguments = [*tests.split(), "--named-devices", "-k", f"not ({' or '.join(names)})"]
     arguments += [f"--ignore=tests/conformance/{name}" for name in FILES_LEFT_OUT]
     python.page.evaluate("outcomes = []")

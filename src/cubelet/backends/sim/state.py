@@ -130,11 +130,12 @@ class Strand:
         self.cubes = cubes
         cubes.strands.add(self)
         self.launch = cubes.launch
-        self.cube = cube  # each lane's row of `cubes.shared`
+        # The checker's records need 64 bits, and NumPy's default integer has 32 in a browser.
+        self.cube = cube.astype(np.int64)  # each lane's row of `cubes.shared`
         self.unit = unit
         self.lanes = np.arange(len(unit))
         kernel = self.launch.kernel
-        self.numbers = (cubes.positions.start + cube) * kernel.cube_dim + unit  # in the launch
+        self.numbers = (cubes.positions.start + self.cube) * kernel.cube_dim + unit  # in the launch
         self.ordering: Any = (
             PlaneOrdering(kernel, cubes.positions, int(self.numbers[0]))
             if is_plane
