@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from timeit import timeit
+from timeit import repeat, timeit
 from typing import Any
 
 from rich.table import Table
@@ -17,6 +17,7 @@ from cubelet.jit.tuning.benchmark import Benchmark
 
 _HOST_ROUNDS, _CALLS_IN_A_ROUND = 63, 200
 _WARM_ROUNDS, _WARM_BURST_SECONDS = 9, 0.004
+_SLOW_ROUNDS, _SLOW_SECONDS = 3, 0.05  # for a call that takes so long
 _REST_SECONDS = 0.02  # for the other side's idle threads to stop spinning
 _is_warm = ContextVar("is_warm", default=False)
 
@@ -65,11 +66,14 @@ def _compare_warm(ours: Callable[[], Any], peer: Callable[[], Any]) -> Benchmark
     def burst(call: Callable[[], Any], count: int) -> float:
         if device.multiprocessors > 1:
             time.sleep(_REST_SECONDS)
-        call()
+        if not is_slow:
+            call()
         return timeit(call, number=count) / count
 
-    count = int(_WARM_BURST_SECONDS / max(burst(ours, 2), burst(peer, 2))) + 1
-    return _medians([(burst(ours, count), burst(peer, count)) for _ in range(_WARM_ROUNDS)])
+    is_slow = any(min(repeat(call, number=1, repeat=2)) > _SLOW_SECONDS for call in (ours, peer))
+    count = 1 if is_slow else int(_WARM_BURST_SECONDS / max(burst(ours, 2), burst(peer, 2))) + 1
+    rounds = range(_SLOW_ROUNDS if is_slow else _WARM_ROUNDS)
+    return _medians([(burst(ours, count), burst(peer, count)) for _ in rounds])
 
 
 def compare_on_host(
