@@ -1,5 +1,7 @@
 """A film. The arrays stay on the device, and only the frames come back."""
 
+from time import sleep
+
 from playground import show
 
 import cubelet as cl
@@ -24,4 +26,5 @@ for time in range(8 * frames):
     step.over_indices((n, n))(now, before, time)
     now, before = before, now
     if time % 8 == 7:
-        show(now.numpy().clip(-0.1, 0.1), "Two sources interfere")
+        show(now.numpy().clip(-0.3, 0.3), "Two sources interfere")
+        sleep(1 / 30)

@@ -18,9 +18,11 @@ def matmul(a: cl.Tensor, b: cl.Tensor, out: cl.Tensor):
 random = np.random.default_rng(0)
 a = random.standard_normal((120, 80)).astype(np.float16)
 b = random.standard_normal((80, 104)).astype(np.float16)
-out = np.empty((120, 104), np.float32)
-matmul.cubes((cl.ceil_div(104, 64), cl.ceil_div(120, 64)))(a, b, out)
+product = cl.empty((120, 104), cl.f32)
+cubes = cl.ceil_div(104, 64), cl.ceil_div(120, 64)
+matmul.cubes(cubes)(cl.asarray(a), cl.asarray(b), product)
 
+out = product.numpy()
 expected = a.astype(np.float64) @ b.astype(np.float64)
 np.testing.assert_allclose(out, expected, atol=1e-4)
 print(out[:4, :4])

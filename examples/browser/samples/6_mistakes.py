@@ -16,7 +16,8 @@ def reverse(x: cl.Tensor):
 x = np.arange(64, dtype=np.int32)
 reverse[1, 64](x.copy())
 
-# Every device finds a stray index. A race often gives the right answer, so ask the simulator.
+# Every device finds a stray index. But a race often gives the right answer,
+# so ask the simulator about that.
 with cl.device("sim"):
     reverse[1, 64](x)
 print(x)
