@@ -26,7 +26,8 @@ test-arm64 test-arm64-sve: SAMPLED ?= $(patsubst %,tests/conformance/test_%.py,a
 	barriers bounds casts control_flow floats integers lines planes storage_types) tests/ops/test_scans.py
 test-windows: SAMPLE ?= 300
 test-windows: SAMPLED ?= tests/conformance tests/ops
-test-arm64 test-arm64-sve: RUNTIME_TESTS := tests/test_cpu.py -k 'threads or fork or wild'
+# qemu itself aborts when the child of a fork starts a thread, so the tests of fork are left out.
+test-arm64 test-arm64-sve: RUNTIME_TESTS := tests/test_cpu.py -k 'threads or wild'
 test-windows: RUNTIME_TESTS := $(patsubst %,tests/test_%.py,cpu devices graphs runtime warm_calls) -k 'not sm_90a'
 test-arm64 test-arm64-sve test-windows: test-%:
 	tools/other_host $* -m cubelet selftest
