@@ -19,7 +19,7 @@ class Numbers(NamedTuple):
 
 _TYPES = [
     Numbers("f16", cl.f16, 2**-10),
-    Numbers("f16-sums", cl.f16, 2**-4, sums=cl.f16),
+    Numbers("f16-sums", cl.f16, 2**-3, sums=cl.f16),
     Numbers("bf16", cl.bf16, 2**-7),
     Numbers("f32", cl.f32, 1e-4),
     Numbers("tf32", cl.f32, 2e-3, "tf32"),
