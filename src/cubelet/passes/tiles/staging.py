@@ -8,7 +8,7 @@ from typing import Any
 
 from cubelet import ir
 from cubelet.ir import opcodes
-from cubelet.ir.layouts import Layout
+from cubelet.ir.layouts import Axis, Digit, Layout
 from cubelet.lang import maths, tracing
 from cubelet.lang.dtypes import index
 from cubelet.passes.tiles import shares
@@ -43,6 +43,23 @@ def can_copy(window: Window, form: Form, width: int) -> bool:
     return is_alike and is_global and window.pads_with_zeros and width * form.element.bytes >= 4
 
 
+def line_layout(team: Team, form: Form, axis: int, width: int, across: int | None = None) -> Layout:
+    """Which unit brings each line to a stage.
+
+    Shared memory serves eight units at once. Where they fill two padded rows, those are four rows
+    apart, so that their banks differ.
+    """
+    layout = shares.spread(form.shape, team.units, axis, width, across)
+    has_four_lines = form.shape[axis] == 4 * width and width * form.element.bytes == LINE_BYTES
+    if not (team.target.is_shader and has_four_lines and len(layout) == 2):
+        return layout
+    rows = layout[1 - axis]
+    if (eights := rows.size // rows.registers // 8) == 0:
+        return layout
+    dealt = Axis.of(Digit(4, 8), Digit(2, 4), Digit(eights, 32)).covering(rows.size)
+    return shares.with_axis(layout, 1 - axis, dealt)
+
+
 def from_window(
     team: Team,
     window: Window,
@@ -62,7 +79,7 @@ def from_window(
         width, across = math.gcd(_TRANSPOSED_LINE, window.shape[axis]), form.contiguous_axis
         _prefetch(team, window)
     width = math.gcd(width, form.shape[axis])
-    layout = shares.spread(form.shape, team.units, axis, width, across)
+    layout = line_layout(team, form, axis, width, across)
 
     def rolled(layout: Layout, along: int, width: int) -> Iterator[Cell]:
         """Few launches have cut lines, whose code would be most of the kernel, if unrolled."""

@@ -17,6 +17,7 @@ from cubelet.passes.tiles.multipliers.parts import Multiplier, Product
 from cubelet.passes.tiles.multipliers.plain import PaddedForm, PaddedStage
 from cubelet.passes.tiles.shares import LINE_BYTES, Share
 from cubelet.passes.tiles.team import SCRATCH, Team
+from cubelet.passes.tiles.windows import lanes
 
 _MORE_SCRATCH_BYTES = 3 * 1024  # than one fragment for each plane
 
@@ -110,9 +111,7 @@ class FragmentMultiplier(Multiplier):
             team.touch(reads=[SCRATCH])
             for slot in counted(len(batch), unrolls=True):
                 i, j = divmod(first + slot, across)
-                for number in range(rows * columns):
-                    turn, place = divmod(number, self._run)
-                    value = memory[plane, slot].flat[
-                        (turn * self._width + lane) * self._run + place
-                    ]
+                runs, turns = memory[plane, slot].flat.lines(self._run), rows * columns // self._run
+                values = (x for n in range(turns) for x in lanes(runs[n * self._width + lane]))
+                for number, value in enumerate(values):
                     result[i * rows + number // columns, j * columns + number % columns] += value

@@ -218,11 +218,12 @@ class _ThroughRegisters:
         lowering.before[loop] += [partial(team.touch, [GLOBAL]), self._scout.start]
         lowering.before[loop] += [self._aim, self._start]
         staged = [x for op in loads for x in lowering.plan.stages_of(op)]
-        # Straight loads find their addresses while the last ones are still on their way.
         lowering.after[loads[-1]].append(partial(self._pass_barrier, staged))
-        (lowering.after[loads[-1]] if self._arrivals else lowering.before[loads[0]]).append(
-            self._aim
-        )
+        if self._arrivals:
+            lowering.after[loads[-1]].append(self._aim)
+        else:  # addresses are found a step early, so that none delays the product
+            lowering.before[loop].append(self._aim)
+            lowering.before[loop.regions[0][-1]].append(self._aim)
         lowering.after[loads[-1]].append(self._start)
 
     def _plan(self, op: ir.Op) -> None:

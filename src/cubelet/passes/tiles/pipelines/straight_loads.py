@@ -30,7 +30,7 @@ class StraightLoad:
     def __init__(self, team: Team, load: ir.Op, form: Form, width: int) -> None:
         self._team, self._load, self._axis = team.spelling_out(), load, Window.of(load).fastest
         self._width = math.gcd(width, form.shape[self._axis])
-        self._layout = shares.spread(form.shape, team.units, self._axis, self._width)
+        self._layout = staging.line_layout(team, form, self._axis, self._width)
         # The operands that may change: of the load that is on its way, and of the next.
         self._operands: dict[int, Variable] = {}
         self._next: dict[int, Variable] = {}
