@@ -32,5 +32,5 @@ def _is_half(value: ir.Value) -> bool:
         return False
     if isinstance(value, ir.Constant):
         is_normal = 2.0 ** (1 - F16.bias) <= abs(value.number) <= F16.largest
-        return is_normal and ir.Constant(F16, value.number).number == value.number
+        return bool(is_normal and ir.Constant(F16, value.number).number == value.number)
     return value.op is not None and value.op.opcode is opcodes.HALF_VALUE

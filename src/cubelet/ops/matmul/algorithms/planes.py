@@ -70,7 +70,7 @@ class _PlaneFamily(TiledFamily):
 
 
 class FragmentFamily(_PlaneFamily):
-    settings = "tile", "planes", "loader", "reuse", "order"
+    settings: tuple[str, ...] = "tile", "planes", "loader", "reuse", "order"
 
     def __init__(self, buffers: tuple[int, int]) -> None:
         self.buffers = buffers
