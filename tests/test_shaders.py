@@ -97,6 +97,7 @@ def test_a_matmul_uses_the_cooperative_matrices_that_a_device_has(dtype, monkeyp
     with device, cl.configure(optimise=False):  # so that no other test has compiled it
         assert (ops.matmul(a, a.T) == a.astype(int) @ a.T.astype(int)).all()
     assert "OpCooperativeMatrixMulAddKHR" in listings[-1].source
+    assert "DontUnroll" in listings[-1].source
 
 
 @pytest.mark.cover(at_most=0)

@@ -132,6 +132,14 @@ def test_any_shape_is_on_the_matrix_unit(device, shape):
     assert "fragment_multiply" in str(compiled.ir)
 
 
+@pytest.mark.cover(at_most=0)
+@only_where(lambda device: device.target.backend == "vulkan")
+def test_sums_that_no_matrix_unit_adds_to_are_no_cooperative_matrix(device):
+    a = np.zeros((8, 8), np.float32)
+    compiled = product.compile(a, a, a, (8, 8, 8), cl.f32, cube_dim=device.target.plane_dim)
+    assert "CooperativeMatrix" not in compiled.source
+
+
 def test_a_matrix_that_is_too_small_is_an_error():
     @cl.kernel
     def load(x):
