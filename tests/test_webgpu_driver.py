@@ -289,7 +289,7 @@ class TestKernels:
         x = np.zeros(1, np.int32)
         with monkeypatch.context() as patch:
             patch.setattr(linking, "link", lambda *_: linking.Linked("fn main() { no(); }", [True]))
-            with pytest.raises(cl.CompileError, match=r"(?s)kernel `refused`.*`no`"):
+            with pytest.raises(cl.CompileError, match=r"(?s)kernel `refused`.*\Wno\W"):
                 refused[1, 1](x)
         step[1, 1](x, 7)
         assert x[0] == 7

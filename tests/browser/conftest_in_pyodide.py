@@ -24,7 +24,6 @@ ABSENT = {
     if not hasattr(np, x.numpy_name)
 }
 sys.modules["ml_dtypes"] = types.SimpleNamespace(finfo=np.finfo, **ABSENT)
-sys.modules["scipy"] = sys.modules["scipy.special"] = types.SimpleNamespace()
 _LACKING = re.compile(
     r"^E .*(webgpu has no [iuf]64|needs the `ml_dtypes`|dtype object is not|dtype\('O'\) not)", re.M
 )

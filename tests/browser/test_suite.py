@@ -22,10 +22,11 @@ NOT_ON_DEVICE = {
     "webgpu": {
         "they need planes, or cubes of 1,024 units": "wherever_other_numbers positions_and_extents",
         "SwiftShader does not fuse": "fma_rounds_once",
-        "SwiftShader takes minutes over them": "test_cubes test_fragments tiles backward accuracy",
+        "SwiftShader takes minutes over them": "test_cubes test_fragments tiles backward",
     },
 }
-FILES_LEFT_OUT = "test_grad.py", "test_differential.py"  # one needs PyTorch, and one is slow
+# The first two need PyTorch and SciPy, and the last is slow.
+FILES_LEFT_OUT = "test_grad.py", "test_accuracy.py", "test_differential.py"
 
 
 def pack_tests(path):
