@@ -22,7 +22,7 @@ AS_F32 = f"whole layers in f32 are known to gain only with tf32 or autocast; {_O
 IRREGULAR = "its input is nested, sparse or empty"
 _ATTENDS_IN_F32 = f"Cubelet's attention is made for f16 and bf16; {_OVERRIDE}"
 SMALL = f"PyTorch starts its own kernel sooner, which decides for so small an input; {_OVERRIDE}"
-_ON_THE_CPU = (
+ON_THE_CPU = (
     "PyTorch is often faster on the CPU, unless a large `Linear` gets a few rows and needs no "
     f"gradients; {_OVERRIDE}"
 )
@@ -53,7 +53,7 @@ def _of_place_and_type(place: Any, dtype: Any, everywhere: bool) -> str | None:
     if dtype not in _TYPES:
         return f"Cubelet's layers take no {dtype}"
     if place.type == "cpu":
-        return None if everywhere else _ON_THE_CPU
+        return None if everywhere else ON_THE_CPU
     try:
         target = devices.of_torch(torch, place.index).target
     except cl.Error as error:

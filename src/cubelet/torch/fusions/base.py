@@ -53,6 +53,8 @@ class Chooser:
         """To Cubelet's taking a call on these tensors. The others may be None."""
         if not isinstance(x, torch.Tensor):
             return f"its input is a {type(x).__name__}, which is no plain tensor"
+        if not self.everywhere and type(x) is torch.Tensor and x.is_cpu:
+            return rules.ON_THE_CPU  # at once, since a decoding model asks at each small step
         for value in x, *others:
             if type(value) not in PLAIN and (reason := rules.of_classes(value, None, None)):
                 return reason.replace("its input", "one of its operands", value is not x)
