@@ -169,3 +169,34 @@ def test_gradients_pass_through_indices_and_matrices():
     invert.backward.over_indices((2, 3))(a, 0 * a, grad_a=found, grad_out=given)
     turned = np.linalg.inv(a).mT
     np.testing.assert_allclose(found, -turned @ given @ turned, 1e-9)
+
+
+def plain_norm(v):
+    return np.linalg.norm(v)
+
+
+@cl.func
+def summaries(v, m):
+    """Each depends on the numbers' type, which NumPy cannot see in a kernel."""
+    held = np.array([v[0], v[1]])
+    norms = np.linalg.norm(v), np.linalg.norm(v, 1), np.linalg.vector_norm(held), plain_norm(v)
+    parts = held.real[0], held.imag[0], np.imag([v[0], v[1]])[0]
+    sums = np.sum([v[0], v[1]]), held.sum(), np.cumsum(v)[2]
+    return *norms, np.linalg.norm(m), plain_norm(m), np.linalg.det(m), *parts, *sums
+
+
+@pytest.mark.cover("cases")
+@pytest.mark.parametrize(
+    "v", [np.uint8([200, 100, 1]), np.int32([65536, 70000, 1]), np.complex64([3 + 4j, 1j, 2])]
+)
+def test_norms_sums_and_parts_follow_the_numbers_type(v):
+    @cl.kernel
+    def summarise(row, matrix, out):
+        v = cl.vector(row, 3)
+        for n, x in enumerate((cl.norm(v), *summaries(v, cl.matrix(matrix, (2, 2))))):
+            out[n] = x
+
+    m = np.diag(v[:2])
+    expected = [np.linalg.norm(v), *summaries.__wrapped__(v, m)]
+    summarise.over(1)(v, m, out := np.zeros(len(expected), np.complex64))
+    np.testing.assert_allclose(out, expected, 1e-5)

@@ -23,7 +23,7 @@ from cubelet.frontend.frames import Frame, unsupported
 from cubelet.frontend.state import Scope
 from cubelet.frontend.type_tests import python_types, type_of
 from cubelet.frontend.variants import Variant, narrowed, per_case
-from cubelet.lang import messages
+from cubelet.lang import messages, object_arrays
 from cubelet.lang.choices import Choice
 from cubelet.lang.memory import subscript
 from cubelet.lang.values import Value, as_accumulator, is_run_time, resolved
@@ -86,7 +86,7 @@ class Expressions(Calls):
         if isinstance(owner, Choice):
             self.dependencies.read_attribute(owner.enum_members[0], name)
         self.dependencies.read_attribute(owner, name)
-        return resolved(getattr(owner, name))
+        return resolved(object_arrays.attribute(owner, name))
 
     def _evaluate_Constant(self, node: ast.Constant) -> Any:
         return node.value

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from cubelet.errors import CompileError
-from cubelet.lang import maths, matrices, vectors
+from cubelet.lang import maths, matrices, object_arrays, vectors
 from cubelet.lang.rows import Rows
 from cubelet.lang.values import Operand, is_run_time
 
@@ -68,6 +68,13 @@ def _meanings(module: ModuleType, own: dict[str, _Function]) -> dict[Any, _Funct
     return found
 
 
+def _det_in_floats(matrix: Any) -> Any:
+    """As NumPy's is, so that integers do not wrap."""
+    if isinstance(matrix, matrices.Matrix):
+        matrix = matrices.Matrix.of(map(object_arrays.as_floats, matrix))
+    return matrices.det(matrix)
+
+
 _SMALL = Operand, Rows, matrices.Matrix
 REPLACEMENTS: dict[Any, _Function] = {
     **_meanings(math, {"pow": lambda base, exponent: (base / 1) ** exponent}),
@@ -79,9 +86,10 @@ REPLACEMENTS: dict[Any, _Function] = {
             "rect": lambda r, phi: make_complex(r * maths.cos(phi), r * maths.sin(phi)),
         },
     ),
+    **object_arrays.MEANINGS,
     np.where: _either(np.where, maths.select),
     np.cross: _either(np.cross, vectors.cross, _SMALL),
     np.dot: _either(np.dot, vectors.dot, (Rows, matrices.Matrix)),
-    np.linalg.det: _either(np.linalg.det, matrices.det, _SMALL),
+    np.linalg.det: _either(np.linalg.det, _det_in_floats, _SMALL),
     np.linalg.inv: _either(np.linalg.inv, matrices.inverse, _SMALL),
 }

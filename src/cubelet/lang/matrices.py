@@ -14,6 +14,7 @@ from cubelet.lang.maths import select
 from cubelet.lang.values import (
     DType,
     Line,
+    NumberSequence,
     TileOperand,
     describe,
     description,
@@ -45,7 +46,7 @@ def _elementwise(operation: Callable[[Any, Any], Any]) -> tuple[Callable[..., An
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Matrix:
+class Matrix(NumberSequence):
     """Made by `cl.matrix`. Like a line it is a value, so `m[i, j] = x` gives `m` a new one."""
 
     rows: tuple[Line, ...]

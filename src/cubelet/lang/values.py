@@ -23,6 +23,7 @@ from cubelet.lang.promotion import Scalar, type_name
 
 _Binary = Callable[[Any, Any], Any]
 
+ARRAY_FUNCTIONS: dict[Any, Callable[..., Any]] = {}  # `object_arrays` fills it
 # By NumPy's names. `maths` adds its functions.
 UFUNCS: dict[str, Callable[..., Any]] = {
     "add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "power": operator.pow,
@@ -288,7 +289,19 @@ class Value(_OneValue):
         return description(f"a run-time {type_name(self.ir.type)}")
 
 
-class NamedLanes:
+class NumberSequence:
+    """NumPy's functions read it into an array of objects."""
+
+    __slots__ = ()
+
+    def __array_function__(self, function: Any, kinds: Any, args: Any, options: Any) -> Any:
+        if function in ARRAY_FUNCTIONS and args and args[0] is self:
+            return ARRAY_FUNCTIONS[function](*args, **options)
+        others = [kind for kind in kinds if not issubclass(kind, NumberSequence)]
+        return np.empty(0).__array_function__(function, others, args, options)
+
+
+class NamedLanes(NumberSequence):
     """Gives the first four items the names that geometry has for them."""
 
     __slots__ = ()

@@ -8,6 +8,7 @@ from cubelet.errors import CompileError
 from cubelet.lang import maths
 from cubelet.lang.functions import compile_time_int
 from cubelet.lang.matrices import Matrix
+from cubelet.lang.object_arrays import as_floats
 from cubelet.lang.rows import MAX_LINE_WIDTH, Rows, shape_of
 from cubelet.lang.values import Line, TileOperand, describe, is_run_time, line, widened
 
@@ -78,6 +79,7 @@ def dot(a: Any, b: Any) -> Any:
 def norm(value: Any) -> Any:
     """The Euclidean length of a line."""
     value = vector(value) if isinstance(value, Rows) else value
+    value = as_floats(value)  # the squares of integers would wrap
     total = dot(value, value.conjugate()).real
     return maths.sqrt(maths.select(total == 0, 0, total) if maths.is_differentiated() else total)
 
