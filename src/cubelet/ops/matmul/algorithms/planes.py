@@ -110,11 +110,8 @@ class AheadFamily(FragmentFamily):
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
         for variant in super().variants(problem):
-            (rows, columns, depth), (down, across) = variant.tile, variant.planes
-            depth = max(depth, 2 * self.tiling(problem, variant).product[2])
-            yield variant._replace(tile=(rows, columns, depth))
-            if rows == 128:
-                yield variant._replace(tile=(rows, 2 * columns, depth), planes=(down, 2 * across))
+            depth = max(variant.tile[2], 2 * self.tiling(problem, variant).product[2])
+            yield variant._replace(tile=(*variant.tile[:2], depth))
 
     def tiling_flaw(self, problem: Problem, variant: Variant) -> str | None:
         if variant.tile[2] < (least := 2 * self.tiling(problem, variant).product[2]):
@@ -122,7 +119,7 @@ class AheadFamily(FragmentFamily):
         return super().tiling_flaw(problem, variant)
 
     def product_clocks(self, problem: Problem, variant: Variant) -> float:
-        return 0.88 * super().product_clocks(problem, variant)
+        return 0.93 * super().product_clocks(problem, variant)
 
     def design(self, problem: Problem, variant: Variant) -> TiledDesign:
         from cubelet.ops.matmul.designs.tiled import AheadDesign

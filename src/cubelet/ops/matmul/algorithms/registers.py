@@ -44,8 +44,6 @@ class RegisterFamily(TiledFamily):
         return self.buffers > 1 or target.max_shared_bytes <= 2**14
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
-        if _can_pair(problem):
-            yield Variant((128, 128, 16), units=(8, 16, 1), loader="strided")
         if _is_roomy_shader(problem):
             yield Variant((128, 128, 16 // self.buffers), units=(8, 16, 1), loader="strided")
         elif problem.target.is_shader:  # elsewhere it takes just too many registers for two cubes

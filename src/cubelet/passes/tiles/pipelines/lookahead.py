@@ -221,9 +221,8 @@ class _ThroughRegisters:
         lowering.after[loads[-1]].append(partial(self._pass_barrier, staged))
         if self._arrivals:
             lowering.after[loads[-1]].append(self._aim)
-        else:  # addresses are found a step early, so that none delays the product
-            lowering.before[loop].append(self._aim)
-            lowering.before[loop.regions[0][-1]].append(self._aim)
+        else:  # the next step's bounds are checked while this step's loads are on their way
+            lowering.before[loads[0]].append(self._aim)
         lowering.after[loads[-1]].append(self._start)
 
     def _plan(self, op: ir.Op) -> None:
