@@ -17,7 +17,7 @@ TARGETS = [
     (targets.VULKAN, f"{HARDWARE}; {SOFTWARE}"),
     (targets.WEBGPU, f"{HARDWARE}; {SOFTWARE}"),
     *((targets.cpu(name), HARDWARE) for name in ("avx512", "avx2", "sse2")),
-    (targets.cpu("neon"), COMPILED),
+    (targets.cpu("neon"), "emulated"),
 ]
 
 

@@ -109,7 +109,8 @@ def attend_usually(q: Any, k: Any, v: Any, scale: Any, *band: Any) -> Any:
 
 def _run_usual(ctx: Any, q: Any, k: Any, v: Any, options: tuple[Any, ...]) -> Any:
     """It saves what the operator does, since a checkpoint's two passes may each go either way."""
-    out, lse = _forward(q, k, v, None, None, *options, True)
+    scale, causal, before, after = options
+    out, lse = _forward(q, k, v, None, None, scale, causal, before, after, True)
     ctx.save_for_backward(out, lse, q, k, v)
     ctx.options = options
     return out

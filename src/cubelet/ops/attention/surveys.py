@@ -88,7 +88,7 @@ def _classify(
             is_seen = terms != HIDDEN
             nearness = cl.maximum(nearness, cl.select(is_seen, _FAR - columns, 0).max(axis=0))
             ends = cl.maximum(ends, cl.select(is_seen, columns + 1, 0).max(axis=0))
-            counts += cl.i32(terms == 0).sum(axis=0)
+            counts += cl.select(terms == 0, 1, 0).sum(axis=0)
         if ends.any():
             state = MASKED if (is_real & (counts < right - left)).any() else CLEAR
             if spans is not None:
