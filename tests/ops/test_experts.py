@@ -217,3 +217,14 @@ def test_lists_run_on_group_mma(hopper, algorithm, order):
     b = [small(k, n, dtype=np.float16, order=order) for _, n, k in sizes]
     for result, *operands in zip(ops.grouped_matmul(a, b, algorithm=algorithm), a, b, strict=True):
         assert np.array_equal(result, product(*operands))
+
+
+@pytest.mark.cover(at_most=1)
+@for_each("columns", [1, 2])
+def test_cubes_that_share_a_stage_agree_on_where_the_first_tokens_lie(hopper, columns):
+    """One operand then comes in two boxes of half the depth, and the other in one."""
+    ends = np.array([8, 8, 40, 63, 70, 150], np.int32)
+    x, y = small(160, 72, dtype=np.float16), small(160, 80, dtype=np.float16)
+    algorithm = f"group_mma tile=64x64x64 cluster=2 cluster_columns={columns}"
+    result = ops.grouped_matmul(x.T, y, offsets=ends, algorithm=algorithm)
+    assert np.array_equal(result, [product(x[rows].T, y[rows]) for rows in spans(ends)])

@@ -153,7 +153,10 @@ class GroupFamily(BoxedFamily):
         """The last of a tile's, which wait in registers until the next tile has begun."""
         results, row_bytes = problem.results, self._result_row_bytes(problem, variant)
         is_plain = len(results.dtypes) == 1 and results.order == "rows" and not problem.then
-        if self.takes_turns or _promotes(problem) or not (is_plain and row_bytes):
+        # A group's last boxes are stored by units, whose code would crowd the loop over K.
+        if self.takes_turns or _promotes(problem) or results.are_ragged or problem.is_scattered:
+            return 0
+        if not (is_plain and row_bytes):
             return 0
         sums, words = self._sums(problem, variant), row_bytes // 8
         across = pieces(variant.tile[1] * results.dtypes[0].itemsize, row_bytes)

@@ -94,11 +94,16 @@ class _WindowBoxes(Boxes):
         return replace(self, group=bounds(self.ends, batch[0], self.tokens))
 
     def corner(self, batch: tuple[Any, ...], outer: Any, inner: Any) -> tuple[Any, ...]:
-        first = self.group[0] + outer
-        end = cl.minimum(first + self.rows, self.group[1])
-        lacking, ends_window = self.rows - (end - first), end >= self.rows
-        window = cl.select(ends_window, end - self.rows, first)
-        return window, cl.select(ends_window, lacking, -lacking), inner
+        """A stage's tokens are at its top, unless no window could end with them: then they are at
+        its bottom. All boxes of a stage must agree on that, however low they are.
+        """
+        depth = self.map.box[-1]
+        start = self.group[0] + outer // depth * depth
+        stage_end, first = cl.minimum(start + depth, self.group[1]), self.group[0] + outer
+        at_top, lowered = stage_end >= depth, first - (start + depth - stage_end)
+        ending = cl.minimum(first + self.rows, self.group[1]) - self.rows
+        window = cl.select(at_top, ending, cl.maximum(lowered, start))
+        return window, cl.select(at_top, first, lowered) - window, inner
 
 
 class Truncated(Ragged):
