@@ -135,7 +135,8 @@ class HardwareDialect(Dialect):
         """Unless ptxas sees that one lane is elected, it loops over the lanes for each box."""
         text = super().condition(branch)
         lane = _only_lane(branch.operands[0], self.kernel.target.plane_dim)
-        if lane is None or not _holds(branch.regions[0], opcodes.BOX_LOAD):
+        body = branch.regions[0]  # an election pays only ahead of a loop
+        if lane is None or not (_holds(body, opcodes.BOX_LOAD) and _holds(body, opcodes.LOOP)):
             return text
         self.helpers[_ELECT] = None
         return f"({text} && elect({1 << lane}u))"
