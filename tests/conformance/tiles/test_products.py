@@ -1,5 +1,7 @@
 """`a @ b`, in every type and shape."""
 
+from contextlib import nullcontext
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -71,7 +73,9 @@ def test_types_that_mix(dtype, other):
 
 @for_each("cube_dim", [1, 20, 32, 75, 96, 128, 160, 256])
 def test_any_cube_dim(cube_dim):
-    assert_multiplies((64, 32), (32, 48), np.float16, cube_dim=cube_dim)
+    fits = cube_dim * cl.target().max_local_bytes >= 64 * 48 * 4
+    with nullcontext() if fits else pytest.raises(cl.UnsupportedError, match="local memory"):
+        assert_multiplies((64, 32), (32, 48), np.float16, cube_dim=cube_dim)
 
 
 def test_f32_is_exact_unless_it_is_cast_to_tf32():
