@@ -4,8 +4,10 @@ import copy
 import functools
 import gc
 import io
+import os
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -93,6 +95,53 @@ def test_by_default_the_cpu_takes_a_few_rows_by_a_large_weight(threads):
         assert not is_taken(1)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it counts threads in /proc")
+def test_a_new_thread_keeps_to_pytorchs_limit_on_threads():
+    model, x = ct.accelerate(nn.Linear(640, 512)).requires_grad_(False), torch.randn(1, 640)
+
+    def threads_started():
+        earlier = {*os.listdir("/proc/self/task")}
+        model(x)
+        return {*os.listdir("/proc/self/task")} - earlier
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with cl.configure(cpu_threads=4), ThreadPoolExecutor(1) as fresh:
+            model(x), model(x)
+            assert not fresh.submit(threads_started).result()
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("other_rows", [0, 1])
+def test_a_call_is_not_steered_by_one_that_another_thread_makes(other_rows, monkeypatch):
+    plain, x = nn.Linear(640, 512), torch.randn(1, 640)
+    model = ct.accelerate(copy.deepcopy(plain), everywhere=True)
+    switch = vars(model)["_cubelet"]
+
+    def interrupt(layer):  # once this call has chosen its way
+        monkeypatch.undo()
+        with torch.no_grad():
+            model(x[:other_rows])
+        return False
+
+    model(x)
+    monkeypatch.setattr(switch, "is_patched", interrupt)
+    result = model(x)
+    assert switch.is_patched is not interrupt
+    assert result.requires_grad
+    assert_close(result, plain(x), atol=1e-5, rtol=1e-5)
+
+
+def test_input_that_pytorch_refuses_gets_its_error_on_the_cpu():
+    model = ct.accelerate(nn.Linear(640, 512)).requires_grad_(False)
+    with pytest.raises(RuntimeError, match="device"):
+        model(torch.empty(1, 640, device="meta"))
+    with pytest.raises(TypeError, match="must be Tensor"):
+        model(None)
 
 
 def test_by_default_a_gpu_takes_what_runs_on_group_mma(cuda):

@@ -36,7 +36,7 @@ _BOUNDS = {
 
 def is_faster(x: Any, weight: Any, bias: Any) -> bool:
     """Whether Cubelet is, for a linear layer on the CPU."""
-    if (size := weight.numel()) <= _NARROW.small_weight or not is_dense(weight):
+    if (size := weight.numel()) <= _NARROW.small_weight or not (x.is_cpu and is_dense(weight)):
         return False
     if is_grad_enabled() and _any_requires_grad(x, weight, bias):
         return False
@@ -50,6 +50,7 @@ def is_faster(x: Any, weight: Any, bias: Any) -> bool:
 
 
 def on_pytorchs_threads(function: Callable[..., Any], *args: Any) -> Any:
+    torch.get_num_threads()  # which tells OpenMP of PyTorch's limit, if this thread is new
     token = lent_threads.set(_openmp())
     try:
         return function(*args)

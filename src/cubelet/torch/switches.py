@@ -26,11 +26,13 @@ _LINEAR, _ADDMM = torch._C._nn.linear, _BUILT_IN.addmm
 class _ProductSwitch(Switch):
     is_linear: ClassVar[bool]  # whether the weight's last axis is the one that is summed
 
-    def _again(self, layer: Any, x: Any, weight: Any, bias: Any, is_autocast: bool) -> Any:
+    def _again(
+        self, layer: Any, x: Any, weight: Any, bias: Any, is_autocast: bool, circumstances: Any
+    ) -> Any:
         """Decoding is bound by the host, so this goes straight to the replay."""
         if x.numel() and not self.is_patched(layer):
             try:
-                if self._settled_for[-1]:
+                if circumstances[-1]:
                     operands = x, weight, bias, self.is_linear, "exact"
                     return on_the_cpu.on_pytorchs_threads(product, *operands)
                 if not (is_autocast or (is_grad_enabled() and _any_requires_grad(x, weight, bias))):
@@ -41,7 +43,7 @@ class _ProductSwitch(Switch):
                 raise
             except (cl.Error, RuntimeError):  # the longer way has an answer to each
                 pass
-        return self._offer(layer, x, weight, bias, self._settled_for)
+        return self._offer(layer, x, weight, bias, circumstances)
 
     def saving_alike(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
         """PyTorch makes one `addmm` or `mm` of plain rows. For other inputs it has several ways."""

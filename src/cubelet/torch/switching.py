@@ -102,19 +102,19 @@ class Switch:
             return self._decide(layer, x)
         fields = layer.__dict__  # a module's own search for a parameter is slow
         weight, bias = fields["_parameters"].get("weight"), fields["_parameters"].get("bias", ())
-        is_autocast = _is_any_autocast_enabled()
+        is_autocast, settled = _is_any_autocast_enabled(), self._settled_for  # threads share it
         if (
             type(x) is not Tensor
             or type(weight) is not Parameter
             or type(bias) not in PLAIN
             or "weight" in fields
             or "bias" in fields
-            or self._circumstances(x, weight, bias, is_autocast) != self._settled_for
+            or self._circumstances(x, weight, bias, is_autocast) != settled
         ):
             return self._decide(layer, x)
         if is_left:
             return self.by_pytorch(layer, x, weight, bias)
-        return self._again(layer, x, weight, bias, is_autocast)
+        return self._again(layer, x, weight, bias, is_autocast, settled)
 
     def _circumstances(self, x: Any, weight: Any, bias: Any, is_autocast: bool) -> Any:
         """All that `_of_weight` depends on, and last whether the CPU makes an exception."""
@@ -122,13 +122,15 @@ class Switch:
         is_excepted = weight.is_cpu and not is_autocast and self.is_faster_on_cpu(x, weight, bias)
         return dtype, weight.device, dtype is torch.float32 and allows_tf32(self.kind), is_excepted
 
-    def _again(self, layer: Any, x: Any, weight: Any, bias: Any, is_autocast: bool) -> Any:
+    def _again(
+        self, layer: Any, x: Any, weight: Any, bias: Any, is_autocast: bool, circumstances: Any
+    ) -> Any:
         """After a call that Cubelet took."""
-        return self._offer(layer, x, weight, bias, self._settled_for)
+        return self._offer(layer, x, weight, bias, circumstances)
 
     def _decide(self, layer: Any, x: Any) -> Any:
         weight, bias = layer.weight, layer.bias
-        if type(x) in PLAIN and type(weight) in PLAIN and type(bias) in PLAIN:
+        if x is not None and type(x) in PLAIN and type(weight) in PLAIN and type(bias) in PLAIN:
             if not is_watched():
                 return self._weigh(layer, x, weight, bias)
             if rules.is_default_device_set():
