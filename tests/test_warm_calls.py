@@ -403,3 +403,17 @@ def test_a_replay_raises_its_kernels_fault():
         assert out[0] == table[position]
     with pytest.raises(cl.KernelError, match="out of bounds"):
         run(table, np.array([4], np.int32), out)
+
+
+@pytest.mark.cover(at_most=1)
+def test_a_new_array_that_is_returned_twice_is_one_array():
+    @cl.replayed
+    def tripled(x):
+        out = cl.empty(4, like=cl.view(x))
+        axpy.over(4)(x, out, 3.0)
+        return out, x, out
+
+    for step in range(3):
+        first, given, last = tripled(x := counting(4, dtype=np.float32) + step)
+        assert first is last and given is x
+        assert (first.numpy() == 3 * x).all()

@@ -83,16 +83,18 @@ class _ReplayWriter(Writer):
         written = [arrays[place] for place in sorted(recorder.written) if place < count]
         assert recorder.device is not None
         write_sequence(self, recorder.device, steps, [arrays[n] for n in sorted(used)], written)
-        if type(result := self._replay.result) is tuple:
-            self.actions.append(f"return {as_tuple(list(map(self._returned, result)))}")
-        elif result is not None:
-            self.actions.append(f"return {self._returned(result)}")
+        if (result := self._replay.result) is not None:
+            self._return(result)
         return self.function()
 
-    def _returned(self, place: int) -> str:
+    def _return(self, result: Any) -> None:
         """Only a result is viewed, since that takes several times as long as allocating it."""
-        viewed = place >= self._count and self._recorder.makers[place - self._count].viewed
-        return f"{self.known(viewed)}(array{place})" if viewed else f"array{place}"
+        places = result if type(result) is tuple else (result,)
+        for place, maker in enumerate(self._recorder.makers, self._count):
+            if maker.viewed and place in places:
+                self.actions.append(f"array{place} = {self.known(maker.viewed)}(array{place})")
+        names = [f"array{place}" for place in places]
+        self.actions.append(f"return {as_tuple(names) if places is result else names[0]}")
 
     def _prepared(self, launch: Launch, values: list[str]) -> str:
         """A call that passes only addresses, if nothing else varies and the program has one."""
