@@ -92,7 +92,9 @@ def _run(body: cl.Const, limit, cells, variables, new_cells, results):
 
 def check_scalars(seed):
     """Mixed types, casts, local arrays, and all of Python's control flow."""
-    writer = differential.Writer(seed, True, cl.target().has_native(cl.f64))
+    target = cl.target()
+    sums_f64 = target.has_native(cl.f64) and target.supports(cl.hardware.Feature.WIDE_ATOMICS)
+    writer = differential.Writer(seed, True, sums_f64)
     source, rng, kinds = (
         writer.source(),
         np.random.default_rng(seed),
@@ -109,7 +111,7 @@ def check_scalars(seed):
     ]
     seeds = [rng.integers(1, 9, x.shape) / 4 if n in floats else None for n, x in enumerate(given)]
     found = [None if x is None else np.zeros(x.shape) for x in seeds]
-    if not cl.target().has_native(cl.f64):
+    if not sums_f64:
         seeds, found = ([x if x is None else np.float32(x) for x in xs] for xs in (seeds, found))
     limit, count = int(rng.integers(70)), len(kinds)
     body, outputs = cl.func(differential._define(source, seed, cl)), [x.copy() for x in given]
