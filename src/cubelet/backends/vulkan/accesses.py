@@ -54,7 +54,7 @@ class Accesses:
             opcodes.FRAGMENT_FILL: self._fill_fragment,
             opcodes.FRAGMENT_MULTIPLY: self._multiply_fragments,
             **dict.fromkeys(_FRAGMENT_MOVES, self._move_fragment),
-            **dict.fromkeys(_BARRIERS, self._barrier),
+            **dict.fromkeys(_BARRIERS, lambda op: self.barrier(op.opcode)),
         }
 
     def _argument(self, op: ir.Op) -> list[str]:
@@ -160,12 +160,12 @@ class Accesses:
         constants = map(module.u32, (scope, *semantics))
         return [self.emit(f"Atomic{name}", type, pointer, *constants, *reversed(values))]
 
-    def _barrier(self, op: ir.Op) -> list[str]:
-        scope, storage = _BARRIERS[op.opcode]
+    def barrier(self, opcode: ir.Opcode) -> list[str]:
+        scope, storage = _BARRIERS[opcode]
         # A release must cover what other units wrote before any barrier.
         storage |= _BUFFERS * self._has_ordered_atomics
         operands = " ".join(map(self.module.u32, (scope, _ORDERS["acq_rel"] | storage)))
-        if op.opcode is opcodes.FENCE_PLANE:
+        if opcode is opcodes.FENCE_PLANE:
             self.module.code.append(f"OpMemoryBarrier {operands}")
         else:
             self.module.code.append(f"OpControlBarrier {self.module.u32(scope)} {operands}")

@@ -73,8 +73,9 @@ class Generator:
         self._names: dict[ir.Value, str] = {}
         self._variables: dict[ir.Value, str] = {}
         self._labels: dict[ir.Op, _Labels] = {}
+        self._accesses = Accesses(kernel, self.module)
         self._handlers: dict[ir.Opcode, Callable[..., list[str]]] = {
-            **Accesses(kernel, self.module).handlers,
+            **self._accesses.handlers,
             **dict.fromkeys(_INSTRUCTIONS, self._compute),
             **dict.fromkeys(_BUILT_INS, self._built_in),
             **dict.fromkeys((opcodes.CAST, opcodes.TRUNCATE), self._convert),
@@ -219,7 +220,10 @@ class Generator:
         self._names.update(zip(op.params, self._read(op.params), strict=True))
         self.code += f"OpLoopMerge {end} {again} {_loop_control(op)}", f"OpBranch {body}"
         self._block(op.regions[0], body)
-        self.code += "", f"{again} = OpLabel", f"OpBranch {head}", "", f"{end} = OpLabel"
+        self.code += "", f"{again} = OpLabel"
+        if _ends_with_an_atomic(op):
+            self._accesses.barrier(opcodes.SYNC_PLANE)
+        self.code += f"OpBranch {head}", "", f"{end} = OpLabel"
         return self._read(op.results)
 
     def _jump(self, op: ir.Op, *values: str) -> list[str]:
@@ -235,6 +239,13 @@ def _loop_control(loop: ir.Op) -> str:
         return "Unroll"
     inside = {op.opcode for op in ir.walk([loop])}
     return "DontUnroll" if {opcodes.FRAGMENT_MULTIPLY, opcodes.SYNC_CUBE} <= inside else "None"
+
+
+def _ends_with_an_atomic(loop: ir.Op) -> bool:
+    """After its last barrier. NVIDIA's driver may then split a plane for good, and so hang."""
+    telling = opcodes.ATOMIC_WORD, opcodes.SYNC_CUBE, opcodes.SYNC_STORAGE
+    found = [op.opcode for op in ir.walk([loop]) if op.opcode in telling]
+    return len(set(found)) > 1 and found[-1] is opcodes.ATOMIC_WORD
 
 
 def _hint(value: ir.Value) -> str:
