@@ -35,7 +35,7 @@ def test_what_a_device_has(name, has_f64, has_matrix_instructions, has_forward_p
 
 @for_each(
     "name, features",
-    [("vulkan", {Feature.ORDERED_ATOMICS, Feature.WIDE_ATOMICS}), ("webgpu", set())],
+    [("vulkan", {Feature.ORDERED_ATOMICS, Feature.WIDE_ATOMICS}), ("webgpu", {Feature.F16_PAIRS})],
 )
 def test_what_lavapipe_has(name, features):
     device = open_or_skip(name)

@@ -25,6 +25,7 @@ def test_every_operation_on_real_numbers_has_a_rule():
         and {"A", "N", "F"} & set(opcode.signature.split("->")[0].split())
     }
     never_met = {opcodes.TRUNCATE, opcodes.COMPLEX, opcodes.REAL, opcodes.IMAG}
+    never_met.add(opcodes.HALF_BITS)  # which only the shaders' own passes make
     assert on_numbers - never_met <= RULES.keys()
 
 
