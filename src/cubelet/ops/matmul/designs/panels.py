@@ -16,6 +16,7 @@ from cubelet.ops.matmul.task import Task
 from cubelet.ops.matmul.writers.lines import LineWriter
 
 _LEAST_BLOCK_SIDE = 64
+_LEAST_SHARED_WORK = 1 << 21  # multiply-adds. Waking a thread and moving data to it takes as long.
 
 
 class PanelDesign(NamedTuple):
@@ -45,6 +46,8 @@ class PanelDesign(NamedTuple):
             list(map(pieces, panels, self.largest_block)),
             math.prod(task.batch_shape),
         )
+        if matrices * math.prod(task.sizes) < _LEAST_SHARED_WORK:
+            threads = 1
         while True:
             rows, columns = (pieces(panels[n], blocks[n]) * sides[n] for n in range(2))
             count = matrices * math.prod(blocks)
