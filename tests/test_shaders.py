@@ -204,3 +204,17 @@ def test_a_matmul_adds_to_f16_sums_in_pairs(monkeypatch):
     algorithm = "register_tiles tile=64x64x16 units=8x8x1"
     assert (ops.matmul(a[:67], b, acc_dtype=cl.f16, algorithm=algorithm) == a[:67] @ b).all()
     assert "fma(" in sources[-1].source
+
+
+def test_a_plane_meets_again_after_an_atomic_that_ends_a_loop():
+    """Or NVIDIA's driver hangs, as in `test_scalar_code_takes_effect_once_and_in_order`."""
+
+    @cl.kernel(checked=False)
+    def count(counter, steps):
+        for _ in range(steps):
+            cl.sync_cube()
+            if cl.UNIT_POS == 0:
+                cl.atomic_add(counter, 0, 1)
+
+    source = count.compile(np.zeros(1, np.int32), 3, target="vulkan", cube_dim=32).source
+    assert "OpControlBarrier" in source.rpartition("OpAtomicIAdd")[2]
