@@ -22,9 +22,11 @@ from cubelet.cli.bench import timing
 from cubelet.ir.cloning import Cloner
 from cubelet.jit.tuning.benchmark import Benchmark
 
-from . import amd, nvidia, selection
-from .devices import DEVICES, open_or_skip
+from . import amd, fixtures, nvidia, selection
+from .devices import open_or_skip
 from .standins import cuda as cuda_stand_in
+
+device, empty_cache = fixtures.device, fixtures.empty_cache
 
 
 def pytest_addoption(parser):
@@ -108,14 +110,6 @@ def validation_layers_are_silent(caplog):
     assert not [record.getMessage() for record in records if record.name == "cubelet.vulkan"]
 
 
-@pytest.fixture(params=DEVICES)
-def device(request):
-    """Each device in turn, as the current one."""
-    with open_or_skip(request.param) as opened:
-        yield opened
-        opened.synchronize()
-
-
 @pytest.fixture
 def cuda():
     with open_or_skip("cuda") as opened:
@@ -131,12 +125,6 @@ def driver():
     with cuda_stand_in.device() as opened:
         yield opened.cu
         opened.synchronize()
-
-
-@pytest.fixture
-def empty_cache(tmp_path):
-    with cl.configure(cache_dir=tmp_path / "cache"):
-        yield tmp_path / "cache"
 
 
 @pytest.fixture

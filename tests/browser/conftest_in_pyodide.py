@@ -11,12 +11,11 @@ import types
 
 import js
 import numpy as np
-import pytest
 
 import cubelet as cl
 
-from . import selection
-from .devices import DEVICES, open_or_skip, parameters_of
+from . import fixtures, selection
+from .devices import parameters_of
 
 ABSENT = {
     x.numpy_name: type(x.numpy_name, (), {})
@@ -29,6 +28,7 @@ _LACKING = re.compile(
 )
 
 pytest_addoption, pytest_configure = selection.add_options, selection.configure
+device, empty_cache = fixtures.device, fixtures.empty_cache
 
 
 def pytest_collection_modifyitems(config, items):
@@ -49,16 +49,3 @@ def is_absent(value):
     if isinstance(value, cl.DType):
         return value.element.part.numpy_name in ABSENT
     return any(value is kind for kind in ABSENT.values())
-
-
-@pytest.fixture(params=DEVICES)
-def device(request):
-    with open_or_skip(request.param) as opened:
-        yield opened
-        opened.synchronize()
-
-
-@pytest.fixture
-def empty_cache(tmp_path):
-    with cl.configure(cache_dir=tmp_path / "cache"):
-        yield tmp_path / "cache"
