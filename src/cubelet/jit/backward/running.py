@@ -114,14 +114,15 @@ class Run:
             part(product.left, named, rows, depth),
             part(product.right, named, depth, columns),
         )
-        precision = "tf32" if product.op.operands[0].type is ir.types.TF32 else "exact"
-        if sums.dtype is not left.dtype:
-            left, right, precision = _copy_as(left, sums.dtype), _copy_as(right, sums.dtype), "tf32"
-        for window, most, a, b in (
-            (product.left, (rows, depth), sums, right.transpose(0, 2, 1)),
-            (product.right, (depth, columns), left.transpose(0, 2, 1), sums),
+        widens = sums.dtype is not left.dtype
+        precision = "tf32" if widens or product.op.operands[0].type is ir.types.TF32 else "exact"
+        for window, most, other, is_left in (
+            (product.left, (rows, depth), right, True),
+            (product.right, (depth, columns), left, False),
         ):
             if (name := window.op.buffer.name) in self._gradients:
+                turned = (_copy_as(other, sums.dtype) if widens else other).transpose(0, 2, 1)
+                a, b = (sums, turned) if is_left else (turned, sums)
                 self._add_product(name, part(window, self._gradients, *most), a, b, precision)
 
     def _add_product(self, name: str, out: Array, a: Array, b: Array, precision: str) -> None:
