@@ -69,11 +69,7 @@ class Expressions(Calls):
             return self._short_circuit(node.op, node.values, self.condition)
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return negation(self.condition(node.operand))
-        value = self.evaluate(node)
-        outer, self.frame.node = self.frame.node, node
-        value = truth(value)
-        self.frame.node = outer
-        return value
+        return self.at(node, truth, self.evaluate(node))
 
     def assign(self, target: ast.expr, value: Any) -> None:
         raise NotImplementedError

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.attention.forward import sums_of
 from cubelet.ops.attention.plans import Tiling
 from cubelet.ops.attention.scoring import (
     CLEAR,
@@ -21,7 +22,7 @@ from cubelet.ops.attention.scoring import (
 )
 from cubelet.ops.attention.sequences import Batch, Block
 from cubelet.ops.attention.walks import in_band, span_words
-from cubelet.ops.axes import unravelled
+from cubelet.ops.axes import pieces, unravelled
 
 _LISTING_UNITS = 64
 _SCORES_AT_ONCE = 2048
@@ -39,13 +40,13 @@ def survey(q: cl.Array, batch: Batch, scoring: Scoring, tiling: Tiling) -> Any:
     entries = whole[0] if mask.varies_by_batch or batch.key_lengths is not None else 1
     heads, slots = whole[1] if mask.varies_by_head else 1, batch.slots(tiling)
     length = batch.query_count if tiling.keeps_keys else batch.key_count
-    tiles, rows = (length + tiling.walked - 1) // tiling.walked, entries * heads * slots
+    tiles, rows = pieces(length, tiling.walked), entries * heads * slots
     states = cl.empty((rows, tiles), cl.i32, like=q)
     found, spans = cl.empty((rows, span_words(tiling) + 1 + tiles), cl.i32, like=q), None
     if span_words(tiling):
         spans = found[:, : span_words(tiling)].reshape((rows, 3, tiling.kept))
         _clear.over(spans.size)(spans)
-    wide, shape = cl.f64 if q.dtype is cl.f64 else cl.f32, (entries, heads, slots)
+    wide, shape = sums_of(q.dtype), (entries, heads, slots)
     _classify.cubes(rows * tiles, planes=4)(
         states.reshape((*shape, tiles)), spans, batch, mask, scoring.band, tiling, wide
     )

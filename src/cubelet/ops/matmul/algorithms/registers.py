@@ -46,9 +46,9 @@ class RegisterFamily(TiledFamily):
     def variants(self, problem: Problem) -> Iterator[Variant]:
         if _is_roomy_shader(problem):
             yield Variant((128, 128, 16 // self.buffers), units=(8, 16, 1), loader="strided")
-        elif problem.target.is_shader:  # elsewhere it takes just too many registers for two cubes
-            yield Variant((128, 128, 16), units=(16, 16, 1), loader="strided")
-        if not _is_roomy_shader(problem):
+        else:
+            if problem.target.is_shader:  # elsewhere it takes just too many registers for two cubes
+                yield Variant((128, 128, 16), units=(16, 16, 1), loader="strided")
             yield Variant((128, 256, 16), units=(16, 16, 1))
         # For shaders and complex numbers it is slower than its estimate, and than its neighbours.
         if not (problem.target.is_shader or problem.accumulator.is_complex):
