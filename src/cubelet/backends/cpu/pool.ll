@@ -15,11 +15,13 @@
 }
 %Job = type {
   ptr,  ; 0 the launch
-  i64,  ; 1 the first cube that nobody has taken
+  i64,  ; 1 not 0 once a thread has found scratch memory
   ptr,  ; 2 the logs, made when a record first needs them
   i64,  ; 3 not 0 once a signal's handler has raised an exception
   i64,  ; 4 when to run those handlers next, in nanoseconds, or 0 before the first safepoint
-  ptr   ; 5 the caller's Python thread state
+  ptr,  ; 5 the caller's Python thread state
+  ptr,  ; 6 the workers among whose ranges the cubes are dealt
+  i64   ; 7 how many those are
 }
 ; A pool is an array of workers. The first stands for the caller: its state says that the pool is in
 ; use, its lock is never released, so that waiting for it is a sleep, and in place of a job it has
@@ -28,7 +30,9 @@
   i64,  ; 0 state: 0 idle, 1 asleep, 2 asked, 3 running
   ptr,  ; 1 the lock that it sleeps on
   ptr,  ; 2 the job
-  [13 x i64]  ; keeps workers on cache lines of their own
+  i64,  ; 3 the first cube of its range that nobody has taken
+  i64,  ; 4 the end of that range
+  [11 x i64]  ; keeps workers on cache lines of their own
 }
 
 declare ptr @PyMem_RawMalloc(i64)
@@ -49,7 +53,6 @@ declare i64 @llvm.umin.i64(i64, i64)
 ; launch is given up.
 define i1 @should_stop(ptr %job) nounwind {
   %clock = alloca i64
-  %next = getelementptr %Job, ptr %job, i64 0, i32 1
   %stop_field = getelementptr %Job, ptr %job, i64 0, i32 3
   %due_field = getelementptr %Job, ptr %job, i64 0, i32 4
   %state_field = getelementptr %Job, ptr %job, i64 0, i32 5
@@ -84,8 +87,6 @@ handle:
   %has_raised = icmp ne i32 %outcome, 0
   br i1 %has_raised, label %give_up, label %go_on
 give_up:
-  %cubes = extractvalue %Launch %fields, 5
-  store atomic i64 %cubes, ptr %next monotonic, align 8
   store atomic i64 1, ptr %stop_field monotonic, align 8
   br label %stopped
 stopped:
@@ -94,51 +95,125 @@ go_on:
   ret i1 false
 }
 
-; Runs chunks of cubes until none is left. Without scratch memory it takes none.
-define internal void @take_chunks(ptr %job) nounwind {
+; Runs chunks of a worker's range of cubes until none is left.
+define internal void @take_range(ptr %job, ptr %worker, ptr %shared) nounwind {
   %launch = load ptr, ptr %job
   %fields = load %Launch, ptr %launch
   %kernel = extractvalue %Launch %fields, 0
   %shared_bytes = extractvalue %Launch %fields, 1
-  %scratch_bytes = extractvalue %Launch %fields, 2
   %cubes = extractvalue %Launch %fields, 5
   %chunk = extractvalue %Launch %fields, 6
   %arguments = getelementptr %Launch, ptr %launch, i64 1
-  %next = getelementptr %Job, ptr %job, i64 0, i32 1
+  %contexts = getelementptr i8, ptr %shared, i64 %shared_bytes
+  %next = getelementptr %Worker, ptr %worker, i64 0, i32 3
+  %limit_field = getelementptr %Worker, ptr %worker, i64 0, i32 4
+  %limit = load i64, ptr %limit_field
+  %untaken = load atomic i64, ptr %next monotonic, align 8
+  %has_any = icmp ult i64 %untaken, %limit
+  br i1 %has_any, label %take, label %return
+take:
+  %first = atomicrmw add ptr %next, i64 %chunk monotonic
+  %is_left = icmp ult i64 %first, %limit
+  br i1 %is_left, label %run, label %return
+run:
+  %reach = add i64 %first, %chunk
+  %end = call i64 @llvm.umin.i64(i64 %reach, i64 %limit)
+  call void %kernel(ptr %job, ptr %arguments, ptr %shared, ptr %contexts, i64 %first, i64 %end)
+  %is_last = icmp eq i64 %end, %cubes
+  br i1 %is_last, label %return, label %look
+look:
+  %stops = call i1 @should_stop(ptr %job)
+  br i1 %stops, label %return, label %take
+return:
+  ret void
+}
+
+; Runs a worker's own range, whose data its core may still hold from the last launch. Then it helps
+; with the others, in turn. Without scratch memory it takes no cube.
+define internal void @take_ranges(ptr %job, ptr %own) nounwind {
+  %launch = load ptr, ptr %job
+  %bytes_field = getelementptr %Launch, ptr %launch, i64 0, i32 2
+  %scratch_bytes = load i64, ptr %bytes_field
+  %found_field = getelementptr %Job, ptr %job, i64 0, i32 1
+  %stop_field = getelementptr %Job, ptr %job, i64 0, i32 3
+  %workers_field = getelementptr %Job, ptr %job, i64 0, i32 6
+  %count_field = getelementptr %Job, ptr %job, i64 0, i32 7
+  %workers = load ptr, ptr %workers_field
+  %count = load i64, ptr %count_field
+  %past = getelementptr %Worker, ptr %workers, i64 %count
   %needs_scratch = icmp ne i64 %scratch_bytes, 0
   br i1 %needs_scratch, label %allocate, label %align
 allocate:
   %padded = add i64 %scratch_bytes, 64
   %allocated = call ptr @PyMem_RawMalloc(i64 %padded)
   %failed = icmp eq ptr %allocated, null
-  br i1 %failed, label %return, label %align
+  br i1 %failed, label %return, label %found
+found:
+  store atomic i64 1, ptr %found_field monotonic, align 8
+  br label %align
 align:
-  %scratch = phi ptr [null, %0], [%allocated, %allocate]
+  %scratch = phi ptr [null, %0], [%allocated, %found]
   %address = ptrtoint ptr %scratch to i64
   %negated = sub i64 0, %address
   %padding = and i64 %negated, 63
   %shared = getelementptr i8, ptr %scratch, i64 %padding
-  %contexts = getelementptr i8, ptr %shared, i64 %shared_bytes
-  br label %take
-take:
-  %first = atomicrmw add ptr %next, i64 %chunk monotonic
-  %is_left = icmp ult i64 %first, %cubes
-  br i1 %is_left, label %run, label %free
-run:
-  %reach = add i64 %first, %chunk
-  %end = call i64 @llvm.umin.i64(i64 %reach, i64 %cubes)
-  call void %kernel(ptr %job, ptr %arguments, ptr %shared, ptr %contexts, i64 %first, i64 %end)
-  %is_last = icmp eq i64 %end, %cubes
-  br i1 %is_last, label %free, label %look
+  br label %look
 look:
-  call i1 @should_stop(ptr %job)
-  br label %take
+  %worker = phi ptr [%own, %align], [%next_worker, %take]
+  %stop = load atomic i64, ptr %stop_field monotonic, align 8
+  %is_stopped = icmp ne i64 %stop, 0
+  br i1 %is_stopped, label %free, label %take
+take:
+  call void @take_range(ptr %job, ptr %worker, ptr %shared)
+  %following = getelementptr %Worker, ptr %worker, i64 1
+  %wraps = icmp eq ptr %following, %past
+  %next_worker = select i1 %wraps, ptr %workers, ptr %following
+  %is_round = icmp eq ptr %next_worker, %own
+  br i1 %is_round, label %free, label %look
 free:
   br i1 %needs_scratch, label %release, label %return
 release:
   call void @PyMem_RawFree(ptr %scratch)
   br label %return
 return:
+  ret void
+}
+
+; Gives each of `count` workers a range of the cubes. They differ in length by one at most.
+define internal void @deal(ptr %job, ptr %workers, i64 %count) nounwind {
+  %workers_field = getelementptr %Job, ptr %job, i64 0, i32 6
+  %count_field = getelementptr %Job, ptr %job, i64 0, i32 7
+  store ptr %workers, ptr %workers_field
+  store i64 %count, ptr %count_field
+  %launch = load ptr, ptr %job
+  %cubes_field = getelementptr %Launch, ptr %launch, i64 0, i32 5
+  %cubes = load i64, ptr %cubes_field
+  %each = udiv i64 %cubes, %count
+  %spare = urem i64 %cubes, %count
+  br label %give
+give:
+  %number = phi i64 [0, %0], [%next_number, %give]
+  %first = phi i64 [0, %0], [%end, %give]
+  %gets_spare = icmp ult i64 %number, %spare
+  %extra = zext i1 %gets_spare to i64
+  %length = add i64 %each, %extra
+  %end = add i64 %first, %length
+  %first_field = getelementptr %Worker, ptr %workers, i64 %number, i32 3
+  %end_field = getelementptr %Worker, ptr %workers, i64 %number, i32 4
+  store i64 %first, ptr %first_field
+  store i64 %end, ptr %end_field
+  %next_number = add i64 %number, 1
+  %is_last = icmp eq i64 %next_number, %count
+  br i1 %is_last, label %return, label %give
+return:
+  ret void
+}
+
+; For threads that are not the pool's, which all take from one range.
+define internal void @take_all(ptr %job) nounwind {
+  %workers_field = getelementptr %Job, ptr %job, i64 0, i32 6
+  %only = load ptr, ptr %workers_field
+  call void @take_ranges(ptr %job, ptr %only)
   ret void
 }
 
@@ -157,7 +232,7 @@ look:
   br i1 %is_asked, label %accept, label %spin
 spin:
   %more_spins = add i32 %spins, 1
-  %is_tired = icmp eq i32 %more_spins, 200000
+  %is_tired = icmp eq i32 %more_spins, 1000000
   br i1 %is_tired, label %doze, label %look
 doze:
   %dozing = cmpxchg ptr %worker, i64 0, i64 1 acq_rel acquire
@@ -172,7 +247,7 @@ accept:
   br i1 %is_accepted, label %run, label %start
 run:
   %job = load ptr, ptr %job_field
-  call void @take_chunks(ptr %job)
+  call void @take_ranges(ptr %job, ptr %worker)
   store atomic i64 0, ptr %worker release, align 8
   br label %start
 }
@@ -181,6 +256,8 @@ run:
 define internal void @share(ptr %job, ptr %pool, i64 %helpers) nounwind {
   %nap_field = getelementptr %Worker, ptr %pool, i64 0, i32 1
   %nap = load ptr, ptr %nap_field
+  %threads = add i64 %helpers, 1
+  call void @deal(ptr %job, ptr %pool, i64 %threads)
   br label %ask
 ask:
   %number = phi i64 [1, %0], [%next_number, %asked]
@@ -200,7 +277,7 @@ asked:
   %is_last = icmp eq i64 %number, %helpers
   br i1 %is_last, label %work, label %ask
 work:
-  call void @take_chunks(ptr %job)
+  call void @take_ranges(ptr %job, ptr %pool)
   br label %withdraw
 withdraw:
   %left = phi i64 [%helpers, %work], [%fewer, %joined]
@@ -235,6 +312,8 @@ define ptr @launch(ptr %launch, ptr %thread_state) nounwind {
   %begun = insertvalue %Job zeroinitializer, ptr %launch, 0
   %fresh = insertvalue %Job %begun, ptr %thread_state, 5
   store %Job %fresh, ptr %job
+  %only = alloca %Worker, align 64
+  call void @deal(ptr %job, ptr %only, i64 1)
   %fields = load %Launch, ptr %launch
   %helpers = extractvalue %Launch %fields, 7
   %pool = extractvalue %Launch %fields, 3
@@ -242,7 +321,7 @@ define ptr @launch(ptr %launch, ptr %thread_state) nounwind {
   %is_lent = icmp ne ptr %in_parallel, null
   br i1 %is_lent, label %borrow, label %weigh
 borrow:
-  call void %in_parallel(ptr @take_chunks, ptr %job, i32 0, i32 0)
+  call void %in_parallel(ptr @take_all, ptr %job, i32 0, i32 0)
   br label %return
 weigh:
   %wants_help = icmp ne i64 %helpers, 0
@@ -256,13 +335,16 @@ together:
   store atomic i64 0, ptr %pool release, align 8
   br label %return
 alone:
-  call void @take_chunks(ptr %job)
+  call void @take_all(ptr %job)
   br label %return
 return:
   %finished = load %Job, ptr %job
-  %taken = extractvalue %Job %finished, 1
+  %found = extractvalue %Job %finished, 1
   %logs = extractvalue %Job %finished, 2
-  %has_run = icmp ne i64 %taken, 0
+  %scratch_bytes = extractvalue %Launch %fields, 2
+  %needs_none = icmp eq i64 %scratch_bytes, 0
+  %has_found = icmp ne i64 %found, 0
+  %has_run = or i1 %needs_none, %has_found
   %result = select i1 %has_run, ptr %logs, ptr inttoptr (i64 1 to ptr)
   %stop = extractvalue %Job %finished, 3
   %is_stopped = icmp ne i64 %stop, 0

@@ -16,7 +16,7 @@ from cubelet.ops.matmul.task import Task
 from cubelet.ops.matmul.writers.lines import LineWriter
 
 _LEAST_BLOCK_SIDE = 64
-_LEAST_SHARED_WORK = 1 << 21  # multiply-adds. Waking a thread and moving data to it takes as long.
+_LEAST_SHARED_WORK = 3 << 18  # multiply-adds. Waking a thread and moving data to it takes as long.
 
 
 class PanelDesign(NamedTuple):
