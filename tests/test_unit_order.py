@@ -1,5 +1,7 @@
 """How independent units are dealt out: the lanes' axis, scalar loops, and private sums."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -119,3 +121,37 @@ def test_a_sum_that_another_cube_waits_for_is_not_put_off():
     out = np.zeros(50, np.int32)
     in_turn[50, 1](np.zeros(1, np.int32), out)
     assert out.tolist() == list(range(50))
+
+
+@cl.kernel
+def strided(x, out, start, step: cl.Const, least):
+    n = cl.ABSOLUTE_POS
+    if least <= n:
+        out[n] = x[start + step * n] + 1
+
+
+@pytest.mark.parametrize("name", ["cpu", "cpu:avx2"])
+@pytest.mark.parametrize(("start", "step"), [(0, 1), (700, 1), (2500, -1), (3, 3), (4000, -2)])
+def test_a_run_of_gangs_ends_where_any_check_would_fail(name, start, step):
+    x = np.arange(3001, dtype=np.int32)
+    for units, least in (1000, 0), (2999, 300), (5000, 65):
+        n = np.arange(units)
+        places = start + step * n
+        is_inside = (places >= 0) & (places < len(x))
+        out = np.full(units + 300, -1, np.int32)
+        faults = not is_inside[least:].all()
+        with open_or_skip(name), pytest.raises(cl.KernelError) if faults else nullcontext():
+            strided.over(units)(x, out, start, step, least)
+        expected = np.where(n < least, -1, np.where(is_inside, places, 0) + 1)
+        np.testing.assert_array_equal(out, np.append(expected, [-1] * 300))
+
+
+def test_a_run_of_gangs_ends_where_its_position_wraps():
+    @cl.kernel
+    def is_positive(first: cl.i32, out):
+        out[cl.ABSOLUTE_POS] = first + cl.i32(cl.ABSOLUTE_POS) > 0
+
+    out = np.full(3000, -1, np.int32)
+    with cl.device("cpu"):
+        is_positive.over(3000)(2**31 - 1000, out)
+    assert out.tolist() == [1] * 1000 + [0] * 2000

@@ -4,9 +4,13 @@ A stride of 0 is a uniform value, of any type, and None one that varies freely. 
 their integers do.
 """
 
+from collections.abc import Iterable
+
 from cubelet import ir
 from cubelet.ir import Scope, opcodes
 from cubelet.passes.uniformity import Uniformity, unit_division
+
+_POSITIONS = opcodes.UNIT_POS, opcodes.CUBE_POS, opcodes.CUBE_COUNT
 
 
 class LaneStrides:
@@ -61,25 +65,45 @@ class LaneStrides:
         divisor, is_remainder = unit_division(op)
         if op.opcode is opcodes.UNIT_POS or (is_remainder and divisor % self._width == 0):
             return 1
-        strides = [stride for stride in map(self.of, op.operands) if stride is not None]
-        if len(strides) < len(op.operands):
-            return None
-        factors = [
-            int(x.number) for x in op.operands if isinstance(x, ir.Constant) and x.type.is_integer
-        ]
-        match op.opcode:
-            case opcodes.ADD:
-                return sum(strides)
-            case opcodes.SUB:
-                return strides[0] - strides[1]
-            case opcodes.NEG:
-                return -strides[0]
-            case opcodes.MUL if factors:
-                return sum(strides) * factors[0]
-            case opcodes.MACHINE_SHL if factors:
-                return None if strides[1] else strides[0] << factors[0] % 64
-            case opcodes.SELECT if strides[1] == strides[2]:
-                return strides[1]
-            case opcodes.CAST if op.result.type.bits <= op.operands[0].type.bits:
-                return strides[0]  # a wider type would not wrap where this one does
+        return _stride_of_result(op, map(self.of, op.operands))
+
+
+def strides_along(position: ir.Opcode, ops: ir.Region) -> dict[ir.Value, int | None]:
+    """How much the results of straight-line code grow when that position grows by 1 along x."""
+    strides: dict[ir.Value, int | None] = {}
+    for op in ops:
+        of_operands = [strides.get(operand, 0) for operand in op.operands]
+        stride: int | None = None
+        if op.opcode in _POSITIONS:
+            stride = int(op.opcode is position and not op.attributes.get("axis"))
+        elif set(of_operands) == {0}:
+            stride = 0
+        elif op.operands and op.result.type.is_integer:
+            stride = _stride_of_result(op, of_operands)
+        strides[op.result] = stride
+    return strides
+
+
+def _stride_of_result(op: ir.Op, of_operands: Iterable[int | None]) -> int | None:
+    strides = [stride for stride in of_operands if stride is not None]
+    if len(strides) < len(op.operands):
         return None
+    factors = [
+        int(x.number) for x in op.operands if isinstance(x, ir.Constant) and x.type.is_integer
+    ]
+    match op.opcode:
+        case opcodes.ADD:
+            return sum(strides)
+        case opcodes.SUB:
+            return strides[0] - strides[1]
+        case opcodes.NEG:
+            return -strides[0]
+        case opcodes.MUL if factors:
+            return sum(strides) * factors[0]
+        case opcodes.MACHINE_SHL if factors:
+            return None if strides[1] else strides[0] << factors[0] % 64
+        case opcodes.SELECT if strides[1] == strides[2]:
+            return strides[1]
+        case opcodes.CAST if op.result.type.bits <= op.operands[0].type.bits:
+            return strides[0]  # a wider type would not wrap where this one does
+    return None

@@ -69,13 +69,17 @@ class Control:
             else:
                 EMITTERS[op.opcode](self._gang, op)
 
+    def side(self, branch: ir.Op, number: int) -> None:
+        """Only one region of an `if`, for where the outcome is known."""
+        self._construct(branch, number)
+
     def _clear(self, construct: _Open) -> None:
         if construct.is_divergent:
             self._gang.store(zero(self._mask_type), construct.arrived)
             for result in construct.op.results:
                 self._gang.store(zero(self._gang.type_of(result)), construct.slots[result])
 
-    def _construct(self, op: ir.Op) -> None:
+    def _construct(self, op: ir.Op, side: int | None = None) -> None:
         gang = self._gang
         if op in self._phases.holders:
             gang.mask = self._phases.whole_gang
@@ -87,8 +91,8 @@ class Control:
         self._open.append(construct)
         if op.opcode is opcodes.LOOP:
             self._loop(construct)
-        elif op.opcode is opcodes.BLOCK:
-            self.region(op.regions[0])
+        elif op.opcode is opcodes.BLOCK or side is not None:
+            self.region(op.regions[side or 0])
         elif gang.is_vector(op.operands[0]):
             self._masked_if(construct)
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
+from typing import NamedTuple
 
 from cubelet.backends.cpu.assembly import I64, Operand, constant
 from cubelet.backends.cpu.gang import Gang
@@ -11,8 +12,15 @@ from cubelet.ir import opcodes
 FIRST, END = Operand(I64, "%first"), Operand(I64, "%end")
 
 
+class Row(NamedTuple):
+    """The cubes along x that are left for this thread."""
+
+    cube: Operand  # the slot of the present one
+    stop: Operand
+
+
 @contextmanager
-def each_cube(gang: Gang, counts: list[Operand]) -> Iterator[None]:
+def each_cube(gang: Gang, counts: list[Operand]) -> Iterator[Row]:
     """A row has a loop of its own, out of which LLVM lifts all that follows only y and z."""
     first, end = FIRST, END
     if gang.kernel.row_extents:
@@ -36,8 +44,8 @@ def each_cube(gang: Gang, counts: list[Operand]) -> Iterator[None]:
     for axis, position in enumerate((x, y, z)):
         gang.positions[opcodes.CUBE_POS, axis] = position
         gang.positions[opcodes.CUBE_COUNT, axis] = counts[axis]
-    yield
-    gang.store(following := gang.binary("add", x, 1), slots[0])
+    yield Row(slots[0], stop)
+    gang.store(following := gang.binary("add", gang.load(I64, slots[0]), 1), slots[0])
     gang.proceed_if(gang.binary("icmp eq", following, stop), next_cube)
 
     below, zero = gang.binary("add", y, 1), constant(I64, 0)

@@ -13,6 +13,7 @@ from cubelet.backends.cpu.phases import CONTEXT_BYTES, Phases
 from cubelet.backends.cpu.pool import ENTRY, argument_codes
 from cubelet.backends.cpu.private_sums import PrivateSums
 from cubelet.backends.cpu.reports import Reports
+from cubelet.backends.cpu.runs import comparisons_of_runs, emit_in_runs
 from cubelet.backends.cpu.safepoints import Safepoints
 from cubelet.ir.types import BOOL
 from cubelet.passes.unit_order import ROW_UNITS
@@ -55,11 +56,15 @@ def generate(kernel: ir.Kernel) -> Module:
 
     sums = PrivateSums(gang, launched_units)
     safepoints = Safepoints(gang, launched_units, sums.ops)
-    with each_cube(gang, counts):
+    with each_cube(gang, counts) as row:
         phases.open()
         _place_locals(gang, phases.is_split)
         phases.begin()
-        Control(gang, phases, reports, sums, safepoints).region(kernel.body)
+        control = Control(gang, phases, reports, sums, safepoints)
+        if comparisons := comparisons_of_runs(gang):
+            emit_in_runs(gang, comparisons, control, phases, row)
+        else:
+            control.region(kernel.body)
         gang.locate(None)
         if not gang.lines[-1].startswith("  br "):
             gang.jump(phases.finished)

@@ -188,10 +188,16 @@ class Access:
 
     def _read_ahead(self, row: Operand) -> None:
         """Long arithmetic leaves too few loads in flight for the hardware to cover the latency."""
-        gang, (terms, number) = self.gang, _summed(self.offset)
+        gang = self.gang
+        if (
+            self.buffer.space is not ir.Space.GLOBAL
+            or self.buffer in gang.prefetched
+            or gang.is_large
+        ):
+            return
+        terms, number = _summed(self.offset)
         place = self.buffer, terms, round((number + self.displacement) / gang.width)
-        is_left_to_us = self.buffer not in gang.prefetched and place not in gang.read_ahead
-        if self.buffer.space is ir.Space.GLOBAL and is_left_to_us and not gang.is_large:
+        if place not in gang.read_ahead:
             gang.read_ahead.add(place)
             for offset in range(0, gang.width * self.buffer.element.bytes, gang.cache_line_bytes):
                 _prefetch_line(gang, gang.advance(row, "i8", _AHEAD_BYTES + offset))

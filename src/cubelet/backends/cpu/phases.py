@@ -20,7 +20,7 @@ class Phases:
         self.finished, self._next_gang = gang.label("finished"), gang.label("next_gang")
         self._head, self._dispatch = gang.label("gang"), gang.label("dispatch")
         self._starts = [gang.label("phase")]
-        self._number, self._phase, self._reached = gang.slot(I64), gang.slot(I32), gang.slot(I32)
+        self.number, self._phase, self._reached = gang.slot(I64), gang.slot(I32), gang.slot(I32)
         self.whole_gang: Operand | None = None
         self.holders: set[ir.Op] = set()  # the constructs that have a barrier inside
         self.is_split = False
@@ -60,10 +60,10 @@ class Phases:
     def open(self) -> None:
         """Starts the loop over a cube's gangs. What is written next is seen by every phase."""
         gang = self._gang
-        gang.store(constant(I64, 0), self._number)
+        gang.store(constant(I64, 0), self.number)
         gang.store(constant(I32, 0), self._phase)
         gang.enter(self._head)
-        number = gang.load(I64, self._number) if gang.count > 1 else constant(I64, 0)
+        number = gang.load(I64, self.number) if gang.count > 1 else constant(I64, 0)
         first_unit = gang.binary("mul", number, gang.width)
         gang.positions[opcodes.UNIT_POS, 0] = first_unit
         gang.context = Operand(POINTER, "%contexts")
@@ -99,10 +99,10 @@ class Phases:
         gang.begin(self.finished)
         gang.store(constant(I32, _ENDED), self._reached)
         gang.enter(self._next_gang)
-        following = gang.binary("add", gang.load(I64, self._number), 1)
-        gang.store(following, self._number)
+        following = gang.binary("add", gang.load(I64, self.number), 1)
+        gang.store(following, self.number)
         gang.proceed_if(gang.binary("icmp eq", following, gang.count), self._head)
         reached = gang.load(I32, self._reached)
-        gang.store(constant(I64, 0), self._number)
+        gang.store(constant(I64, 0), self.number)
         gang.store(reached, self._phase)
         gang.proceed_if(gang.binary("icmp eq", reached, _ENDED), self._head)
