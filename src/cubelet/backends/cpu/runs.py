@@ -76,7 +76,7 @@ def comparisons_of_runs(gang: Gang) -> list[ir.Op]:
         steps = by_unit.get(value, 0), by_cube.get(value, 0)
         return stride is not None and steps == (stride, stride * kernel.cube_dim)
 
-    comparisons = [x.op for x in _conjuncts(branch.operands[0]) if not grows_evenly(x)]
+    comparisons = [x.op for x in _conjuncts(branch.operands[0]) if x.op and not grows_evenly(x)]
     are_even = all(
         op.opcode is opcodes.ALL_BELOW and all(map(grows_evenly, op.operands)) for op in comparisons
     )
