@@ -280,7 +280,7 @@ def test_the_self_test_names_the_versions_that_were_imported(monkeypatch):
 
 
 def test_a_page_is_idle_from_when_it_was_returned(monkeypatch):
-    now, pool = 0, pools.Pool(cl.device("sim"))
+    now, pool = 0, pools.MemoryPool(cl.device("sim"))
     monkeypatch.setattr(pool, "clock", lambda: now)
     first, second = pool.allocate(10**7), pool.allocate(2 * 10**7)
     del first

@@ -262,7 +262,7 @@ class TestKernels:
             out = cl.zeros((2, 4), cl.i32, webgpu)
             rotate[2, 4](memory[:4], steps, out)
             assert out.numpy().tolist() == [[3, 0, 1, 2], [1, 2, 3, 0]]
-        for ((program, _),) in rotate._variants.values():
+        for ((program, _),) in rotate._instances.values():
             assert [program._params[n].name for n in program._steering] == ["steps"]
 
     def test_empty_view(self, webgpu):

@@ -21,7 +21,7 @@ from cubelet.jit.creation import (
 from cubelet.jit.devices import device, devices, synchronize, target
 from cubelet.interop.dynamo import graph_break
 from cubelet.jit.kernel import Kernel, kernel
-from cubelet.jit.layouts import span_layouts
+from cubelet.jit.spans import span_layouts
 from cubelet.jit.replayed import replayed
 from cubelet.jit.graphs import Graph
 from cubelet.jit.streams import Stream, profile

@@ -8,8 +8,8 @@ import numpy as np
 
 from cubelet.frontend import builtins
 from cubelet.frontend.bytecode import Called, Passed, names_used, paths_by_root
-from cubelet.frontend.objects import Opaque
-from cubelet.frontend.origins import Overlay, cell_value, is_settled, module_of, real_globals
+from cubelet.frontend.objects import FrontEndObject
+from cubelet.frontend.origins import Overlay, cell_value, is_never_rebound, module_of, real_globals
 from cubelet.lang.memory import TableArray
 from cubelet.lang.values import Operand
 
@@ -17,7 +17,7 @@ from cubelet.lang.values import Operand
 def extended(callee: Any) -> Any:
     if isinstance(callee, MethodType):
         return MethodType(extended(callee.__func__), callee.__self__)
-    if isinstance(callee, FunctionType) and not is_settled(module_of(callee)):
+    if isinstance(callee, FunctionType) and not is_never_rebound(module_of(callee)):
         return _copied(callee, ())
     if method := users_method(callee, "__call__"):
         return MethodType(extended(method), callee)
@@ -34,7 +34,9 @@ def users_method(owner: Any, name: str) -> FunctionType | None:
         return None
     method = getattr(type(owner), name, None)
     return (
-        method if isinstance(method, FunctionType) and not is_settled(module_of(method)) else None
+        method
+        if isinstance(method, FunctionType) and not is_never_rebound(module_of(method))
+        else None
     )
 
 
@@ -42,7 +44,7 @@ def _copied(function: FunctionType, callers: tuple[FunctionType, ...]) -> Functi
     """A user's function that sees our builtins, and copies of its own helpers and tables."""
     code, namespace = function.__code__, real_globals(function.__globals__)
     used = names_used(code)
-    if used.stores_globals or function in callers or is_settled(module_of(function)):
+    if used.stores_globals or function in callers or is_never_rebound(module_of(function)):
         return function
 
     def seen_as(value: Any, name: str, is_global: bool) -> Any:
@@ -75,7 +77,7 @@ def _copied(function: FunctionType, callers: tuple[FunctionType, ...]) -> Functi
     return copy
 
 
-class _PassedOn(Opaque):
+class _PassedOn(FrontEndObject):
     """`max` or `min`, for code that Python runs. It is found wherever the builtin would be."""
 
     def __init__(self, builtin: Any) -> None:

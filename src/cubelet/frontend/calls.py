@@ -15,7 +15,7 @@ from cubelet.frontend import callees, comparisons, purity
 from cubelet.frontend.bytecode import LOOKUPS, names_used
 from cubelet.frontend.frames import CallStack
 from cubelet.frontend.hazards import reshape_error, sealed_error
-from cubelet.frontend.origins import is_settled, module_of, package_of
+from cubelet.frontend.origins import is_never_rebound, module_of, package_of
 from cubelet.frontend.sealed import is_unknowable
 from cubelet.frontend.state import within_reach
 from cubelet.frontend.type_tests import Disguised, is_instance, type_of
@@ -76,7 +76,7 @@ class Calls(CallStack):
             self.flow.hazards.require_writable(receiver)
             if self.flow.is_outer(receiver):
                 raise reshape_error(receiver)
-        if hasattr(type(callee), "cache_info") and not is_settled(callee.__module__):
+        if hasattr(type(callee), "cache_info") and not is_never_rebound(callee.__module__):
             self.flow.capture(result)  # the next call gives the same object
         elif isinstance(result, ModuleType):
             self.dependencies.watch(result)
@@ -135,7 +135,7 @@ def _applies_functions(callee: Any) -> bool:
 
 def _takes_variants(callee: Any) -> bool:
     """Whether it knows of them, or usually only stores them. Others get one case at a time."""
-    is_constructor = isinstance(callee, type) and not is_settled(callee.__module__)
+    is_constructor = isinstance(callee, type) and not is_never_rebound(callee.__module__)
     is_container = type(callee) is BuiltinFunctionType and type(callee.__self__) in (list, dict)
     is_ours = _is_marked(callee) or isinstance(callee, Disguised)
     is_builtin = any(callee is x for x in (isinstance, type, dict, setattr))
@@ -144,7 +144,7 @@ def _takes_variants(callee: Any) -> bool:
 
 def _tests_identity(callee: Any) -> bool:
     function = _function_of(callee)
-    is_users = isinstance(function, FunctionType) and not is_settled(module_of(function))
+    is_users = isinstance(function, FunctionType) and not is_never_rebound(module_of(function))
     return is_users and names_used(function.__code__).tests_identity
 
 

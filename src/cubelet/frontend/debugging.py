@@ -6,14 +6,14 @@ from typing import Any
 from cubelet import ir
 from cubelet.errors import UnsupportedError
 from cubelet.frontend import objects
-from cubelet.frontend.state import Scope, Unreadable
+from cubelet.frontend.state import LexicalScope, Unreadable
 from cubelet.frontend.variants import Variant, cases_of, tag_of
 from cubelet.lang import tracing
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import Line, TileOperand, Value
 
 
-def emit_breakpoint(scope: Scope) -> None:
+def emit_breakpoint(scope: LexicalScope) -> None:
     """The operation's `variables` rebuilds them by name, given each operand's value."""
     target = (trace := tracing.in_kernel()).target
     if not target.is_simulated:
@@ -44,7 +44,7 @@ def emit_breakpoint(scope: Scope) -> None:
         return lambda values: objects.rebuilt(value, {k: part(values) for k, part in parts.items()})
 
     named: dict[str, Any] = {}
-    outer: Scope | None = scope
+    outer: LexicalScope | None = scope
     while outer is not None:
         named, outer = outer.variables | named, outer.parent
     variables = template({k: v for k, v in named.items() if not isinstance(v, Unreadable)}, ())

@@ -22,12 +22,12 @@ from cubelet.frontend import bytecode, objects, purity, sealed, source
 from cubelet.frontend.bytecode import Called, Item, Passed, Step, Use
 from cubelet.frontend.guards import Guards, GuardWriter
 from cubelet.frontend.keys import constant_key
-from cubelet.frontend.objects import Kind
+from cubelet.frontend.objects import ObjectKind
 from cubelet.frontend.origins import (
     MISSING,
     cell_value,
     is_foreign,
-    is_settled,
+    is_never_rebound,
     module_of,
     package_of,
     real_globals,
@@ -46,7 +46,7 @@ class Dependencies(Reach):
         """With `skips_logs`, adding to a list, a deque or a set does not count as reading it."""
         super().__init__()
         self._skips_logs = skips_logs
-        self.draws = purity.Draws()
+        self.draws = purity.RandomDraws()
         self._guards = GuardWriter()
         self._followed: dict[tuple[int, Any], Any] = {}
         self._read: dict[int, Any] = {}
@@ -72,7 +72,7 @@ class Dependencies(Reach):
     def users_names(self) -> set[str]:
         """The globals, and after a dot the attributes, in the user's functions that were read."""
         functions = (x for x in self._read.values() if isinstance(x, FunctionType))
-        codes = (x.__code__ for x in functions if not is_settled(module_of(x)))
+        codes = (x.__code__ for x in functions if not is_never_rebound(module_of(x)))
         uses = list(map(bytecode.names_used, codes))
         return {
             name for used in uses for name in (*used.loaded, *(f".{x}" for x in used.attributes))
@@ -88,7 +88,7 @@ class Dependencies(Reach):
     def enter(self, marked: DeviceFunction) -> None:
         """Notes a function that is about to be interpreted."""
         function = marked.function
-        if not is_settled(module_of(function)) and self._is_new(marked, None):
+        if not is_never_rebound(module_of(function)) and self._is_new(marked, None):
             self._note_texts(function)
             self.read(function.__defaults__)
             self.read(function.__kwdefaults__)
@@ -97,7 +97,7 @@ class Dependencies(Reach):
 
     def _read_gradient(self, marked: DeviceFunction) -> None:
         """Also the lack of one, since it may be given after a kernel has been compiled."""
-        if not is_settled(module_of(marked.function)):
+        if not is_never_rebound(module_of(marked.function)):
             self._guards.name(vars(marked), "hand_gradient")
             self.read(marked.hand_gradient)
 
@@ -115,7 +115,7 @@ class Dependencies(Reach):
 
     def load(self, function: FunctionType, name: str) -> Any:
         """A global or a closure cell of `function`, or MISSING."""
-        code, is_ours = function.__code__, is_settled(module_of(function))
+        code, is_ours = function.__code__, is_never_rebound(module_of(function))
         if name in code.co_freevars:
             cell = (function.__closure__ or ())[code.co_freevars.index(name)]
             value = cell_value(cell)
@@ -219,7 +219,7 @@ class Dependencies(Reach):
         self, module: ModuleType, name: str, rest: tuple[Step, ...], user: FunctionType
     ) -> None:
         value = getattr(module, name, MISSING)
-        if not is_settled(module.__name__):
+        if not is_never_rebound(module.__name__):
             self._guards.name(vars(module), name)
         elif not purity.is_pure_module(module.__name__) and type(value) in (bool, int, str):
             self._guards.fact(operator.attrgetter(name), module)  # as `cudnn.allow_tf32` is
@@ -241,13 +241,15 @@ class Dependencies(Reach):
         return True
 
     def _follow_call(self, value: Any) -> bool:
-        is_object = objects.has_fields(value) and not is_settled(type(value).__module__)
+        is_object = objects.has_fields(value) and not is_never_rebound(type(value).__module__)
         return is_object and self._follow_parameter(
             value, self._class_member(type(value), "__call__"), 0
         )
 
     def _follow_argument(self, value: Any, step: Passed, user: FunctionType) -> bool:
-        if objects.kind_of(type(value)) is Kind.ATOM and not isinstance(value, (type, ModuleType)):
+        if objects.kind_of(type(value)) is ObjectKind.ATOM and not isinstance(
+            value, (type, ModuleType)
+        ):
             return False
         cells = dict(zip(user.__code__.co_freevars, user.__closure__ or (), strict=True))
         callee = MISSING
@@ -259,7 +261,7 @@ class Dependencies(Reach):
 
     def _follow_parameter(self, value: Any, callee: Any, position: int) -> bool:
         function = callee.function if isinstance(callee, DeviceFunction) else callee
-        if not isinstance(function, FunctionType) or is_settled(module_of(function)):
+        if not isinstance(function, FunctionType) or is_never_rebound(module_of(function)):
             return False
         code = function.__code__
         takes_it_unseen = "__class__" in code.co_freevars or "locals" in code.co_names  # `super()`
@@ -271,7 +273,7 @@ class Dependencies(Reach):
 
     def _class_member(self, cls: type, name: str) -> Any:
         for base in cls.__mro__:
-            if not is_settled(base.__module__):
+            if not is_never_rebound(base.__module__):
                 self._guards.name(vars(base), name, owner=base)
             if name in vars(base):
                 return vars(base)[name]
@@ -281,14 +283,14 @@ class Dependencies(Reach):
         if isinstance(owner, type):
             self.read(self._class_member(owner, name), is_strict=False)
             return
-        if not is_settled(owner.__name__):
+        if not is_never_rebound(owner.__name__):
             self._guards.name(vars(owner), name)
         self.read(vars(owner).get(name))
 
     # Values as a whole
 
     def _capture(self, value: Any) -> None:
-        if objects.kind_of(type(value)) is not Kind.ATOM:
+        if objects.kind_of(type(value)) is not ObjectKind.ATOM:
             self.on_capture(value)
         self._watch(value)
 
@@ -316,11 +318,11 @@ class Dependencies(Reach):
         if isinstance(function, DeviceFunction):
             self._read_gradient(function)
             return
-        if is_settled(module_of(function)):
-            for part in objects.held(function):
+        if is_never_rebound(module_of(function)):
+            for part in objects.referents(function):
                 self.read(part)
             if hasattr(function, "registry"):  # of a function under `singledispatch`
-                self._guards.fact(objects.held, function)
+                self._guards.fact(objects.referents, function)
             return
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
@@ -371,7 +373,9 @@ def _field_names(found: list[tuple[Any, objects.Parts | None]]) -> dict[int, set
         mine = names.get(id(value))
         has_fields = objects.has_fields(value) and not isinstance(value, CellType)
         steps = (
-            contents.items() if contents is not None else ((None, x) for x in objects.held(value))
+            contents.items()
+            if contents is not None
+            else ((None, x) for x in objects.referents(value))
         )
         for key, part in steps:
             if has_fields or mine:

@@ -5,7 +5,7 @@ from types import ModuleType
 from cubelet.frontend.type_tests import python_types
 from cubelet.lang.matrices import Matrix
 from cubelet.lang.messages import Message
-from cubelet.lang.records import Records, Unaligned
+from cubelet.lang.structured_arrays import Records, Unaligned
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.tiles.grids import Grid
 from cubelet.lang.tiles.tile import Tile

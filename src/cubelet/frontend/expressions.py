@@ -20,7 +20,7 @@ from cubelet.frontend.comparisons import (
     truth,
 )
 from cubelet.frontend.frames import Frame, unsupported
-from cubelet.frontend.state import Scope
+from cubelet.frontend.state import LexicalScope
 from cubelet.frontend.type_tests import python_types, type_of
 from cubelet.frontend.variants import Variant, narrowed, per_case
 from cubelet.lang import messages, object_arrays
@@ -244,7 +244,7 @@ class Expressions(Calls):
     ) -> Iterator[Any]:
         """Comprehensions run at compile time, in a scope of their own, as lazily as Python's."""
         names = (n.id for c in clauses for n in ast.walk(c.target) if isinstance(n, ast.Name))
-        frame: Frame = replace(self.frame, scope=Scope(frozenset(names), self.frame.scope))
+        frame: Frame = replace(self.frame, scope=LexicalScope(frozenset(names), self.frame.scope))
 
         def items(iterator: Iterator[Any], depth: int) -> Iterator[Any]:
             clause, is_innermost = clauses[depth], depth + 1 == len(clauses)

@@ -13,11 +13,11 @@ from cubelet.errors import CompileError
 from cubelet.frontend import objects
 from cubelet.frontend.hazards import Hazards, reshape_error, sealed_error
 from cubelet.frontend.keys import constant_key
-from cubelet.frontend.merging import RESULT, Arrival, Merge
+from cubelet.frontend.merging import RESULT, IncomingPath, Merge
 from cubelet.frontend.narrowing import Knowledge, Narrowing, joined
 from cubelet.frontend.state import (
     Changes,
-    Scope,
+    LexicalScope,
     Slot,
     Snapshot,
     Unreadable,
@@ -55,12 +55,12 @@ class _Edge:
     known: Knowledge
 
     @property
-    def arrival(self) -> Arrival:
-        return Arrival(self.changes, self.known)
+    def arrival(self) -> IncomingPath:
+        return IncomingPath(self.changes, self.known)
 
 
 @dataclass
-class Join(objects.Opaque):
+class Join(objects.FrontEndObject):
     """The point after a construct, and the paths that have reached it so far."""
 
     op: ir.Op
@@ -69,8 +69,8 @@ class Join(objects.Opaque):
     dying: Variables | None = None  # a scope that ends here, so needs no merge
 
 
-class Flow(objects.Opaque):
-    def __init__(self, builder: ir.Builder, scopes: Callable[[], Iterable[Scope]]) -> None:
+class Flow(objects.FrontEndObject):
+    def __init__(self, builder: ir.Builder, scopes: Callable[[], Iterable[LexicalScope]]) -> None:
         self._builder = builder
         self._scopes = scopes
         self._open: list[Join] = []
@@ -185,7 +185,7 @@ class Flow(objects.Opaque):
         held = {Slot(id(variables), name): variables.get(name) for variables, name in assigned}
         # Run-time variables are assumed to change. Literals are first tried as they are, since
         # what they meet gives them their type.
-        entry = Arrival({}, snapshot.known)
+        entry = IncomingPath({}, snapshot.known)
         passes = [entry, entry._replace(changes=_varied(held, Value) | _varied_tiles(held))]
         first_error = None
         for _ in range(MAX_LOOP_PASSES):
@@ -207,7 +207,7 @@ class Flow(objects.Opaque):
                     raise sealed_error(snapshot.outer[number])
                 changes = back.changes.items()
                 kept = {s: v for s, v in changes if not isinstance(snapshot.before(s), Unreadable)}
-                passes.append(Arrival(kept, back.known))
+                passes.append(IncomingPath(kept, back.known))
                 if Merge(self, snapshot, passes).signature() == merge.signature():
                     with self._builder.inside(back.region):
                         operands = [*counter, *merge.operands(back.arrival)]
@@ -315,7 +315,7 @@ class Flow(objects.Opaque):
             """Objects made on this path may change later, on the path that did not jump."""
             if (
                 id(value) in join.snapshot.outer
-                or objects.kind_of(type(value)) is objects.Kind.ATOM
+                or objects.kind_of(type(value)) is objects.ObjectKind.ATOM
             ):
                 return value
             if (contents := objects.parts(value)) is None:

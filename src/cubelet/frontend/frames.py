@@ -15,9 +15,9 @@ from cubelet.errors import CompileError, Error, Location
 from cubelet.frontend.dependencies import Dependencies
 from cubelet.frontend.explanations import explained
 from cubelet.frontend.flow import Flow, Join, LimitError
-from cubelet.frontend.objects import Opaque
-from cubelet.frontend.origins import MISSING, is_settled
-from cubelet.frontend.state import UNSET, Scope, Unreadable
+from cubelet.frontend.objects import FrontEndObject
+from cubelet.frontend.origins import MISSING, is_never_rebound
+from cubelet.frontend.state import UNSET, LexicalScope, Unreadable
 from cubelet.frontend.supervision import Supervisor
 from cubelet.frontend.variants import narrowed
 from cubelet.lang.functions import is_generated_code
@@ -31,10 +31,10 @@ MAX_OPERATIONS = 500_000
 
 
 @dataclass
-class Frame(Opaque):
+class Frame(FrontEndObject):
     function: FunctionType  # supplies globals and closure cells, also to what is nested in it
     name: str
-    scope: Scope
+    scope: LexicalScope
     node: Any  # the syntax being evaluated
     caller: Location | None
     returns: Join | None = None
@@ -46,7 +46,7 @@ def _is_of_tiles(frame: Frame) -> bool:
     return str(frame.function.__module__).startswith("cubelet.lang.tiles.")
 
 
-class CallStack(Opaque):
+class CallStack(FrontEndObject):
     def __init__(self, trace: Trace, dependencies: Dependencies) -> None:
         self.trace = trace
         self.dependencies = dependencies
@@ -118,7 +118,9 @@ class CallStack(Opaque):
         location = self.location()
         for entry in traceback.walk_tb(error.__traceback__):
             code = entry[0].f_code
-            if not is_settled(entry[0].f_globals.get("__name__")) and not is_generated_code(code):
+            if not is_never_rebound(entry[0].f_globals.get("__name__")) and not is_generated_code(
+                code
+            ):
                 location = Location(code.co_filename, entry[1], code.co_name, caller=location)
         if isinstance(error, RecursionError):
             return LimitError("recursion passed Python's limit at compile time", location)

@@ -14,7 +14,7 @@ from cubelet.frontend.state import within_reach, without_cached
 from cubelet.lang.values import describe
 
 
-class Hazards(objects.Opaque):
+class Hazards(objects.FrontEndObject):
     def __init__(self) -> None:
         # Sealed objects whose state depends on a run-time path, and where the paths part.
         self._spoiled: dict[int, tuple[Any, Location | None]] = {}

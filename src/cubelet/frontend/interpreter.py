@@ -17,7 +17,7 @@ from cubelet.frontend.dependencies import Dependencies
 from cubelet.frontend.flow import Join, PathEnded
 from cubelet.frontend.frames import Frame
 from cubelet.frontend.loops import Loops
-from cubelet.frontend.state import Scope, stand_ins
+from cubelet.frontend.state import LexicalScope, stand_ins
 from cubelet.frontend.type_tests import Disguised
 from cubelet.lang import tracing
 from cubelet.lang.functions import DeviceFunction, is_const
@@ -67,7 +67,7 @@ def compile_call(
 
 
 @dataclass(frozen=True, eq=False)
-class _Code(objects.Opaque):
+class _Code(objects.FrontEndObject):
     node: source.FunctionNode
     function: FunctionType  # the marked function that it is, or is written in
     signature: inspect.Signature
@@ -79,7 +79,7 @@ class _Closure(Disguised):
     """A function or lambda that is defined inside device code."""
 
     code: _Code
-    scope: Scope
+    scope: LexicalScope
     defaults: tuple[Any, ...]  # which the signature has too, where no snapshot would look
 
     python_type = FunctionType
@@ -107,7 +107,7 @@ class _Interpreter(Loops):
         except TypeError as error:
             raise CompileError(f"{name}(): {error}") from None
         bound.apply_defaults()
-        scope = Scope(source.assigned_names(code.node), parent)
+        scope = LexicalScope(source.assigned_names(code.node), parent)
         for parameter, value in bound.arguments.items():
             annotation = code.annotations.get(parameter)
             if is_const(annotation) and is_run_time(value):

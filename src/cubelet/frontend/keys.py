@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from cubelet.frontend import objects, sealed
-from cubelet.frontend.objects import Kind
+from cubelet.frontend.objects import ObjectKind
 from cubelet.frontend.origins import cell_value, is_foreign, module_of
 from cubelet.frontend.sealed import Identity
 from cubelet.lang.functions import DeviceFunction
@@ -53,7 +53,7 @@ def _key(value: Any, met: dict[int, tuple[int, Any]]) -> object:
     if isinstance(value, Line):
         return cls, *[lane.ir for lane in value]
     kind = objects.kind_of(cls)
-    if kind is Kind.ATOM:
+    if kind is ObjectKind.ATOM:
         return _atom_key(value)
     if id(value) in met:  # a cycle, or two names for one object
         return met[id(value)][0]
@@ -84,20 +84,20 @@ def _split(value: Any) -> tuple[object, list[Any]]:
         return own, [*contents, *contents.values()]
     if isinstance(value, FunctionType):
         if is_foreign(module_of(value)):
-            return Identity.of(value), objects.held(value)
+            return Identity.of(value), objects.referents(value)
         captured = map(cell_value, value.__closure__ or ())
         own = value.__code__, id(value.__globals__), value.__name__
         return own, [value.__defaults__, value.__kwdefaults__, vars(value) or None, *captured]
     if isinstance(value, DeviceFunction):
         return None, [value.function, value.annotations, objects.attributes(value) or None]
     if isinstance(value, (MethodType, functools.partial, slice, frozenset)):
-        return None, objects.held(value)
+        return None, objects.referents(value)
     if hasattr(type(value), "cache_info"):  # whose results come and go
         return Identity.of(value), [value.__wrapped__]
     if isinstance(value, BuiltinFunctionType):  # each reading of a method makes another
-        return value, objects.held(value)
+        return value, objects.referents(value)
     if isinstance(value, (int, float, complex, str, bytes)):  # of a subclass, with fields
-        return (value, repr(getattr(value, "real", ""))), objects.held(value)
+        return (value, repr(getattr(value, "real", ""))), objects.referents(value)
     if isinstance(value, (np.ndarray, np.void)):
-        return (sealed.state_of(value), value.strides), objects.held(value)
-    return Identity.of(value), objects.held(value)  # and its state is guarded, if it is read
+        return (sealed.state_of(value), value.strides), objects.referents(value)
+    return Identity.of(value), objects.referents(value)  # and its state is guarded, if it is read

@@ -30,7 +30,7 @@ from cubelet.errors import CompileError
 from cubelet.frontend import bytecode, objects, purity, source
 from cubelet.frontend.bytecode import Step, Use
 from cubelet.frontend.keys import bits_of
-from cubelet.frontend.origins import MISSING, cell_value, is_settled, module_of, package_of
+from cubelet.frontend.origins import MISSING, cell_value, is_never_rebound, module_of, package_of
 from cubelet.frontend.state import without_cached
 from cubelet.lang.functions import DeviceFunction
 from cubelet.lang.values import Ambient, DType, Line, Value
@@ -116,15 +116,17 @@ class _Speller:
     def _contents(self, value: Any) -> list[Any]:
         cls = type(value)
         if (parts := objects.parts(value)) is not None:
-            parts = without_cached(value, parts, {}) if is_settled(cls.__module__) else parts
+            parts = without_cached(value, parts, {}) if is_never_rebound(cls.__module__) else parts
             return [objects.form(value)[1], *parts, *parts.values()]
         if isinstance(value, enum.Enum):
-            return [value._name_, value._value_] if is_settled(cls.__module__) else [vars(value)]
+            return (
+                [value._name_, value._value_] if is_never_rebound(cls.__module__) else [vars(value)]
+            )
         if package_of(cls.__module__) == "cubelet" and (names := _field_names(value)):
             fields = (getattr(value, name) for name in names)
             return [sorted(map(str, x)) if type(x) is frozenset else x for x in fields]
         if isinstance(value, (functools.partial, types.MethodType, classmethod)):
-            return objects.held(value)
+            return objects.referents(value)
         if cls in (frozenset, types.MappingProxyType):
             return list(value if cls is frozenset else value.items())
         if cls in (property, staticmethod, slice):
@@ -149,7 +151,9 @@ class _Speller:
         elif value.dtype.hasobject or value.nbytes > _MOST_ARRAY_BYTES:
             raise NoKeyError("a very large array, or one of objects")
         else:
-            self._each([type(value), value.dtype, value.shape, value.strides, *objects.held(value)])
+            self._each(
+                [type(value), value.dtype, value.shape, value.strides, *objects.referents(value)]
+            )
             self.hash.update(np.asarray(value).tobytes())
 
     def _library_value(self, value: Any) -> bool:
@@ -194,7 +198,7 @@ class _Speller:
         is_named = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
         if is_named and package_of(cls.__module__) == "cubelet" and _field_names(cls):
             self._say(cls.__module__, cls.__qualname__)
-        elif is_settled(cls.__module__) and (is_named or objects.is_fixed_class(cls)):
+        elif is_never_rebound(cls.__module__) and (is_named or objects.is_fixed_class(cls)):
             self._by_name(cls, cls.__module__)
         elif objects.is_fixed_class(cls):
             raise NoKeyError(f"the compiled class {cls.__qualname__}")
@@ -206,7 +210,7 @@ class _Speller:
 
     def _marked(self, marked: DeviceFunction) -> None:
         function = marked.function
-        is_ours = is_settled(module_of(function))
+        is_ours = is_never_rebound(module_of(function))
         self._each(["marked", objects.attributes(marked)])
         self._function(function, is_marked=True)
         if not is_ours or "<locals>" in function.__code__.co_qualname:
@@ -227,7 +231,7 @@ class _Speller:
         self._say("function", function.__name__, _code_digest(code))
         self._each([function.__defaults__, function.__kwdefaults__, objects.attributes(function)])
         self.spell(getattr(function, "__wrapped__", None))
-        if is_settled(module):
+        if is_never_rebound(module):
             if is_marked:  # so it is device code, whichever layer of ours has it
                 self._say(module)
             else:

@@ -18,7 +18,7 @@ from cubelet.lang.values import Line, Value, is_run_time
 _MATCHED_WHOLE = (bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple, Value)
 
 
-class Matcher:
+class PatternMatcher:
     """Tests a subject against one pattern, and collects the names that the pattern binds."""
 
     def __init__(self, expressions: Expressions, exists: Any = True) -> None:
@@ -70,10 +70,10 @@ class Matcher:
     def _first(self, trials: list[tuple[ast.pattern, Any, Any]]) -> Any:
         """Of a pattern, a subject and a condition each, the first to match supplies the names."""
         (pattern, subject, applies), *others = trials
-        matcher = Matcher(self._expressions, self._exists & applies)
+        matcher = PatternMatcher(self._expressions, self._exists & applies)
         matches = matcher.test(pattern, subject)
         matches = applies & matches if is_run_time(matches) or matches else False
-        rest = Matcher(self._expressions, self._exists)
+        rest = PatternMatcher(self._expressions, self._exists)
         rest_matches = bool(others) and rest._first(others)
         if not is_run_time(rest_matches) and not rest_matches:
             self.bindings |= matcher.bindings

@@ -16,7 +16,7 @@ from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.frontend import objects
 from cubelet.frontend.narrowing import Knowledge
-from cubelet.frontend.origins import is_settled
+from cubelet.frontend.origins import is_never_rebound
 from cubelet.frontend.state import (
     UNSET,
     Changes,
@@ -41,7 +41,7 @@ RESULT = Slot(0, "")  # the value of a conditional expression or of a call
 _OPERATORS = {name for name, member in vars(Operand).items() if callable(member)}
 
 
-class Arrival(NamedTuple):
+class IncomingPath(NamedTuple):
     """What one path brings to a join."""
 
     changes: Changes
@@ -84,7 +84,9 @@ class _MismatchError(Exception):
 class Merge:
     """The pattern of every slot that some path changed since `snapshot`."""
 
-    def __init__(self, flow: Brancher, snapshot: Snapshot, arrivals: Sequence[Arrival]) -> None:
+    def __init__(
+        self, flow: Brancher, snapshot: Snapshot, arrivals: Sequence[IncomingPath]
+    ) -> None:
         self._flow, self._snapshot, self._arrivals = flow, snapshot, arrivals
         paths = [arrival.changes for arrival in arrivals]
         self._rebuilt: dict[tuple[int, ...], _Rebuilt] = {}
@@ -249,7 +251,7 @@ class Merge:
             for pattern in self._all
         )  # fmt: skip
 
-    def operands(self, arrival: Arrival) -> list[ir.Value]:
+    def operands(self, arrival: IncomingPath) -> list[ir.Value]:
         """What a path hands over. Casts go to the current region."""
         path, known = arrival
         held = {pattern: self._held(slot, path) for slot, pattern in self._patterns.items()}
@@ -263,7 +265,9 @@ class Merge:
                 held.update({part: _part(contents, key) for key, part in pattern.parts.items()})
         return operands
 
-    def _contents(self, pattern: _Rebuilt | _Alternatives, value: Any, arrival: Arrival) -> Any:
+    def _contents(
+        self, pattern: _Rebuilt | _Alternatives, value: Any, arrival: IncomingPath
+    ) -> Any:
         if value is ABSENT:
             return ABSENT
         if isinstance(pattern, _Rebuilt):
@@ -340,7 +344,7 @@ def _are_cases(values: list[Any]) -> bool:
 def _is_distinctive(value: Any) -> bool:
     if value is None or (isinstance(value, (Enum, Choice)) and not _is_plain_number(value)):
         return True
-    return not is_settled(type(value).__module__) and objects.parts(value) is not None
+    return not is_never_rebound(type(value).__module__) and objects.parts(value) is not None
 
 
 def _as_carried(value: Any, pattern: _Carried) -> list[ir.Value]:
@@ -352,7 +356,7 @@ def _as_carried(value: Any, pattern: _Carried) -> list[ir.Value]:
 
 def _is_plain_number(value: Any) -> bool:
     """A subclass of `int` or `float` with operators of its own would lose them."""
-    users = (base for base in type(value).__mro__ if not is_settled(base.__module__))
+    users = (base for base in type(value).__mro__ if not is_never_rebound(base.__module__))
     names = (name for base in users for name in vars(base))
     return is_numeric(value) and not any(name in _OPERATORS for name in names)
 
@@ -386,7 +390,7 @@ def _carried(values: list[Any], before: Any, name: str) -> _Carried:
         type = promotion.common_type(scalars)
         for start in starts:
             if isinstance(start, (int, float, complex)):
-                type = promotion.widened(type, start)
+                type = promotion.accumulator_type(type, start)
         for scalar in scalars:
             if not isinstance(scalar, ir.Value):
                 promotion.constant(scalar, type)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 from cubelet import ir
-from cubelet.frontend.objects import Opaque
+from cubelet.frontend.objects import FrontEndObject
 from cubelet.ir import opcodes
 from cubelet.lang.values import Value
 
@@ -25,7 +25,7 @@ _MOST_POSSIBILITIES = 64
 _MOST_STEPS, _MOST_DEPTH = 500, 40  # in following one condition
 
 
-class Narrowing(Opaque):
+class Narrowing(FrontEndObject):
     def __init__(self) -> None:
         self.known = NOTHING_KNOWN
         self._tests: dict[ir.Value, dict[bool, Possibility]] = {}  # what each outcome shows

@@ -37,7 +37,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cubelet.frontend.origins import is_foreign, is_settled, module_of, package_of
+from cubelet.frontend.origins import is_foreign, is_never_rebound, module_of, package_of
 from cubelet.lang.choices import Choice
 from cubelet.lang.functions import DeviceFunction, per_class
 from cubelet.lang.tensors import Tensor
@@ -57,7 +57,7 @@ _VIEWS = (frozenset, slice, MappingView, MappingProxyType, property, staticmetho
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # bits of `__flags__`
 
 
-class Opaque:
+class FrontEndObject:
     """Marks the front end's own objects, which hold no state of the kernel's."""
 
 
@@ -72,7 +72,7 @@ class Frozen:
 
 
 @dataclass(frozen=True, repr=False)
-class Field:
+class FieldKey:
     """The key of a container's field, which an item's key could be mistaken for."""
 
     name: str
@@ -81,7 +81,7 @@ class Field:
         return self.name
 
 
-class Kind(enum.Enum):
+class ObjectKind(enum.Enum):
     ATOM = enum.auto()
     PARTS = enum.auto()
     HOLDER = enum.auto()
@@ -100,34 +100,34 @@ def _has_native_state(cls: type) -> bool:
 
 
 @per_class
-def kind_of(cls: type) -> Kind:
+def kind_of(cls: type) -> ObjectKind:
     module = str(cls.__module__)
-    if issubclass(cls, (Operand, Opaque, type, ModuleType, FrameType)):
-        return Kind.ATOM
+    if issubclass(cls, (Operand, FrontEndObject, type, ModuleType, FrameType)):
+        return ObjectKind.ATOM
     if is_foreign(module) and (
         (package_of(module) in _INERT_PACKAGES and cls is not threading.local)
         or cls.__name__ in _INERT_NAMES
         or hasattr(cls, "n_sequence_fields")
     ):
-        return Kind.ATOM
+        return ObjectKind.ATOM
     if hasattr(cls, "__dlpack__") or issubclass(cls, (Sealed, memoryview, np.void, ContextVar)):
-        return Kind.SEALED
+        return ObjectKind.SEALED
     if module.startswith(_MACHINERY):
-        return Kind.ATOM
+        return ObjectKind.ATOM
     if issubclass(cls, enum.Enum):
-        return Kind.ATOM if is_settled(module) else Kind.HOLDER
+        return ObjectKind.ATOM if is_never_rebound(module) else ObjectKind.HOLDER
     if issubclass(cls, (DeviceFunction, weakref.ref, *_VIEWS)):
-        return Kind.HOLDER
+        return ObjectKind.HOLDER
     native = {base for base in cls.__mro__ if _has_native_state(base)}
     is_value = cls.__hash__ not in (None, object.__hash__) and not issubclass(cls, tuple)
     if native <= _PLAIN_BASES:
         is_fixed = is_value and is_foreign(module) and not hasattr(cls, "__dataclass_params__")
-        return Kind.ATOM if is_fixed else Kind.PARTS
+        return ObjectKind.ATOM if is_fixed else ObjectKind.PARTS
     if any("__call__" in vars(base) or "__get__" in vars(base) for base in native):
-        return Kind.HOLDER
+        return ObjectKind.HOLDER
     if is_value:
-        return Kind.HOLDER if cls.__dictoffset__ else Kind.ATOM
-    return Kind.SEALED
+        return ObjectKind.HOLDER if cls.__dictoffset__ else ObjectKind.ATOM
+    return ObjectKind.SEALED
 
 
 class _Layout(NamedTuple):
@@ -140,7 +140,7 @@ class _Layout(NamedTuple):
 
 @per_class
 def _layout(cls: type) -> _Layout | None:
-    if kind_of(cls) is not Kind.PARTS:
+    if kind_of(cls) is not ObjectKind.PARTS:
         return None
     container: Any = next((base for base in _CONTAINERS if issubclass(cls, base)), None)
     members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
@@ -169,7 +169,7 @@ def _layout(cls: type) -> _Layout | None:
         return dict(enumerate(container.__iter__(value)))
 
     def read_both(value: Any) -> Parts:
-        return read_items(value) | {Field(name): x for name, x in read_fields(value).items()}
+        return read_items(value) | {FieldKey(name): x for name, x in read_fields(value).items()}
 
     has_both = container and (slots or has_dict)
     read = read_both if has_both else read_items if container else read_fields
@@ -188,7 +188,7 @@ def parts(value: Any) -> Parts | None:
 def part_names(value: Any, contents: Parts) -> list[Any]:
     """What a program calls each part: a named tuple's have names, though their keys are numbers."""
     names = getattr(value, "_fields", ()) if isinstance(value, tuple) else ()
-    keys = [key.name if isinstance(key, Field) else key for key in contents]
+    keys = [key.name if isinstance(key, FieldKey) else key for key in contents]
     return [*names, *keys[len(names) :]]
 
 
@@ -221,8 +221,8 @@ def overwrite(value: Any, contents: Parts) -> None:
         list.__setitem__(value, slice(None), contents.values())
         return
     if container:
-        fields = {key.name: part for key, part in contents.items() if type(key) is Field}
-        items = {key: part for key, part in contents.items() if type(key) is not Field}
+        fields = {key.name: part for key, part in contents.items() if type(key) is FieldKey}
+        items = {key: part for key, part in contents.items() if type(key) is not FieldKey}
         _overwrite_items(container, value, items)
     for name, member in layout.slots.items():
         if name in fields:
@@ -253,12 +253,12 @@ def _overwrite_items(container: Any, value: Any, items: Parts) -> None:
         container.__setitem__(value, key, item)
 
 
-def built(cls: type, contents: Parts, longest: int | None = None) -> Any:
+def from_parts(cls: type, contents: Parts, longest: int | None = None) -> Any:
     """An object of a class that has parts, made without running the class's own code."""
     layout = _layout(cls)
     assert layout is not None
     if layout.container is tuple:
-        value: Any = tuple.__new__(cls, (x for k, x in contents.items() if type(k) is not Field))
+        value: Any = tuple.__new__(cls, (x for k, x in contents.items() if type(k) is not FieldKey))
     else:
         native: Any = next((base for base in cls.__mro__ if base in _PLAIN_BASES), object)
         value = native.__new__(cls)
@@ -271,7 +271,7 @@ def built(cls: type, contents: Parts, longest: int | None = None) -> Any:
 
 def rebuilt(template: Any, contents: Parts) -> Any:
     """An object like `template`, with other parts."""
-    return built(type(template), contents, _longest(template))
+    return from_parts(type(template), contents, _longest(template))
 
 
 def form(value: Any) -> tuple[type, int | None]:
@@ -283,7 +283,7 @@ def _longest(value: Any) -> int | None:
     return value.maxlen if issubclass(type(value), deque) else None
 
 
-def held(value: Any) -> list[Any]:
+def referents(value: Any) -> list[Any]:
     """What can be reached from a holder or a sealed object."""
     if isinstance(value, DeviceFunction):
         return [value.function, vars(value)]
@@ -293,7 +293,7 @@ def held(value: Any) -> list[Any]:
         return [value.func, value.args, value.keywords, vars(value)]
     if isinstance(value, weakref.ref):
         return [value()]
-    is_users = not is_settled(type(value).__module__) and not is_fixed_class(type(value))
+    is_users = not is_never_rebound(type(value).__module__) and not is_fixed_class(type(value))
     fields = (
         [vars(value)]
         if (is_users or isinstance(value, np.ndarray)) and type(value).__dictoffset__
@@ -317,7 +317,7 @@ def held(value: Any) -> list[Any]:
 
 def cached_results(cache: Any) -> list[Any]:
     """Of a function under `functools.cache` or `lru_cache`, among some of its keys."""
-    if is_settled(cache.__module__):
+    if is_never_rebound(cache.__module__):
         return []
     parts = [x for x in gc.get_referents(cache) if x is not vars(cache) and not callable(x)]
     is_bounded = cache.cache_parameters()["maxsize"] is not None
@@ -353,7 +353,7 @@ def reachable(
     while pending:
         value = pending.pop()
         cls = type(value)
-        if cls in COMMON_ATOMS or id(value) in seen or kind_of(cls) is Kind.ATOM:
+        if cls in COMMON_ATOMS or id(value) in seen or kind_of(cls) is ObjectKind.ATOM:
             continue
         if cls is Tensor and value.base is None:  # it leads to numbers alone
             continue
@@ -363,8 +363,10 @@ def reachable(
         if stop and stop(value):
             continue
         if contents is None:
-            pending += held(value)
+            pending += referents(value)
             continue
         for part in (contents.values(), contents)[: 1 + issubclass(cls, (dict, set))]:
-            if len(part) < _LONG or any(kind_of(x) is not Kind.ATOM for x in set(map(type, part))):
+            if len(part) < _LONG or any(
+                kind_of(x) is not ObjectKind.ATOM for x in set(map(type, part))
+            ):
                 pending += part

@@ -32,7 +32,7 @@ def _is_foreign_package(package: str) -> bool:
 
 
 @functools.cache
-def is_settled(module: str | None) -> bool:
+def is_never_rebound(module: str | None) -> bool:
     """Whether a module is one whose names nobody rebinds: Python's, NumPy's, or ours."""
     return is_foreign(module) or package_of(module) == "cubelet"
 

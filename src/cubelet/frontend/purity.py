@@ -101,7 +101,7 @@ def _unknown_function(callee: Any) -> Any:
 
 def _is_routine(value: Any) -> bool:
     """Whether it is safe to ask for a function's attributes, which an object may compute."""
-    return objects.kind_of(type(value)) is not objects.Kind.PARTS
+    return objects.kind_of(type(value)) is not objects.ObjectKind.PARTS
 
 
 def _name(callee: Any) -> str:
@@ -144,7 +144,7 @@ def is_generator(value: Any) -> bool:
     return isinstance(value, (random.Random, *theirs))
 
 
-class Draws:
+class RandomDraws:
     """Sees a number drawn from a generator that was made outside the kernel."""
 
     def __init__(self) -> None:

@@ -34,12 +34,12 @@ from cubelet.lang.values import DType, Line, Operand, TileOperand, Value, resolv
 _MARK = "mark the function that asks with @cl.func"
 
 
-def defies_equality(value: Any) -> bool:
+def has_unreliable_equality(value: Any) -> bool:
     """Whether a search for `value`, or among its like, could go wrong without our hearing."""
     return is_chosen(value) or comparisons.is_library_type(value)
 
 
-def about_variant(question: Question, frame: FrameType, recent: Any) -> CompileError | None:
+def variant_error(question: Question, frame: FrameType, recent: Any) -> CompileError | None:
     """The refusal, if it may be about a variant. `recent` was made while the frame ran, if any."""
     asks, subject, other = question
     if asks is Asks.CALL:

@@ -11,9 +11,9 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from cubelet.frontend import bytecode, objects, purity, sealed
-from cubelet.frontend.objects import Kind
-from cubelet.frontend.origins import is_installed_library, is_settled, module_of, real_globals
-from cubelet.frontend.state import Scope
+from cubelet.frontend.objects import ObjectKind
+from cubelet.frontend.origins import is_installed_library, is_never_rebound, module_of, real_globals
+from cubelet.frontend.state import LexicalScope
 from cubelet.lang.functions import DeviceFunction, is_generated, per_class
 from cubelet.lang.tensors import Tensor
 
@@ -65,7 +65,7 @@ class Reach(ABC):
                 continue
             if (
                 id(value) in self._watched
-                or isinstance(value, (DeviceFunction, Scope))
+                or isinstance(value, (DeviceFunction, LexicalScope))
                 or value is sys.modules
             ):
                 continue
@@ -76,13 +76,15 @@ class Reach(ABC):
                     _CONSTRUCTORS if id(value) in self._owners and isinstance(value, type) else ()
                 ):
                     self._read_once(value, name)
-            elif objects.kind_of(type(value)) is not Kind.ATOM:
+            elif objects.kind_of(type(value)) is not ObjectKind.ATOM:
                 self._watched[id(value)] = value
                 if isinstance(value, FunctionType):
                     self._watch_function(value)
                 contents = objects.parts(value)
                 pending += (
-                    objects.held(value) if contents is None else (*contents, *contents.values())
+                    objects.referents(value)
+                    if contents is None
+                    else (*contents, *contents.values())
                 )
                 self._watch_owner(type(value))
             elif type(value).__module__ == "torch":
@@ -93,7 +95,7 @@ class Reach(ABC):
             return
         if isinstance(owner, ModuleType):
             if not purity.is_pure_module(owner.__name__):
-                self._add_owner(owner, is_users=not is_settled(owner.__name__))
+                self._add_owner(owner, is_users=not is_never_rebound(owner.__name__))
             return
         if objects.is_fixed_class(owner) or _is_librarys(owner):
             return
@@ -122,7 +124,7 @@ class Reach(ABC):
 
     def _watch_function(self, function: FunctionType) -> None:
         self.on_reach(function)
-        if not is_settled(module_of(function)):
+        if not is_never_rebound(module_of(function)):
             self._waiting.append(partial(self._note_names, function))
         elif function is dataclasses.replace:
             self._attributes, self._is_complete = self._attributes | _CONSTRUCTORS, False
@@ -183,7 +185,7 @@ class Reach(ABC):
 @per_class
 def _is_librarys(cls: type) -> bool:
     """Its methods are taken to work on their objects, whose state we see, and on nothing else."""
-    return is_settled(cls.__module__) or is_installed_library(str(cls.__module__))
+    return is_never_rebound(cls.__module__) or is_installed_library(str(cls.__module__))
 
 
 def _has_methods(cls: type) -> bool:

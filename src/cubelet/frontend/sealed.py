@@ -52,7 +52,7 @@ class _ArrayState(NamedTuple):
 
 
 def is_sealed(value: Any) -> bool:
-    return objects.kind_of(type(value)) is objects.Kind.SEALED
+    return objects.kind_of(type(value)) is objects.ObjectKind.SEALED
 
 
 def is_unknowable(value: Any) -> bool:
@@ -90,7 +90,7 @@ def state_of(value: Any) -> Hashable:
     return UNKNOWN
 
 
-def put_back(value: Any, state: Hashable) -> bool:
+def restore_state(value: Any, state: Hashable) -> bool:
     """Undoes a change, and says whether it could."""
     if not isinstance(state, _ArrayState) or state.dtype.hasobject:
         return False

@@ -11,7 +11,7 @@ from types import CodeType
 from typing import TypeAlias
 
 from cubelet.errors import CompileError, Location
-from cubelet.frontend import bytecode, verification
+from cubelet.frontend import bytecode, source_check
 from cubelet.lang.functions import DeviceFunction
 
 FunctionNode: TypeAlias = ast.FunctionDef | ast.Lambda
@@ -31,7 +31,7 @@ def definition(function: DeviceFunction) -> FunctionNode:
         is_fresh = (
             str(function.function.__module__).startswith("cubelet.") and "<" not in code.co_qualname
         )
-        if not is_fresh and not verification.matches(function.function, node):
+        if not is_fresh and not source_check.matches(function.function, node):
             raise _changed(code)
         function.syntax = node
     assert isinstance(function.syntax, FunctionNode)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 from cubelet.errors import CompileError
 from cubelet.frontend import objects, sealed
 from cubelet.frontend.narrowing import Knowledge
-from cubelet.frontend.origins import is_settled
+from cubelet.frontend.origins import is_never_rebound
 from cubelet.ir.nodes import next_serial
 from cubelet.lang.functions import per_class
 
@@ -51,20 +51,20 @@ class Variables(dict[str, Any]):
 
 
 @dataclass(eq=False)
-class Scope:
+class LexicalScope:
     names: frozenset[str]
-    parent: Scope | None = None
+    parent: LexicalScope | None = None
     variables: Variables = field(default_factory=Variables)
 
-    def owner(self, name: str) -> Scope | None:
-        scope: Scope | None = self
+    def owner(self, name: str) -> LexicalScope | None:
+        scope: LexicalScope | None = self
         while scope is not None and name not in scope.names:
             scope = scope.parent
         return scope
 
 
 @dataclass(frozen=True)
-class Unreadable(objects.Opaque):
+class Unreadable(objects.FrontEndObject):
     """What a variable holds when the paths that reach it disagree. Only reading it is an error."""
 
     reason: str
@@ -91,7 +91,7 @@ class Difference(NamedTuple):
     disturbed: dict[int, Hashable]  # the state of each sealed object that changed, by id
 
 
-class Snapshot(objects.Opaque):
+class Snapshot(objects.FrontEndObject):
     """Every object with state that existed before some control flow began, and that state."""
 
     def __init__(self, captured: Iterable[Any], roots: Iterable[Any], known: Knowledge) -> None:
@@ -160,7 +160,7 @@ class Snapshot(objects.Opaque):
     def restore_sealed(self, kept: Container[int]) -> list[Any]:
         """Undoes the changes to sealed objects but those in `kept`, and lists what it cannot."""
         disturbed = ((self.outer[n], self._sealed[n]) for n in self.disturbed() if n not in kept)
-        return [value for value, state in disturbed if not sealed.put_back(value, state)]
+        return [value for value, state in disturbed if not sealed.restore_state(value, state)]
 
     def apply(self, changes: Changes) -> list[Any]:
         """Writes `changes` over the restored state, and lists the objects that it wrote."""
@@ -176,7 +176,7 @@ class Snapshot(objects.Opaque):
 
 def within_reach(*roots: Any) -> Iterator[Any]:
     """What Python can get at from `roots`. A nested function's variables go through us."""
-    return (x for x, _ in objects.reachable(roots, {}, stop=lambda x: isinstance(x, Scope)))
+    return (x for x, _ in objects.reachable(roots, {}, stop=lambda x: isinstance(x, LexicalScope)))
 
 
 def same_keys(container: Any, a: objects.Parts, b: objects.Parts) -> bool:
@@ -191,7 +191,7 @@ def same_keys(container: Any, a: objects.Parts, b: objects.Parts) -> bool:
 @per_class
 def can_change(cls: type) -> bool:
     """A user's frozen class can too, by `cached_property` or `object.__setattr__`."""
-    is_users = not is_settled(cls.__module__) and not issubclass(cls, tuple)
+    is_users = not is_never_rebound(cls.__module__) and not issubclass(cls, tuple)
     return is_users or objects.is_mutable_class(cls)
 
 

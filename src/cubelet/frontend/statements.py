@@ -16,7 +16,7 @@ from cubelet.frontend.comparisons import negation
 from cubelet.frontend.expressions import IN_PLACE, Expressions
 from cubelet.frontend.frames import unsupported
 from cubelet.frontend.hazards import reshape_error
-from cubelet.frontend.matching import Matcher
+from cubelet.frontend.matching import PatternMatcher
 from cubelet.frontend.state import UNSET
 from cubelet.frontend.variants import Variant, per_case
 from cubelet.lang import messages
@@ -159,7 +159,7 @@ class Statements(Expressions):
     def _try_cases(self, cases: list[ast.match_case], subject: Any) -> None:
         if not cases:
             return
-        case, matcher = cases[0], Matcher(self)
+        case, matcher = cases[0], PatternMatcher(self)
         matches = matcher.test(case.pattern, subject)
 
         def bind() -> None:

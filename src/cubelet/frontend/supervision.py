@@ -19,12 +19,18 @@ from typing import Any
 from cubelet.errors import CompileError
 from cubelet.frontend import bytecode, objects, purity, questions
 from cubelet.frontend.bytecode import Asks, Path, Question, TypeOf
-from cubelet.frontend.origins import is_foreign, is_settled, module_of, package_of, real_globals
+from cubelet.frontend.origins import (
+    is_foreign,
+    is_never_rebound,
+    module_of,
+    package_of,
+    real_globals,
+)
 from cubelet.frontend.variants import Variant
 from cubelet.lang.functions import is_generated, is_generated_code
 
 
-class Supervisor(objects.Opaque):
+class Supervisor(objects.FrontEndObject):
     def __init__(self, is_unconditional: Callable[[], bool]) -> None:
         self._is_unconditional = is_unconditional
         self._is_on = self._has_functions = self._has_false_equality = False
@@ -46,7 +52,7 @@ class Supervisor(objects.Opaque):
 
     def consider(self, value: Any) -> None:
         """Starts if `value`, which Python may now meet, makes that necessary."""
-        if isinstance(value, FunctionType) and not is_settled(module_of(value)):
+        if isinstance(value, FunctionType) and not is_never_rebound(module_of(value)):
             self._users_code.update(bytecode.nested(value.__code__))
         if type(value) is Variant:
             self._has_variants = self._has_false_equality = True
@@ -54,12 +60,12 @@ class Supervisor(objects.Opaque):
         if self._is_on:
             return
         if not isinstance(value, FunctionType):
-            self._has_false_equality |= questions.defies_equality(value)
+            self._has_false_equality |= questions.has_unreliable_equality(value)
         elif is_foreign(module_of(value)):
             codes = bytecode.nested(value.__code__)
             if module_of(value) != "dataclasses" and any(map(_foreign_questions, codes)):
                 self._start()
-        elif not is_settled(module_of(value)) and not is_generated(value):
+        elif not is_never_rebound(module_of(value)) and not is_generated(value):
             self._has_functions = True
             namespace = real_globals(value.__globals__)
             if any(_is_risky(code, namespace) for code in bytecode.nested(value.__code__)):
@@ -125,7 +131,7 @@ class Supervisor(objects.Opaque):
         self, question: Question, frame: FrameType, is_users: bool
     ) -> CompileError | None:
         recent = self._recent_variants.get(frame)
-        if self._has_variants and (error := questions.about_variant(question, frame, recent)):
+        if self._has_variants and (error := questions.variant_error(question, frame, recent)):
             return error
         return questions.wrong_answer(question, frame, is_users, self._is_unconditional)
 

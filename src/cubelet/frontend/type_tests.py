@@ -11,7 +11,7 @@ from typing import Any, NoReturn, get_args
 import numpy as np
 
 from cubelet.errors import CompileError
-from cubelet.frontend.objects import Opaque
+from cubelet.frontend.objects import FrontEndObject
 from cubelet.frontend.state import Unordered
 from cubelet.frontend.variants import ADVICE, Variant, any_case, per_case
 from cubelet.lang.choices import Choice
@@ -103,7 +103,7 @@ def type_of(*arguments: Any, **options: Any) -> Any:
     return kinds[0] if kinds else type(*arguments, **options)
 
 
-class NumberType(Opaque):
+class NumberType(FrontEndObject):
     """`type(x)` of a run-time number. It answers where both of its classes would agree."""
 
     def __init__(self, value: Any, kinds: tuple[type, ...]) -> None:

@@ -13,16 +13,16 @@ from typing import Any, NoReturn, Protocol
 
 from cubelet.errors import CompileError
 from cubelet.frontend.narrowing import Knowledge, Narrowing, may_be
-from cubelet.frontend.objects import Frozen, Opaque
+from cubelet.frontend.objects import FrontEndObject, Frozen
 from cubelet.lang.choices import Choice
-from cubelet.lang.values import NoTextError, Value, description, is_numeric
+from cubelet.lang.values import NoTextError, Value, guarded_repr, is_numeric
 
 MAX_COMBINATIONS = 256
 _OF_A_CASE = AttributeError, TypeError, CompileError  # what the wrong class of object leads to
 ADVICE = "tell which by `match`, isinstance() or `is None` first"
 
 # What a path brings to a merge for a value that is never used when that path was taken.
-ABSENT = Opaque()
+ABSENT = FrontEndObject()
 
 
 class Brancher(Protocol):
@@ -57,7 +57,7 @@ class Variant(Frozen):
 
     def __repr__(self) -> str:
         try:
-            return description(f"either {_names(self)}")
+            return guarded_repr(f"either {_names(self)}")
         except NoTextError:
             advice = "give it to `print` as an argument of its own, or use `match`"
             raise CompileError(f"what may be {_names(self)} has no text; {advice}") from None

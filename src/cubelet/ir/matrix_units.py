@@ -13,7 +13,7 @@ from cubelet.ir.types import B1, BF16, E4M3, E5M2, F16, F32, F64, I4, I8, I32, T
 
 
 @dataclass(frozen=True)
-class Operand:
+class OperandLayout:
     """A lane holds every pairing of its rows and its columns. Two lanes may hold one element."""
 
     element: types.ScalarType
@@ -29,8 +29,10 @@ class Operand:
         row, column = self.cells[number]
         return self.rows.start(lane) + row, self.columns.start(lane) + column
 
-    def transposed(self) -> Operand:
-        return Operand(self.element, self.columns, self.rows, tuple((j, i) for i, j in self.cells))
+    def transposed(self) -> OperandLayout:
+        return OperandLayout(
+            self.element, self.columns, self.rows, tuple((j, i) for i, j in self.cells)
+        )
 
     @property
     def per_register(self) -> int:
@@ -45,9 +47,9 @@ class MatrixInstruction:
     """
 
     name: str
-    a: Operand
-    b: Operand
-    c: Operand
+    a: OperandLayout
+    b: OperandLayout
+    c: OperandLayout
     combine: str = ""
 
     @property
@@ -72,22 +74,22 @@ def ptx_name(type: types.ScalarType) -> str:
     return _PTX_NAMES.get(type, type.name)
 
 
-def _in_quads(element: types.ScalarType, rows: Axis, run: int, extent: int) -> Operand:
+def _in_quads(element: types.ScalarType, rows: Axis, run: int, extent: int) -> OperandLayout:
     """Each lane of a quad has `run` neighbours. Registers go down the rows, and then along."""
     columns = Axis.of(Digit(run), _IN_QUAD).covering(extent)
     firsts = columns.steps[::run]
     cells = tuple((row, first + n) for first in firsts for row in rows.steps for n in range(run))
-    return Operand(element, rows, columns, cells)
+    return OperandLayout(element, rows, columns, cells)
 
 
 @cache
-def group_sums(element: types.ScalarType, columns: int) -> Operand:
+def group_sums(element: types.ScalarType, columns: int) -> OperandLayout:
     """The accumulator of a group MMA (`wgmma`)."""
     return _in_quads(element, _GROUP_ROWS, 2, columns)
 
 
 @cache
-def group_a(element: types.ScalarType) -> Operand:
+def group_a(element: types.ScalarType) -> OperandLayout:
     """The A of a group MMA that takes it from registers."""
     return _in_quads(element, _GROUP_ROWS, 4 // element.bytes, 32 // element.bytes)
 
@@ -115,7 +117,7 @@ def sparse_twin(dense: MatrixInstruction) -> MatrixInstruction | None:
 
 
 @cache
-def sparse_metadata(element: types.ScalarType) -> Operand:
+def sparse_metadata(element: types.ScalarType) -> OperandLayout:
     """Which nibble of which lane's word describes each four elements, in 16 rows by 64 of K.
 
     An instruction on 16-bit types spans half of that, and its selector says which half.
@@ -123,7 +125,7 @@ def sparse_metadata(element: types.ScalarType) -> Operand:
     if element.width > 8:
         return _in_quads(U4, Axis.of(_QUAD, Digit(2)), 4, 16)
     rows, fours = Axis.of(_QUAD, Digit(2, 1)), Axis.of(Digit(8), Digit(2, 2))
-    return Operand(U4, rows, fours, tuple((0, n) for n in fours.steps))
+    return OperandLayout(U4, rows, fours, tuple((0, n) for n in fours.steps))
 
 
 def _quad_pairs() -> MatrixInstruction:
@@ -134,9 +136,9 @@ def _quad_pairs() -> MatrixInstruction:
     columns = Axis.of(Digit(2), Digit(2, 2), Digit(2), right)
     return MatrixInstruction(
         "m8n8k4.row.col.f32.f16.f16.f32",
-        Operand(F16, a_rows, depth, tuple((0, k) for k in depth.steps)),
-        Operand(F16, depth, b_columns, tuple((k, 0) for k in depth.steps)),
-        Operand(F32, rows, columns, tuple((n & 2, n & 5) for n in range(8))),
+        OperandLayout(F16, a_rows, depth, tuple((0, k) for k in depth.steps)),
+        OperandLayout(F16, depth, b_columns, tuple((k, 0) for k in depth.steps)),
+        OperandLayout(F32, rows, columns, tuple((n & 2, n & 5) for n in range(8))),
     )
 
 
@@ -180,9 +182,9 @@ def _amd(name: str, a: Any, b: Any, depth: Axis, sum_rows: Axis) -> MatrixInstru
     rows = _IN_SIXTEEN_TRADED if a is F64 else across
     return MatrixInstruction(
         name,
-        Operand(a, rows, depth, tuple((0, k) for k in depth.steps)),
-        Operand(b, depth, across, tuple((k, 0) for k in depth.steps)),
-        Operand(sums, sum_rows, across, tuple((row, 0) for row in sum_rows.steps)),
+        OperandLayout(a, rows, depth, tuple((0, k) for k in depth.steps)),
+        OperandLayout(b, depth, across, tuple((k, 0) for k in depth.steps)),
+        OperandLayout(sums, sum_rows, across, tuple((row, 0) for row in sum_rows.steps)),
     )
 
 

@@ -20,7 +20,7 @@ from cubelet.jit import specs
 from cubelet.jit.array import Array, borrow
 from cubelet.jit.foreign import KINDS
 from cubelet.jit.inputs import Input
-from cubelet.jit.records import as_records, has_f64, is_structured
+from cubelet.jit.structured_arrays import as_records, has_f64, is_structured
 from cubelet.lang import dtypes
 from cubelet.lang.functions import DeviceFunction, field_annotations, is_const
 from cubelet.lang.hardware import PixelWalk, TensorMap

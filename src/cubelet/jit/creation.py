@@ -118,7 +118,9 @@ def empty(
         if like is None and device is None:
             recording.forbid_replay()  # the current device may be another next time
     layout = extents, element, axes
-    maker = recording.Maker(sized(extents), sized, layout, address_of, home, stream, viewed)
+    maker = recording.RecordedAllocation(
+        sized(extents), sized, layout, address_of, home, stream, viewed
+    )
     made = maker.new()
     if recorder := recording.active.get():
         recorder.allocated(made, maker)

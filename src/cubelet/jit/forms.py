@@ -17,13 +17,13 @@ from cubelet.frontend import Dependencies, constant_key, objects
 from cubelet.jit import devices, foreign, recording, specs
 from cubelet.jit.array import Array
 from cubelet.jit.binding import WIDEST_ACCESS_BYTES, Binding, is_composite
+from cubelet.jit.call_reader import CallReader, Leaf
+from cubelet.jit.code_writer import MISS, as_tuple
 from cubelet.jit.inputs import Formula, Input
-from cubelet.jit.reading import Leaf, Reader
 from cubelet.jit.recording import DivergedError, Recorder
-from cubelet.jit.records import is_structured
 from cubelet.jit.replay import Replay
+from cubelet.jit.structured_arrays import is_structured
 from cubelet.jit.widening import DryRun, Widened
-from cubelet.jit.writing import MISS, as_tuple
 from cubelet.lang.functions import is_const
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class CallBinding(Binding):
         return specs.ConstSpec(None, value)
 
 
-class Form:
+class CallForm:
     """`call(args, kwargs)` replays or records a call of this form, or returns `MISS`."""
 
     def __init__(self, host: Replayed, binding: CallBinding) -> None:
@@ -81,7 +81,7 @@ class Form:
 
     def _written(self, binding: CallBinding, inputs: Collection[int | str]) -> Callable[..., Any]:
         """A key has each array's shape and strides, and then all else that the form leaves open."""
-        reader = Reader(binding, "args", "kwargs")
+        reader = CallReader(binding, "args", "kwargs")
         groups = enumerate(zip(binding.specs.items(), binding.arguments, strict=True))
         leaves = [x for n, (a, b) in groups for x in reader.leaves(*a, b, n)]
         known, rest, numbers = reader.known, [], []
@@ -216,7 +216,7 @@ class _Arrays(NamedTuple):
     digest: str = ""  # which stands for that part of the key
 
 
-def _read_in_turn(reader: Reader, tensors: list[Leaf]) -> _Arrays:
+def _read_in_turn(reader: CallReader, tensors: list[Leaf]) -> _Arrays:
     layouts, rest, given = [], [], []
     for name, spec, sample, _ in tensors:
         assert isinstance(spec, specs.TensorSpec)
@@ -233,7 +233,7 @@ def _read_in_turn(reader: Reader, tensors: list[Leaf]) -> _Arrays:
     return _Arrays(layouts + rest, given)
 
 
-def _read_together(reader: Reader, tensors: list[Leaf]) -> _Arrays | None:
+def _read_together(reader: CallReader, tensors: list[Leaf]) -> _Arrays | None:
     """In one call, if they are all NumPy's and the device has a way."""
     names, samples = [x.name for x in tensors], [x.sample for x in tensors]
     is_numpy = {*map(type, samples)} == {np.ndarray}

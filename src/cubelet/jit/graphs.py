@@ -8,11 +8,11 @@ from typing import Any, Self
 from cubelet.errors import ArgumentError
 from cubelet.interop.dynamo import graph_break
 from cubelet.jit import recording, streams
+from cubelet.jit.call_reader import NamedArray
+from cubelet.jit.code_writer import CodeWriter
 from cubelet.jit.launching import Step, write_sequence
 from cubelet.jit.owners import DeviceMemory
-from cubelet.jit.reading import NamedArray
-from cubelet.jit.recording import Launch, Maker, Recorder, Variant
-from cubelet.jit.writing import Writer
+from cubelet.jit.recording import KernelInstance, RecordedAllocation, RecordedLaunch, Recorder
 from cubelet.runtime import profiling
 from cubelet.runtime.device import Device, Dim3
 
@@ -43,7 +43,7 @@ class Graph:
         if (device := recorder.device) is None:
             raise ArgumentError("nothing was launched while the graph was being recorded")
         launches = [launch[:3] for launch in recorder.launches]
-        if whole := device.graph([(variant[0], *rest) for variant, *rest in launches]):  # type: ignore[misc]
+        if whole := device.graph([(instance[0], *rest) for instance, *rest in launches]):  # type: ignore[misc]
             self._at_once = recorder.sequence([((whole, launches[0][0][1]), (1, 1, 1), [])])
         self._device, self._one_by_one = device, recorder.sequence(launches)
 
@@ -70,13 +70,13 @@ class _GraphRecorder(Recorder):
         super().__init__([], [], [])
         self._owners: dict[DeviceMemory, None] = {}
 
-    def allocated(self, array: Any, maker: Maker) -> None:
+    def allocated(self, array: Any, maker: RecordedAllocation) -> None:
         pass
 
     def launched(
         self,
         device: Device,
-        variant: Variant,
+        instance: KernelInstance,
         cube_count: Dim3,
         values: list[Any],
         arrays: Sequence[Any],
@@ -89,14 +89,16 @@ class _GraphRecorder(Recorder):
                 self.leave_out("another library's array")
             self._owners[owner] = None
         self.device = device
-        self.launches.append(Launch(variant, cube_count, values, []))
+        self.launches.append(RecordedLaunch(instance, cube_count, values, []))
 
     def leave_out(self, what: str) -> None:
         raise ArgumentError(f"a graph holds launches on `cl.Array`s, and cannot hold {what}")
 
-    def sequence(self, launches: Sequence[tuple[Variant, Dim3, list[Any]]]) -> Callable[[], None]:
-        writer = Writer()
-        steps = [Step(variant, *map(writer.known, rest)) for variant, *rest in launches]
+    def sequence(
+        self, launches: Sequence[tuple[KernelInstance, Dim3, list[Any]]]
+    ) -> Callable[[], None]:
+        writer = CodeWriter()
+        steps = [Step(instance, *map(writer.known, rest)) for instance, *rest in launches]
         arrays = [NamedArray("", "", writer.known(owner)) for owner in self._owners]
         assert self.device is not None
         write_sequence(writer, self.device, steps, arrays, written=())

@@ -23,13 +23,13 @@ from cubelet.ir.types import U32
 from cubelet.jit import launching, owners, recording
 from cubelet.jit.array import Array, borrow
 from cubelet.jit.binding import Binding
+from cubelet.jit.code_writer import MISS
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.inputs import Input
-from cubelet.jit.recording import Variant, dry_run
+from cubelet.jit.recording import KernelInstance, dry_run
 from cubelet.jit.shortcuts import Shortcut, make_shortcut
 from cubelet.jit.specialisation import Options, index_type
 from cubelet.jit.stored.entries import found_or_traced
-from cubelet.jit.writing import MISS
 from cubelet.lang import tracing
 from cubelet.lang.dtypes import f32
 from cubelet.lang.functions import DeviceFunction, by_name
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 _CUBES_PER_MULTIPROCESSOR = 16
 _MOST_SHORTCUTS = 32  # for one form of launch
-_MOST_BINDINGS = 8  # variants that differ only in the globals that they read
+_MOST_BINDINGS = 8  # instances that differ only in the globals that they read
 _recorder = recording.active.get  # which is quicker to ask than `dry_run`
 _log = logging.getLogger("cubelet.compile")
 
@@ -195,19 +195,19 @@ class Launchable:
     def _launch_bound(self, binding: Binding, geometry: Geometry) -> None:
         device = launching.choose_device(binding)
         geometry.require_fit(device.target)
-        variant = self._variant(device, binding, geometry)
+        instance = self._instance(device, binding, geometry)
         if dry := dry_run():
-            dry.launch(variant, binding, geometry)
+            dry.launch(instance, binding, geometry)
             return
-        launching.launch(device, variant, binding, geometry)
-        if shortcut := make_shortcut(device, variant, binding, geometry):
+        launching.launch(device, instance, binding, geometry)
+        if shortcut := make_shortcut(device, instance, binding, geometry):
             shortcuts = self._shortcuts[geometry.form]
             shortcuts.newest_first = shortcut, *shortcuts.newest_first[: _MOST_SHORTCUTS - 1]
 
     def _bind(self, args: Any, kwargs: dict[str, Any]) -> Binding:
         raise NotImplementedError
 
-    def _variant(self, device: Device, binding: Binding, geometry: Geometry) -> Variant:
+    def _instance(self, device: Device, binding: Binding, geometry: Geometry) -> KernelInstance:
         raise NotImplementedError
 
 
@@ -226,7 +226,7 @@ class Kernel(Launchable):
         functools.update_wrapper(self, function.function, updated=())
         self._function = function
         self._options = options
-        self._variants: dict[Hashable, list[Variant]] = {}
+        self._instances: dict[Hashable, list[KernelInstance]] = {}
 
     def compile(
         self,
@@ -318,7 +318,7 @@ class Kernel(Launchable):
     def _bind(self, args: Any, kwargs: dict[str, Any]) -> Binding:
         return Binding.of(self._function, args, kwargs)
 
-    def _variant(self, device: Device, binding: Binding, geometry: Geometry) -> Variant:
+    def _instance(self, device: Device, binding: Binding, geometry: Geometry) -> KernelInstance:
         chosen = settings.current
         sizes = index_type(binding, geometry), geometry.compiled_part(device.target)
         options = chosen.optimise, chosen.dump_dir, chosen.cpu_debug_dir
@@ -326,9 +326,9 @@ class Kernel(Launchable):
         # Alignment matters only to a kernel that reads or writes lines.
         aligned_key = key, *binding.alignments
         with compiling:
-            for variant in self._variants.get(key, []) + self._variants.get(aligned_key, []):
-                if variant[1].guards.hold():
-                    return variant
+            for instance in self._instances.get(key, []) + self._instances.get(aligned_key, []):
+                if instance[1].guards.hold():
+                    return instance
             if dry_run():
                 raise recording.DivergedError
             start = time.perf_counter()
@@ -337,15 +337,15 @@ class Kernel(Launchable):
                     device, self._function, binding, geometry, self._options
                 )
             name = binding.kernel_name
-            variant = made.launchable(device, program, name), made
+            instance = made.launchable(device, program, name), made
             _log.info("compiled %s for %s in %.3f s", name, device, time.perf_counter() - start)
-            rivals = self._variants.setdefault(
+            rivals = self._instances.setdefault(
                 aligned_key if made.depends_on_alignment else key, []
             )
             if len(rivals) == _MOST_BINDINGS - 1:
                 _warn_of_changes(name, rivals[0][1].guards)
-            rivals[:] = [variant, *rivals[: _MOST_BINDINGS - 1]]
-            return variant
+            rivals[:] = [instance, *rivals[: _MOST_BINDINGS - 1]]
+            return instance
 
 
 def _warn_of_changes(name: str, guards: Guards) -> None:

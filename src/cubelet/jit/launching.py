@@ -10,18 +10,18 @@ from cubelet.interop import narrow_sums
 from cubelet.jit import devices, recording, streams
 from cubelet.jit.array import borrow
 from cubelet.jit.binding import Binding
+from cubelet.jit.call_reader import NamedArray
+from cubelet.jit.code_writer import CodeWriter, as_tuple
 from cubelet.jit.geometry import Geometry
+from cubelet.jit.host_copies import HostArrayCopies
 from cubelet.jit.owners import DeviceMemory
-from cubelet.jit.reading import NamedArray
-from cubelet.jit.recording import Variant
-from cubelet.jit.staging import Staging
-from cubelet.jit.writing import Writer, as_tuple
+from cubelet.jit.recording import KernelInstance
 from cubelet.runtime import profiling
 from cubelet.runtime.device import Device
 
 
 class Step(NamedTuple):
-    variant: Variant
+    instance: KernelInstance
     cube_count: str
     values: str  # a list, as the program takes it
     prepared: str = ""  # a quicker call that does the same
@@ -42,7 +42,7 @@ def choose_device(binding: Binding) -> Device:
 
 
 def write_sequence(
-    writer: Writer,
+    writer: CodeWriter,
     device: Device,
     steps: Sequence[Step],
     arrays: Sequence[NamedArray],
@@ -52,7 +52,7 @@ def write_sequence(
     """Work goes on the stream of the first library that has one, in order with any other's."""
     known, lines = writer.known, writer.actions
     on = known(device)
-    for sums in filter(None, (step.variant[1].sums for step in steps)):
+    for sums in filter(None, (step.instance[1].sums for step in steps)):
         lines.append(f"{known(narrow_sums.announce)}({known(sums)})")
     libraries = [f"{known(x)}()" for x in dict.fromkeys(x.stream for x in arrays if x.stream)]
     if device.uses_host_memory:
@@ -78,9 +78,9 @@ def write_sequence(
 
 
 def write_launch(
-    writer: Writer,
+    writer: CodeWriter,
     device: Device,
-    variant: Variant,
+    instance: KernelInstance,
     binding: Binding,
     cube_count: str,
     values: Sequence[str | NamedArray],
@@ -90,7 +90,7 @@ def write_launch(
 
     `values` are in the binding's order, and the launch's own sizes follow them.
     """
-    (program, made), known, lines = variant, writer.known, writer.actions
+    (program, made), known, lines = instance, writer.known, writer.actions
     writer.require(f"not (recorder := {known(recording.active.get)}()) or not recorder.is_dry")
     converters, prepared = {}, []
     for position, chosen in enumerate(made.passed):
@@ -109,7 +109,7 @@ def write_launch(
     lines.append(f"values = [{', '.join(prepared)}]")
     arrays = {n: value for n, value in enumerate(values) if isinstance(value, NamedArray)}
     written = [array for n, array in arrays.items() if n in made.written]
-    step = Step(variant, cube_count, "values")
+    step = Step(instance, cube_count, "values")
     write_sequence(writer, device, [step], [*arrays.values()], written, waits)
 
     operands = []
@@ -117,14 +117,14 @@ def write_launch(
         place = made.passed.index(n) if n in made.passed else None
         root = f"{x.owner}.root" if x.owner else f"id({x.name})"
         operands.append(f"({place}, {converters.get(n)}, {root}, {x.address}, {x in written})")
-    launched = f"{known(device)}, {known(variant)}, {cube_count}, values, {as_tuple(operands)}"
+    launched = f"{known(device)}, {known(instance)}, {cube_count}, values, {as_tuple(operands)}"
     owners = as_tuple([x.owner or "None" for x in arrays.values()])
     lines.append(f"if recorder: recorder.launched({launched}, {owners})")
 
 
-def launch(device: Device, variant: Variant, binding: Binding, geometry: Geometry) -> None:
+def launch(device: Device, instance: KernelInstance, binding: Binding, geometry: Geometry) -> None:
     """The full path, which says what is wrong with a call, and can lend host arrays to a device."""
-    made = variant[1]
+    made = instance[1]
     given = made.checked_values(binding, geometry)
     for name, array, position in binding.arrays:
         if position in made.written and not array._owner.is_writable:
@@ -135,9 +135,11 @@ def launch(device: Device, variant: Variant, binding: Binding, geometry: Geometr
     on_host = [x for x in binding.arrays if not (x.array._owner.device or device.uses_host_memory)]
     if on_host:
         recording.leave_out("a host array")
-        staging = Staging(device, [bound.array._view for bound in on_host], streams.current(device))
+        staging = HostArrayCopies(
+            device, [bound.array._view for bound in on_host], streams.current(device)
+        )
 
-    writer = Writer()
+    writer = CodeWriter()
     values: list[str | NamedArray] = [*map(writer.known, given)]
     for _, array, position in binding.arrays:
         view, owner = array._view, array._owner
@@ -147,7 +149,7 @@ def launch(device: Device, variant: Variant, binding: Binding, geometry: Geometr
     is_folded = geometry.needs_folding(device.target)
     cube_count = (math.prod(geometry.cube_count), 1, 1) if is_folded else geometry.cube_count
     count = writer.known(geometry.count_in_memory or cube_count)
-    write_launch(writer, device, variant, binding, count, values, waits=bool(on_host))
+    write_launch(writer, device, instance, binding, count, values, waits=bool(on_host))
     try:
         writer.function()()
     finally:  # a launch that faults has written too

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from cubelet import ir
 from cubelet.jit.array import Array
+from cubelet.jit.code_writer import CodeWriter
 from cubelet.jit.owners import Owner
-from cubelet.jit.writing import Writer
 from cubelet.lang.hardware import TensorMap
 from cubelet.runtime.device import Converter, Device, Dim3, Program
 from cubelet.runtime.memory import View
@@ -46,7 +46,7 @@ class PersistentProgram(Program):
 
     def __init__(self, device: Device, program: Program, count: int, needs: Persistence) -> None:
         self._program, self._mapped = program, {source.address for source in needs.maps}
-        writer = Writer("cube_count", "values", "stream")
+        writer = CodeWriter("cube_count", "values", "stream")
         known, lines = writer.known, writer.actions
         names = [f"value{n}" for n in range(count)]
         lines += [f"{', '.join(names)}, = values", "x, y, z = cube_count", "cubes = x * y * z"]

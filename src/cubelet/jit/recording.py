@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from cubelet.frontend import Guards
     from cubelet.jit.specialisation import Specialisation
 
-Variant: TypeAlias = "tuple[Program, Specialisation]"
+KernelInstance: TypeAlias = "tuple[Program, Specialisation]"
 
 
 class DivergedError(BaseException):
     """A dry run did other than the real call. The function must not catch it, as an `Exception`."""
 
 
-class Operand(NamedTuple):
+class RecordedArray(NamedTuple):
     """An array of a launch."""
 
     position: int | None  # among the launch's values, if the kernel uses it
@@ -35,17 +35,17 @@ class Operand(NamedTuple):
     offset: Any  # in bytes, from the array at that place
 
 
-class Launch(NamedTuple):
+class RecordedLaunch(NamedTuple):
     """A dry run leaves inputs and formulas among the sizes and the values."""
 
-    variant: Variant
+    instance: KernelInstance
     cube_count: Dim3
     values: list[Any]
-    arrays: list[Operand]
+    arrays: list[RecordedArray]
 
 
 @dataclass(slots=True)
-class Maker:
+class RecordedAllocation:
     """How one allocation is done again."""
 
     make: Any  # a function, or a formula for one
@@ -71,13 +71,13 @@ class Recorder:
         self.views: list[View] = []  # of the call's own, if a later call's may differ
         self.is_repeatable = True
         self.device: Device | None = None
-        self.makers: list[Maker] = []
-        self.launches: list[Launch] = []
+        self.makers: list[RecordedAllocation] = []
+        self.launches: list[RecordedLaunch] = []
         self.written: set[int] = set()  # places
         self.conditions: list[Formula] = []
         self.guards: list[Guards] = []  # beside those of the kernels
 
-    def allocated(self, array: Any, maker: Maker) -> None:
+    def allocated(self, array: Any, maker: RecordedAllocation) -> None:
         self.arrays.append(array)  # which keeps its root from being used again
         address_of = None if maker.viewed else maker.address_of
         self.roots.append(id(array) if address_of else array._owner.root)
@@ -87,7 +87,7 @@ class Recorder:
     def launched(
         self,
         device: Device,
-        variant: Variant,
+        instance: KernelInstance,
         cube_count: Dim3,
         values: list[Any],
         arrays: Sequence[tuple[int | None, Converter | None, int, int, bool]],
@@ -95,13 +95,15 @@ class Recorder:
     ) -> None:
         if self.device not in (None, device) or not arrays:  # that one goes to the current device
             self.is_repeatable = False
-        self.device, launch = device, Launch(variant, cube_count, values, [])
+        self.device, launch = device, RecordedLaunch(instance, cube_count, values, [])
         for position, convert, root, address, is_written in arrays:
             if root not in self.roots:
                 self.is_repeatable = False
                 continue
             place = self.roots.index(root)
-            launch.arrays.append(Operand(position, convert, place, address - self.addresses[place]))
+            launch.arrays.append(
+                RecordedArray(position, convert, place, address - self.addresses[place])
+            )
             if is_written:
                 self.written.add(place)
         self.launches.append(launch)

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from cubelet.jit.array import borrow
+from cubelet.jit.call_reader import NamedArray
+from cubelet.jit.code_writer import CodeWriter, as_tuple
 from cubelet.jit.inputs import Formula, Input
 from cubelet.jit.launching import Step, write_sequence
-from cubelet.jit.reading import NamedArray
-from cubelet.jit.recording import Launch, Recorder
-from cubelet.jit.writing import Writer, as_tuple
+from cubelet.jit.recording import RecordedLaunch, Recorder
 from cubelet.runtime.memory import View
 
 _OPEN = Formula, Input
@@ -38,7 +38,7 @@ class Replay:
         return self.run(key, *given)
 
 
-class _ReplayWriter(Writer):
+class _ReplayWriter(CodeWriter):
     def __init__(self, replay: Replay, given_count: int) -> None:
         self._replay, self._recorder = replay, replay.recorder
         self._count = count = len(replay.recorder.roots) - len(replay.recorder.makers)
@@ -59,7 +59,10 @@ class _ReplayWriter(Writer):
         for condition in *recorder.conditions, *overlaps:
             if not self.is_constant(condition):
                 self.require(self.spelled(condition))
-        for guards in *recorder.guards, *(launch.variant[1].guards for launch in recorder.launches):
+        for guards in (
+            *recorder.guards,
+            *(launch.instance[1].guards for launch in recorder.launches),
+        ):
             self.require_guards(guards)
         for place, maker in enumerate(recorder.makers, count):
             name, address_of = f"array{place}", maker.address_of
@@ -70,7 +73,7 @@ class _ReplayWriter(Writer):
 
         steps, used = [], set()
         for launch in recorder.launches:
-            variant, cube_count, given_values, operands = launch
+            instance, cube_count, given_values, operands = launch
             values = [(self.named if type(x) in _OPEN else known)(x) for x in given_values]
             for position, convert, place, offset in operands:
                 used.add(place)
@@ -79,7 +82,7 @@ class _ReplayWriter(Writer):
                     at = f"address{place}{moved}"
                     values[position] = f"{self.named(convert)}({at})" if convert else at
             listed, prepared = f"[{', '.join(values)}]", self._prepared(launch, values)
-            steps.append(Step(variant, self.named(cube_count), listed, prepared))
+            steps.append(Step(instance, self.named(cube_count), listed, prepared))
         written = [arrays[place] for place in sorted(recorder.written) if place < count]
         assert recorder.device is not None
         write_sequence(self, recorder.device, steps, [arrays[n] for n in sorted(used)], written)
@@ -96,12 +99,12 @@ class _ReplayWriter(Writer):
         names = [f"array{place}" for place in places]
         self.actions.append(f"return {as_tuple(names) if places is result else names[0]}")
 
-    def _prepared(self, launch: Launch, values: list[str]) -> str:
+    def _prepared(self, launch: RecordedLaunch, values: list[str]) -> str:
         """A call that passes only addresses, if nothing else varies and the program has one."""
         if any(type(x) in _OPEN for x in (*launch.cube_count, *launch.values)):
             return ""
         addresses = [x.position for x in launch.arrays if x.position is not None]
-        run = addresses and launch.variant[0].prepared(launch.cube_count, launch.values, addresses)
+        run = addresses and launch.instance[0].prepared(launch.cube_count, launch.values, addresses)
         return f"{self.known(run)}({', '.join(values[n] for n in addresses)})" if run else ""
 
     def _like_overlap(self, views: list[View]) -> Iterator[Formula]:

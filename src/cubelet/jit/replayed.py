@@ -15,10 +15,10 @@ from cubelet.frontend.origins import module_of, package_of
 from cubelet.interop.dynamo import graph_break
 from cubelet.jit import recording
 from cubelet.jit.array import Array, borrow
-from cubelet.jit.forms import CallBinding, Form
+from cubelet.jit.call_reader import is_frozen
+from cubelet.jit.code_writer import MISS
+from cubelet.jit.forms import CallBinding, CallForm
 from cubelet.jit.jax_arrays import adopted, is_jax
-from cubelet.jit.reading import is_frozen
-from cubelet.jit.writing import MISS
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -59,7 +59,7 @@ class Replayed:
                 dependencies.read(self.function)
                 self.guards, self._is_read = dependencies.guards() or None, True
                 self.names = dependencies.users_names()
-            form = Form(self, binding := CallBinding(args, kwargs))
+            form = CallForm(self, binding := CallBinding(args, kwargs))
         except (ArgumentError, CompileError):  # the function names what is wrong, if anything is
             form = None
         if form is None or (result := form.call(args, kwargs)) is MISS:

@@ -18,10 +18,10 @@ from cubelet.ir.types import I64
 from cubelet.jit import specs
 from cubelet.jit.array import borrow
 from cubelet.jit.binding import WIDEST_ACCESS_BYTES, Binding
+from cubelet.jit.call_reader import CallReader, NamedArray
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.launching import write_launch
-from cubelet.jit.reading import NamedArray, Reader
-from cubelet.jit.recording import Variant
+from cubelet.jit.recording import KernelInstance
 from cubelet.jit.specialisation import index_type
 from cubelet.lang.values import Value
 from cubelet.runtime.device import Device
@@ -36,7 +36,7 @@ class _NoShortcutError(Exception):
 
 
 def make_shortcut(
-    device: Device, variant: Variant, binding: Binding, geometry: Geometry
+    device: Device, instance: KernelInstance, binding: Binding, geometry: Geometry
 ) -> Shortcut | None:
     """It is for launches of the same `Geometry.form`."""
     if not binding.allows_shortcut or (binding.follows_device and not device.uses_host_memory):
@@ -44,17 +44,17 @@ def make_shortcut(
     if geometry.needs_folding(device.target) or not geometry.unit_count:
         return None
     try:
-        return _ShortcutWriter(device, variant, binding, geometry).shortcut()
+        return _ShortcutWriter(device, instance, binding, geometry).shortcut()
     except _NoShortcutError:
         return None
 
 
-class _ShortcutWriter(Reader):
+class _ShortcutWriter(CallReader):
     def __init__(
-        self, device: Device, variant: Variant, binding: Binding, geometry: Geometry
+        self, device: Device, instance: KernelInstance, binding: Binding, geometry: Geometry
     ) -> None:
         super().__init__(binding, "geometry", "arguments")
-        self.device, self.variant, self.made = device, variant, variant[1]
+        self.device, self.instance, self.made = device, instance, instance[1]
         self.binding, self.geometry = binding, geometry
         self.has_small_indices = index_type(binding, geometry).bits == 32
         self.values: list[Any] = []  # as `Binding` orders them
@@ -81,7 +81,7 @@ class _ShortcutWriter(Reader):
         self.require(*(f"not {self.values[n]} % {c.divisor}" for n, c in self.made.divisibilities))
         self.require_guards(self.made.guards)
         self.require_surroundings()
-        write_launch(self, self.device, self.variant, binding, cube_count, self.values)
+        write_launch(self, self.device, self.instance, binding, cube_count, self.values)
         return self.function()
 
     def launch_size(self) -> str:

@@ -77,14 +77,14 @@ def index_type(binding: Binding, geometry: Geometry) -> ir.ScalarType:
     return INDEX[64 if binding.has_large_indices or geometry.unit_count >= INDEX32_LIMIT else 32]
 
 
-class Derived(DeviceFunction):
+class DerivedFunction(DeviceFunction):
     """Stands for a kernel whose body is made from another function's."""
 
-    def compile_body(self, start: Start) -> Any:
+    def compile_body(self, start: EmptyKernel) -> Any:
         raise NotImplementedError
 
 
-class Start(NamedTuple):
+class EmptyKernel(NamedTuple):
     """A kernel that has its parameters, and no body yet."""
 
     kernel: ir.Kernel
@@ -96,7 +96,9 @@ class Start(NamedTuple):
     may_choose_units: bool = False
 
     @classmethod
-    def of(cls, binding: Binding, geometry: Geometry, target: ir.Target, options: Options) -> Start:
+    def of(
+        cls, binding: Binding, geometry: Geometry, target: ir.Target, options: Options
+    ) -> EmptyKernel:
         index, units = index_type(binding, geometry), math.prod(geometry.cube_dim)
         kernel = ir.Kernel(
             binding.kernel_name, target, index, units, geometry.cluster_dim, *options
@@ -148,7 +150,9 @@ def specialise(
     from cubelet import passes
     from cubelet.passes import fold_grid, unit_order
 
-    start = Start.of(binding, geometry, target, options)._replace(may_choose_units=may_choose_units)
+    start = EmptyKernel.of(binding, geometry, target, options)._replace(
+        may_choose_units=may_choose_units
+    )
     kernel, trace, counts = start.kernel, start.trace, start.arguments.get(CUBE_COUNT)
     with trace.active():
         is_wanted: ir.Value = ir.Constant(BOOL, True)
@@ -157,7 +161,7 @@ def specialise(
             assert isinstance(is_inside, ir.Value)
             is_wanted = trace.builder.compute(ir.opcodes.AND, is_wanted, is_inside)
     with trace.builder.when(is_wanted):
-        if isinstance(function, Derived):
+        if isinstance(function, DerivedFunction):
             result = function.compile_body(start)
         else:
             result = start.compile_call(function)

@@ -102,7 +102,7 @@ class CompositeSpec:
 
     def declare(self, name: str, parameters: Parameters) -> Any:
         contents = {key: spec.declare(part_name(name, key), parameters) for key, spec in self.parts}
-        return objects.built(self.kind, contents)
+        return objects.from_parts(self.kind, contents)
 
 
 Spec: TypeAlias = ConstSpec | ScalarSpec | ComplexSpec | TensorSpec | TensorMapSpec | CompositeSpec
@@ -120,4 +120,4 @@ def constants(specs: Iterable[Spec]) -> list[Any]:
 
 
 def part_name(name: str, key: Any) -> str:
-    return f"{name}.{key}" if isinstance(key, (str, objects.Field)) else f"{name}[{key!r}]"
+    return f"{name}.{key}" if isinstance(key, (str, objects.FieldKey)) else f"{name}[{key!r}]"

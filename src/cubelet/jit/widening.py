@@ -15,12 +15,18 @@ from cubelet.frontend.guards import is_same
 from cubelet.ir import ScalarType
 from cubelet.jit.array import Array, borrow
 from cubelet.jit.binding import WIDEST_ACCESS_BYTES, Binding
+from cubelet.jit.code_writer import MISS, CodeWriter, as_tuple
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.inputs import FIXED, Formula, Input, value_of
 from cubelet.jit.owners import Owner, Shape
-from cubelet.jit.recording import DivergedError, Launch, Operand, Recorder, Variant
+from cubelet.jit.recording import (
+    DivergedError,
+    KernelInstance,
+    RecordedArray,
+    RecordedLaunch,
+    Recorder,
+)
 from cubelet.jit.replay import Replay
-from cubelet.jit.writing import MISS, Writer, as_tuple
 from cubelet.lang.tensors import row_major_strides
 from cubelet.runtime import views
 from cubelet.runtime.device import Device
@@ -98,14 +104,14 @@ class DryRun(Recorder):
         transposed = views.transposed(view, axes) if axes else None
         return self._placed(transposed or view, _Nowhere(model.device, True, False))
 
-    def launch(self, variant: Variant, binding: Binding, geometry: Geometry) -> None:
+    def launch(self, instance: KernelInstance, binding: Binding, geometry: Geometry) -> None:
         if not geometry.unit_count:
             return
         _expect(len(self.launches) < len(self._model.launches))
-        model, (program, made) = self._model.launches[len(self.launches)], variant
-        _expect(program is model.variant[0])
+        model, (program, made) = self._model.launches[len(self.launches)], instance
+        _expect(program is model.instance[0])
         _expect(tuple(map(value_of, geometry.cube_count)) == model.cube_count)
-        launch = Launch(variant, geometry.cube_count, [*model.values], [])
+        launch = RecordedLaunch(instance, geometry.cube_count, [*model.values], [])
         values = made.checked_values(binding, geometry)
         for chosen, (number, valid) in binding.inputs.items():
             if number.is_within(valid):
@@ -118,7 +124,7 @@ class DryRun(Recorder):
             if convert:
                 view = Formula("{}({})", (new_view, (0, *layout)))
                 convert = Formula("{}({}, {})", (program.converter, position, view))
-            launch.arrays.append(Operand(position, convert, place, moved))
+            launch.arrays.append(RecordedArray(position, convert, place, moved))
         for position, value in enumerate(values[chosen] for chosen in made.passed):
             if not isinstance(value, View):
                 number = value.number if type(value) is Input else value
@@ -142,7 +148,7 @@ class Widened:
         self._tried: list[Any] = []  # the groups, with the last to serve a call first
 
     def add(self, replay: Replay, key: Any, numbers: Any) -> None:
-        writer = Writer("key", *(f"number{n}" for n in range(len(numbers))))
+        writer = CodeWriter("key", *(f"number{n}" for n in range(len(numbers))))
         writer.folds = False  # so that the classes of a group differ only in what it returns
         conditions = replay.recorder.conditions
         lengths = [writer.named(x.operands[0]) for x in conditions if x.template == FIXED]

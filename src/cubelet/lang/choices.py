@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from cubelet.errors import CompileError
 from cubelet.lang.dtypes import i32
 from cubelet.lang.functions import DeviceFunction, func, per_class
-from cubelet.lang.values import description, is_run_time
+from cubelet.lang.values import guarded_repr, is_run_time
 
 
 class Choice:
@@ -53,7 +53,7 @@ class Choice:
         return str(self)
 
     def __repr__(self) -> str:
-        return description(f"a {type(self).__name__}")
+        return guarded_repr(f"a {type(self).__name__}")
 
 
 @per_class

@@ -17,7 +17,7 @@ from cubelet.lang.values import (
     NumberSequence,
     TileOperand,
     describe,
-    description,
+    guarded_repr,
     is_numeric,
     line,
     resolved,
@@ -155,7 +155,7 @@ class Matrix(NumberSequence):
         return id(self)
 
     def __repr__(self) -> str:
-        return description(f"a {self.shape[0]} x {self.shape[1]} matrix of {self.dtype.name}")
+        return guarded_repr(f"a {self.shape[0]} x {self.shape[1]} matrix of {self.dtype.name}")
 
 
 def _require_inner(left: Any, columns: int, right: Any) -> None:

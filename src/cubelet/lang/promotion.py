@@ -77,7 +77,7 @@ def _integer_type(literals: Sequence[int]) -> ScalarType:
     return next((type for type in (default, I64) if all(map(type.holds, literals))), U64)
 
 
-def widened(type: ScalarType, start: Literal) -> ScalarType:
+def accumulator_type(type: ScalarType, start: Literal) -> ScalarType:
     """The type of a variable that starts as the literal `start`, then is given a `type`."""
     if isinstance(start, bool) or type.is_packed:
         return type

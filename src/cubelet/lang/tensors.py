@@ -22,7 +22,7 @@ from cubelet.lang.values import (
     Line,
     Value,
     describe,
-    description,
+    guarded_repr,
     has_tiles,
     is_numeric,
     is_run_time,
@@ -48,7 +48,7 @@ class _Point:
     __rmul__ = __mul__
 
 
-class Run(NamedTuple):
+class ContiguousAccess(NamedTuple):
     """Neighbours in a buffer."""
 
     offset: ir.Value
@@ -284,7 +284,7 @@ class Tensor(Rows):
     def __repr__(self) -> str:
         name = f" `{self.buffer.name}`" if self.buffer.name else ""
         lines = f" in lines of {self.line_width}" if self.line_width else ""
-        return description(f"the {self.ndim}-axis {self.dtype.name} tensor{name}{lines}")
+        return guarded_repr(f"the {self.ndim}-axis {self.dtype.name} tensor{name}{lines}")
 
     def _grouped(self, width: int) -> Tensor:
         return replace(
@@ -385,11 +385,15 @@ class Tensor(Rows):
             lanes += map(Value.of, load.results)
         return Line(tuple(lanes)) if self.line_width else lanes[0]
 
-    def _runs(self) -> list[Run]:
+    def _runs(self) -> list[ContiguousAccess]:
         """Where this element's lanes lie."""
         width, stride = self.line_width or 1, self.lane_stride
         if self.base is None and not is_run_time(stride) and stride == 1:
-            return [Run(_as_index(self.offset), arithmetic.truth(unwrap(self.is_valid)), width)]
+            return [
+                ContiguousAccess(
+                    _as_index(self.offset), arithmetic.truth(unwrap(self.is_valid)), width
+                )
+            ]
         if self.base is not None and (width == 1 or stride is None):
             return self._in_base(self.base)._runs()
         with tracing.may_wrap():

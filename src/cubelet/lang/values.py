@@ -55,7 +55,7 @@ class NoTextError(CompileError):
         super().__init__(message or advice, location)
 
 
-def description(text: str) -> str:
+def guarded_repr(text: str) -> str:
     """For the `__repr__` of a run-time value: only Cubelet's own messages may have its text."""
     frame = sys._getframe(2) if tracing.is_compiling() else None
     while frame and _only_relays(frame):
@@ -286,7 +286,7 @@ class Value(_OneValue):
     def __repr__(self) -> str:
         if isinstance(self.ir, ir.Constant):
             return f"{self.dtype!r}({self.ir.number})"
-        return description(f"a run-time {type_name(self.ir.type)}")
+        return guarded_repr(f"a run-time {type_name(self.ir.type)}")
 
 
 class NumberSequence:
@@ -368,7 +368,7 @@ class Line(Operand, NamedLanes):
         raise CompileError("a line is neither true nor false; use any(), all() or cl.select")
 
     def __repr__(self) -> str:
-        return description(f"a line of {len(self)} {self.dtype.name}")
+        return guarded_repr(f"a line of {len(self)} {self.dtype.name}")
 
 
 def line(*values: Any) -> Line:
@@ -424,7 +424,7 @@ class Ambient(Operand):
         return len(self.read())
 
     def __repr__(self) -> str:
-        return description(f"cl.{self.name}")
+        return guarded_repr(f"cl.{self.name}")
 
 
 def _numpy_hash(element: ir.ScalarType) -> int:
@@ -664,13 +664,13 @@ def regrouped(value: Value | Line, to: ir.ScalarType) -> Any:
 
 def widened(value: Any) -> Any:
     """In at least 32 bits."""
-    return DType.of(promotion.widened(value.dtype.element, 0))(value)
+    return DType.of(promotion.accumulator_type(value.dtype.element, 0))(value)
 
 
 def as_accumulator(held: Any, other: Any) -> Any:
     """A variable's literal, typed so that adding `other` to it keeps at least 32 bits."""
     if type(held) in (int, float, complex) and isinstance(other, (Value, Line, TileOperand)):
-        wide = promotion.widened(other.dtype.element, held)
+        wide = promotion.accumulator_type(other.dtype.element, held)
         return held if wide is other.dtype.element else DType.of(wide)(held)
     return held
 

@@ -7,7 +7,7 @@ from typing import Any
 ONE_ARGUMENT, VECTOR = 0x8, 0x80  # CPython's METH_O and METH_FASTCALL
 
 
-class _Method(ctypes.Structure):
+class _PyMethodDef(ctypes.Structure):
     """CPython's PyMethodDef."""
 
     _fields_ = (
@@ -25,7 +25,7 @@ _new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ct
 
 def definer(name: str, address: int, convention: int) -> Callable[[Any, Any], Any]:
     """What makes a builtin from its `self`, and from one more object that it keeps alive."""
-    method = _Method(name.encode(), address, convention)
+    method = _PyMethodDef(name.encode(), address, convention)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(method))  # builtins outlive their makers
     return lambda own, kept: _new(ctypes.addressof(method), own, kept)
 

@@ -19,7 +19,7 @@ from cubelet.ir import Kernel, to_graphviz, to_text
 from cubelet.ir.semantics import Array
 from cubelet.runtime.executable import Executable
 from cubelet.runtime.memory import ALLOCATION_ALIGNMENT
-from cubelet.runtime.pools import MemoryUsage, Pool
+from cubelet.runtime.pools import MemoryPool, MemoryUsage
 
 Dim3: TypeAlias = tuple[int, int, int]
 Converter: TypeAlias = Callable[[Any], Any]
@@ -183,8 +183,8 @@ class Device(ABC):
         return None
 
     @cached_property
-    def pool(self) -> Pool:
-        return Pool(self)
+    def pool(self) -> MemoryPool:
+        return MemoryPool(self)
 
     def memory_usage(self) -> MemoryUsage:
         return self.pool.usage()

@@ -93,7 +93,7 @@ class Allocation:
 
     __slots__ = ("__weakref__", "_page", "_pool", "_size", "address", "is_exported", "streams")
 
-    def __init__(self, pool: Pool, page: _Page, offset: int, size: int) -> None:
+    def __init__(self, pool: MemoryPool, page: _Page, offset: int, size: int) -> None:
         self._pool, self._page, self._size = pool, page, size
         self.address = page.address + offset
         self.streams = set(page.streams)  # those that may still be at work on it
@@ -118,7 +118,7 @@ class Allocation:
         )
 
 
-class Pool:
+class MemoryPool:
     clock = staticmethod(time.monotonic)  # a finaliser may outlive this module's globals
 
     def __init__(self, device: PageSource) -> None:

@@ -28,7 +28,7 @@ _ADDRESS_STEP = 1 << 12
 Handle = TypeVar("Handle")
 
 
-class Place(NamedTuple, Generic[Handle]):
+class BufferPosition(NamedTuple, Generic[Handle]):
     """A position in one of the driver's buffers."""
 
     buffer: Handle
@@ -64,15 +64,17 @@ class QueuedDevice(Device, Generic[Handle]):
         """No work that uses it is left."""
 
     @abstractmethod
-    def upload(self, destination: Place[Handle], source: int, byte_count: int) -> None:
+    def upload(self, destination: BufferPosition[Handle], source: int, byte_count: int) -> None:
         """From the host, which may change the source once this returns. Any alignment will do."""
 
     @abstractmethod
-    def download(self, destination: int, source: Place[Handle], byte_count: int) -> None:
+    def download(self, destination: int, source: BufferPosition[Handle], byte_count: int) -> None:
         """To the host, and finished when this returns."""
 
     @abstractmethod
-    def move(self, destination: Place[Handle], source: Place[Handle], byte_count: int) -> None:
+    def move(
+        self, destination: BufferPosition[Handle], source: BufferPosition[Handle], byte_count: int
+    ) -> None:
         """Within the device."""
 
     @abstractmethod
@@ -101,11 +103,11 @@ class QueuedDevice(Device, Generic[Handle]):
         with self.lock:
             return self.program(executable)
 
-    def place(self, address: int) -> Place[Handle]:
+    def place(self, address: int) -> BufferPosition[Handle]:
         start = self._starts[bisect.bisect(self._starts, address) - 1]
-        return Place(self._buffers[start], address - start)
+        return BufferPosition(self._buffers[start], address - start)
 
-    def find(self, address: int) -> Place[Handle] | None:
+    def find(self, address: int) -> BufferPosition[Handle] | None:
         """`place`, for the address of an array, which may be anywhere if that is empty."""
         return self.place(address) if self._starts and self._starts[0] <= address else None
 
@@ -223,7 +225,7 @@ class QueuedProgram(Program):
             self._own_values.append(convert(raw) if convert else raw)
 
     @abstractmethod
-    def dispatch(self, cube_count: Dim3 | Place[Any], values: list[Any]) -> None:
+    def dispatch(self, cube_count: Dim3 | BufferPosition[Any], values: list[Any]) -> None:
         """Takes a prepared value for every parameter. A place holds the count, as three u32."""
 
     def launch(self, cube_count: Any, values: list[Any], stream: int) -> None:

@@ -39,8 +39,8 @@ class GuardedKernel(cl.Kernel):
         else:
             self._sums.launch(launcher, inputs if is_own else _read_only(inputs), results)
 
-    def _variant(self, device: Any, binding: Any, geometry: Any) -> Any:
-        variant = super()._variant(device, binding, geometry)
+    def _instance(self, device: Any, binding: Any, geometry: Any) -> Any:
+        variant = super()._instance(device, binding, geometry)
         for name, _, position in binding.arrays:
             if position in variant[1].written and name not in self._results:
                 raise binding.error(name, "the kernel writes it, but an input is read-only")

@@ -6,7 +6,7 @@ from cubelet import ir
 from cubelet.backends import cpp
 from cubelet.backends.cpp import prints, type_name
 from cubelet.ir import opcodes
-from cubelet.ir.matrix_units import Operand
+from cubelet.ir.matrix_units import OperandLayout
 from cubelet.ir.types import BF16, F16, F32, F64
 
 _VECTOR = "template <class T, int N> using Vector __attribute__((vector_size(sizeof(T) * N))) = T;"
@@ -83,7 +83,7 @@ class Dialect(cpp.GridPrinter):
         return f"Vector<{type_name(values[0].type)}, {len(values)}>{{{lanes}}}"
 
 
-def _operand_type(layout: Operand, is_wmma: bool) -> str:
+def _operand_type(layout: OperandLayout, is_wmma: bool) -> str:
     words = len(layout) // layout.per_register
     if not is_wmma and layout.element.is_integer:
         return f"i{32 * words}"

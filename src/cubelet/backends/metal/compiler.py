@@ -4,7 +4,7 @@ from cubelet import ir
 from cubelet.backends.metal.dialect import Dialect
 from cubelet.runtime.device import Compiled
 from cubelet.runtime.executable import Executable
-from cubelet.runtime.shading import lower_shader
+from cubelet.runtime.shader_lowering import lower_shader
 
 
 def compile_kernel(kernel: ir.Kernel) -> Compiled:

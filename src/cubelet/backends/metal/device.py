@@ -16,7 +16,7 @@ from cubelet.errors import ArgumentError, CompileError, Error, UnsupportedError
 from cubelet.runtime import packing
 from cubelet.runtime.device import Converter, Device, Dim3, Event, HostEvent
 from cubelet.runtime.executable import Executable
-from cubelet.runtime.queued import Place, QueuedDevice, QueuedProgram
+from cubelet.runtime.queued import BufferPosition, QueuedDevice, QueuedProgram
 
 _DLPACK_METAL = 8
 _MULTIPROCESSORS = 16  # Metal does not say, and its GPUs have from 7 to 80
@@ -81,13 +81,15 @@ class MetalDevice(QueuedDevice[Buffer]):
     def destroy_buffer(self, buffer: Buffer) -> None:
         """Its last reference releases it."""
 
-    def upload(self, destination: Place[Buffer], source: int, byte_count: int) -> None:
+    def upload(self, destination: BufferPosition[Buffer], source: int, byte_count: int) -> None:
         self._copy(_on_host(destination), source, byte_count)
 
-    def download(self, destination: int, source: Place[Buffer], byte_count: int) -> None:
+    def download(self, destination: int, source: BufferPosition[Buffer], byte_count: int) -> None:
         self._copy(destination, _on_host(source), byte_count)
 
-    def move(self, destination: Place[Buffer], source: Place[Buffer], byte_count: int) -> None:
+    def move(
+        self, destination: BufferPosition[Buffer], source: BufferPosition[Buffer], byte_count: int
+    ) -> None:
         self._copy(_on_host(destination), _on_host(source), byte_count)
 
     def record(self, stream: int) -> Event:
@@ -144,7 +146,7 @@ class MetalDevice(QueuedDevice[Buffer]):
 _open = functools.cache(MetalDevice)
 
 
-def _on_host(place: Place[Buffer]) -> int:
+def _on_host(place: BufferPosition[Buffer]) -> int:
     return place.buffer.host_address + place.offset
 
 
@@ -171,7 +173,7 @@ class _MetalProgram(QueuedProgram):
     def converter(self, position: int, argument: Any) -> Converter | None:
         return packing.converter(self._params[position])
 
-    def dispatch(self, cube_count: Dim3 | Place[Any], values: list[Any]) -> None:
+    def dispatch(self, cube_count: Dim3 | BufferPosition[Any], values: list[Any]) -> None:
         device = self._device
         with device.autorelease_pool():
             encoder = device.encoder()
@@ -183,7 +185,7 @@ class _MetalProgram(QueuedProgram):
                     encoder.useResource_usage_(place.buffer.handle, usage)
             packed = self._arguments.pack(*values)
             encoder.setBytes_length_atIndex_(packed, len(packed), 0)
-            if isinstance(cube_count, Place):
+            if isinstance(cube_count, BufferPosition):
                 encoder.dispatchThreadgroupsWithIndirectBuffer_indirectBufferOffset_threadsPerThreadgroup_(
                     cube_count.buffer.handle, cube_count.offset, self._cube_dim
                 )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cubelet import ir
-from cubelet.backends.sim.ordering import LockstepOrdering
+from cubelet.backends.sim.happens_before import LockstepOrdering
 from cubelet.backends.sim.state import Cubes, Rendezvous, Steps, Strand, Wait, handles
 from cubelet.ir import opcodes
 from cubelet.ir.semantics import Array

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cubelet import ir
-from cubelet.backends.sim.state import HANDLERS, Launch, Steps, Strand, Wait
+from cubelet.backends.sim.state import HANDLERS, LaunchState, Steps, Strand, Wait
 from cubelet.ir import opcodes
 from cubelet.ir.folding import evaluate
 from cubelet.ir.semantics import Array
@@ -66,7 +66,7 @@ def _construct(strand: Strand, op: ir.Op, mask: Array, arrivals: _Arrivals) -> S
             yield Wait(op, partial(_has_changed, strand.launch, changes if is_stuck else -1))
 
 
-def _has_changed(launch: Launch, changes: int) -> bool:
+def _has_changed(launch: LaunchState, changes: int) -> bool:
     return launch.changes != changes
 
 

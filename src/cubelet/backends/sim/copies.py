@@ -8,8 +8,8 @@ import numpy as np
 
 from cubelet import ir
 from cubelet.backends.sim.barriers import barrier_at
-from cubelet.backends.sim.races import Access, Kind
-from cubelet.backends.sim.state import SHARED_BASE, Launch, Strand, handles
+from cubelet.backends.sim.races import Access, AccessKind
+from cubelet.backends.sim.state import SHARED_BASE, LaunchState, Strand, handles
 from cubelet.ir import opcodes, semantics
 from cubelet.ir.semantics import Array
 from cubelet.ir.types import TF32, U16, U32
@@ -20,7 +20,7 @@ def swizzled(addresses: Array, swizzle_bytes: int) -> Array:
     return np.asarray(addresses ^ (addresses >> 7 & max(swizzle_bytes // 16 - 1, 0)) << 4)
 
 
-def elements_at(launch: Launch, addresses: Array, element: ir.ScalarType, op: ir.Op) -> Array:
+def elements_at(launch: LaunchState, addresses: Array, element: ir.ScalarType, op: ir.Op) -> Array:
     """Shared addresses as positions among a cube's elements."""
     if addresses.min() < SHARED_BASE or addresses.max() + element.bytes > launch.shared_bytes:
         raise launch.error("this reaches outside the cube's shared memory", op)
@@ -31,14 +31,14 @@ def start_reading(strand: Strand, op: ir.Op, access: Access) -> Callable[[], Non
     """Notes an asynchronous read, and returns what notes its end."""
     if not len(access.cells):
         return lambda: None
-    started = strand.launch.checker.read(strand, op, access, Kind.IN_FLIGHT)
+    started = strand.launch.checker.read(strand, op, access, AccessKind.IN_FLIGHT)
     return partial(strand.launch.checker.settle, op, access, started)
 
 
 class _Box:
     """One box of a tensor map, and its place in shared memory."""
 
-    def __init__(self, launch: Launch, op: ir.Op, address: int, corner: list[int]) -> None:
+    def __init__(self, launch: LaunchState, op: ir.Op, address: int, corner: list[int]) -> None:
         tensor_map = op.attributes.get("source") or op.attributes["destination"]
         self.element, self.shape = tensor_map.element, tensor_map.box
         self.byte_count = math.prod(self.shape) * self.element.bytes
@@ -98,7 +98,7 @@ def _box_load(strand: Strand, op: ir.Op, mask: Array) -> None:
     def complete(
         box: _Box, cube: int, barrier_address: int, access: Access, started: Array
     ) -> None:
-        checker.settle(op, access, started, Kind.SETTLED)
+        checker.settle(op, access, started, AccessKind.SETTLED)
         memory = cubes.shared[cube].view(box.element.numpy)
         memory[box.places] = 0
         memory[box.places_inside] = (
@@ -114,7 +114,7 @@ def _box_load(strand: Strand, op: ir.Op, mask: Array) -> None:
         receivers = [cube for cube in range(len(cubes.positions)) if multicast >> cube & 1]
         for cube in receivers or [int(strand.cube[lane])]:
             access = cubes.access(cube, box.addresses, lane)
-            started = checker.write(strand, op, access, Kind.IN_FLIGHT)
+            started = checker.write(strand, op, access, AccessKind.IN_FLIGHT)
             cubes.copies_in_flight.append(
                 partial(complete, box, cube, barrier_address, access, started)
             )
@@ -130,7 +130,7 @@ def _store_at(strand: Strand, op: ir.Op, mask: Array) -> None:
     places = elements_at(launch, addresses, U32, op)
 
     def complete(cube: int, barrier: int, own: Array, access: Access, started: Array) -> None:
-        launch.checker.settle(op, access, started, Kind.SETTLED)
+        launch.checker.settle(op, access, started, AccessKind.SETTLED)
         cubes.shared[cube].view(np.uint32)[places[own]] = values[own]
         barrier_at(cubes, cube, barrier, op).update(0, -values[own].nbytes)
 
@@ -138,7 +138,7 @@ def _store_at(strand: Strand, op: ir.Op, mask: Array) -> None:
         barrier_at(cubes, cube, barrier, op)  # which must be there by now
         own = (receivers == cube) & (barriers == barrier)
         access = cubes.access(cube, addresses[own], int(lanes[own][0]))
-        started = launch.checker.write(strand, op, access, Kind.IN_FLIGHT)
+        started = launch.checker.write(strand, op, access, AccessKind.IN_FLIGHT)
         cubes.copies_in_flight.append(partial(complete, cube, barrier, own, access, started))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from cubelet import ir
-from cubelet.backends.sim.memory import Places
+from cubelet.backends.sim.memory import ElementPositions
 from cubelet.backends.sim.state import Strand, handles
 from cubelet.ir import opcodes
 from cubelet.ir.semantics import Array
@@ -60,7 +60,7 @@ def _shown(strand: Strand, op: ir.Op, lane: int, value: Any) -> Any:
         at * int(step) for at, step in zip(np.indices(scalars.shape), scalars.strides, strict=True)
     )
     offsets = np.asarray(sum(steps, int(scalars.offset)))
-    at = Places(
+    at = ElementPositions(
         strand,
         dataclasses.replace(op, attributes={}),
         value.buffer,

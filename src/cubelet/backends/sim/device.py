@@ -10,7 +10,7 @@ from cubelet.runtime.device import Compiled, Converter, Device, Dim3, HostDevice
 from cubelet.runtime.executable import Executable
 from cubelet.runtime.lowering import lower
 from cubelet.runtime.memory import View
-from cubelet.runtime.shading import require_types
+from cubelet.runtime.shader_lowering import require_types
 
 
 def device_names() -> list[str]:

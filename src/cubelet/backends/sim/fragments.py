@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from cubelet import ir
-from cubelet.backends.sim.memory import Places
+from cubelet.backends.sim.memory import ElementPositions
 from cubelet.backends.sim.state import Strand, handles
 from cubelet.ir import opcodes, semantics
 from cubelet.ir.semantics import Array
@@ -35,7 +35,7 @@ def _store(strand: Strand, op: ir.Op, mask: Array) -> None:
 
 def _places(
     strand: Strand, op: ir.Op, mask: Array, fragment: ir.Buffer, shared: ir.Buffer
-) -> Iterator[tuple[Array, Places]]:
+) -> Iterator[tuple[Array, ElementPositions]]:
     """Each register, and where it lies in shared memory."""
     assert fragment.matrix is not None
     width, starts = strand.launch.kernel.target.plane_dim, strand.per_lane(*strand.operands(op))
@@ -47,7 +47,9 @@ def _places(
         row, column = np.divmod(number * width + lane, fragment.matrix[2])
         yield (
             register,
-            Places(strand, op, shared, starts + row * row_step + column * column_step, mask),
+            ElementPositions(
+                strand, op, shared, starts + row * row_step + column * column_step, mask
+            ),
         )
 
 

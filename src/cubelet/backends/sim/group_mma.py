@@ -8,7 +8,7 @@ from cubelet import ir
 from cubelet.backends.sim.copies import elements_at, start_reading, swizzled
 from cubelet.backends.sim.state import Strand, handles
 from cubelet.ir import matrix_units, opcodes, semantics
-from cubelet.ir.matrix_units import Operand
+from cubelet.ir.matrix_units import OperandLayout
 from cubelet.ir.semantics import Array
 from cubelet.ir.types import F64, I64, TF32, UNSIGNED
 
@@ -103,12 +103,12 @@ def _mma(strand: Strand, op: ir.Op, mask: Array) -> None:
     plane, lane = np.divmod(strand.lanes, width)
     wide = F64 if instruction.c.element.is_float else I64
 
-    def cells(layout: Operand) -> tuple[Array, ...]:
+    def cells(layout: OperandLayout) -> tuple[Array, ...]:
         """As (number, lane)."""
         rows, columns = _coordinates(layout, width)
         return plane, rows[:, lane], columns[:, lane]
 
-    def matrix(layout: Operand, is_packed: bool) -> Array:
+    def matrix(layout: OperandLayout, is_packed: bool) -> Array:
         element, count = layout.element, layout.per_register if is_packed else 1
         values = np.stack([next(registers) for _ in range(len(layout) // count)])
         if is_packed and element.bits <= 32:
@@ -144,7 +144,7 @@ def _kept(strand: Strand, op: ir.Op, words: Array, element: ir.ScalarType) -> Ar
 
 
 @lru_cache(maxsize=64)
-def _coordinates(layout: Operand, plane_dim: int) -> Array:
+def _coordinates(layout: OperandLayout, plane_dim: int) -> Array:
     """The row, then the column, of each element of each lane."""
     lanes = np.arange(plane_dim)
     pairs = (np.broadcast_arrays(*layout.coordinates(lanes, n)) for n in range(len(layout)))

@@ -22,7 +22,7 @@ from cubelet.backends.sim import (  # noqa: F401
     memory,
     operations,
 )
-from cubelet.backends.sim.state import Cubes, Launch, Steps, Strand, Wait
+from cubelet.backends.sim.state import Cubes, LaunchState, Steps, Strand, Wait
 from cubelet.errors import KernelError
 from cubelet.runtime.device import Dim3
 
@@ -34,7 +34,7 @@ _BATCH_BYTES = 1 << 26
 def simulate(kernel: ir.Kernel, cube_count: Dim3, arguments: Sequence[Any]) -> KernelError | None:
     """Runs a launch to its end, or to a fault that hardware would not survive."""
     with np.errstate(all="ignore"):
-        launch = Launch(kernel, cube_count, arguments)
+        launch = LaunchState(kernel, cube_count, arguments)
         has_own_strands = bool(launch.spins) or any(
             op.opcode.feature for op in ir.walk(kernel.body)
         )
@@ -51,7 +51,7 @@ def simulate(kernel: ir.Kernel, cube_count: Dim3, arguments: Sequence[Any]) -> K
     return launch.faults.first
 
 
-def _lockstep_batch(launch: Launch) -> int:
+def _lockstep_batch(launch: LaunchState) -> int:
     kernel = launch.kernel
     local_bytes = sum(buffer.bytes for buffer in kernel.buffers(ir.Space.LOCAL))
     cube_bytes = launch.shared_bytes + local_bytes * kernel.cube_dim

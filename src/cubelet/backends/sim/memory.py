@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubelet import ir
-from cubelet.backends.sim.races import Access, Kind
+from cubelet.backends.sim.races import Access, AccessKind
 from cubelet.backends.sim.state import SHARED_BASE, Strand, handles
 from cubelet.ir import opcodes
 from cubelet.ir.semantics import Array
@@ -16,7 +16,7 @@ _UPDATES: dict[str, Any] = {
 }  # fmt: skip
 
 
-class Places:
+class ElementPositions:
     """Where the active lanes' elements lie in flat `storage`: a row for each neighbour."""
 
     def __init__(
@@ -83,7 +83,7 @@ def _spread(values: Array, active: Array) -> Array:
 def _load(strand: Strand, op: ir.Op, mask: Array) -> None:
     offset, is_valid = strand.operands(op)
     active = mask & is_valid
-    at = Places(strand, op, op.buffer, offset, active, len(op.results))
+    at = ElementPositions(strand, op, op.buffer, offset, active, len(op.results))
     if at.access:
         strand.launch.checker.read(strand, op, at.access)
     strand.values.update(zip(op.results, _spread(at.storage[at.places], active), strict=True))
@@ -93,7 +93,7 @@ def _load(strand: Strand, op: ir.Op, mask: Array) -> None:
 def _store(strand: Strand, op: ir.Op, mask: Array) -> None:
     offset, is_valid, *lanes = strand.operands(op)
     active = mask & is_valid
-    at = Places(strand, op, op.buffer, offset, active, len(lanes))
+    at = ElementPositions(strand, op, op.buffer, offset, active, len(lanes))
     values, before = np.stack([strand.per_lane(lane)[active] for lane in lanes]), at.bits()
     at.storage[at.places] = values
     strand.launch.changes += 1
@@ -106,10 +106,10 @@ def _store(strand: Strand, op: ir.Op, mask: Array) -> None:
 def _atomic(strand: Strand, op: ir.Op, mask: Array) -> None:
     offset, is_valid, *operands = strand.operands(op)
     active, checker, order = mask & is_valid, strand.launch.checker, op.attributes["order"]
-    at = Places(strand, op, op.buffer, offset, active)
+    at = ElementPositions(strand, op, op.buffer, offset, active)
     cubes = strand.numbers[active] // strand.launch.kernel.cube_dim
     if at.access:
-        (checker.write if operands else checker.read)(strand, op, at.access, Kind.ATOMIC)
+        (checker.write if operands else checker.read)(strand, op, at.access, AccessKind.ATOMIC)
     if order in ("release", "acq_rel"):
         checker.release(cubes)
     if order in ("acquire", "acq_rel"):
@@ -155,13 +155,13 @@ def _copy(strand: Strand, op: ir.Op, mask: Array) -> None:
     active, count, checker = mask & is_wanted, op.attributes["count"], strand.launch.checker
     if not active.any():
         return
-    source = Places(strand, op, op.buffers[1], offset, active & is_inside, count)
+    source = ElementPositions(strand, op, op.buffers[1], offset, active & is_inside, count)
     if source.access:
         checker.read(strand, op, source.access)
     values = _spread(source.storage[source.places], active & is_inside)[:, active]
-    to = Places(strand, op, op.buffers[0], place, active, count)
+    to = ElementPositions(strand, op, op.buffers[0], place, active, count)
     assert to.access is not None
-    access, started = to.access, checker.write(strand, op, to.access, Kind.IN_FLIGHT)
+    access, started = to.access, checker.write(strand, op, to.access, AccessKind.IN_FLIGHT)
     to.storage[to.places] = values
     strand.copies.append(_Copy(op, access, started, strand.copy_batches[access.lanes].copy()))
 

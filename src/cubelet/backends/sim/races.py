@@ -13,7 +13,7 @@ import numpy as np
 
 from cubelet import ir
 from cubelet.backends.sim.faults import Faults
-from cubelet.backends.sim.ordering import LockstepOrdering, PlaneOrdering
+from cubelet.backends.sim.happens_before import LockstepOrdering, PlaneOrdering
 from cubelet.ir import opcodes
 from cubelet.ir.semantics import Array
 
@@ -24,7 +24,7 @@ _TIME_MASK = (1 << 32) - 1
 _BEYOND_BARRIERS = opcodes.BOX_LOAD, opcodes.BOX_STORE, opcodes.GROUP_MMA
 
 
-class Kind(enum.IntEnum):
+class AccessKind(enum.IntEnum):
     PLAIN = 0
     ATOMIC = 1
     IN_FLIGHT = 2  # asynchronous, and not yet waited for
@@ -94,7 +94,9 @@ class Checker:
     def fence(self, units: Array) -> None:
         self._fenced |= dict.fromkeys(units.tolist(), self.now)
 
-    def read(self, strand: Accessor, op: ir.Op, access: Access, kind: Kind = Kind.PLAIN) -> Array:
+    def read(
+        self, strand: Accessor, op: ir.Op, access: Access, kind: AccessKind = AccessKind.PLAIN
+    ) -> Array:
         """Returns the new records."""
         places, mine = self._begin(strand, op, access, kind, writes=False)
         records = access.shadow.records
@@ -113,17 +115,17 @@ class Checker:
         strand: Accessor,
         op: ir.Op,
         access: Access,
-        kind: Kind = Kind.PLAIN,
+        kind: AccessKind = AccessKind.PLAIN,
         bits: tuple[Array, Array, Array] | None = None,
     ) -> Array:
         """`bits` is what each element held, was given, and holds. Equal writes do not race."""
         places, mine = self._begin(strand, op, access, kind, writes=True)
         records = access.shadow.records
         earlier = records[_WRITE, places]
-        if kind is Kind.ATOMIC and op.attributes["kind"] != "exchange":
+        if kind is AccessKind.ATOMIC and op.attributes["kind"] != "exchange":
             self._require_set(strand, op, access, earlier)
         if bits:
-            is_in_flight = self._kinds[earlier & _TIME_MASK] == Kind.IN_FLIGHT
+            is_in_flight = self._kinds[earlier & _TIME_MASK] == AccessKind.IN_FLIGHT
             earlier = np.where((bits[0] == bits[1]) & ~is_in_flight, 0, earlier)
         for rivals in (earlier, records[_READ, places], records[_OTHER_READ, places]):
             self._require_ordered(strand, op, access, rivals, mine)
@@ -133,7 +135,9 @@ class Checker:
             self._require_ordered(strand, op, access, winners, mine)
         return mine
 
-    def settle(self, op: ir.Op, access: Access, started: Array, kind: Kind = Kind.PLAIN) -> None:
+    def settle(
+        self, op: ir.Op, access: Access, started: Array, kind: AccessKind = AccessKind.PLAIN
+    ) -> None:
         """An asynchronous access has been waited for, so it counts as having happened now."""
         _, buffer, writes = self._history[int(started[0] & _TIME_MASK) - 1]
         finished = started & ~_TIME_MASK | self._tick(op, buffer, kind, writes)
@@ -142,7 +146,7 @@ class Checker:
             is_mine = records[row, places] == started
             records[row, places[is_mine]] = finished[is_mine]
 
-    def _tick(self, op: ir.Op, buffer: ir.Buffer | None, kind: Kind, writes: bool) -> int:
+    def _tick(self, op: ir.Op, buffer: ir.Buffer | None, kind: AccessKind, writes: bool) -> int:
         self._history.append((op, buffer, writes))
         if len(self._history) == len(self._kinds):
             self._kinds = np.pad(self._kinds, (0, len(self._kinds)))
@@ -150,7 +154,7 @@ class Checker:
         return len(self._history)
 
     def _begin(
-        self, strand: Accessor, op: ir.Op, access: Access, kind: Kind, writes: bool
+        self, strand: Accessor, op: ir.Op, access: Access, kind: AccessKind, writes: bool
     ) -> tuple[Array, Array]:
         time = self._tick(op, access.buffer, kind, writes)
         return access.shadow.places(access.cells), strand.numbers[access.lanes] << 32 | time
@@ -179,20 +183,22 @@ class Checker:
             return
         units, times = theirs >> 32, theirs & _TIME_MASK
         kinds = self._kinds[times]
-        is_safe = (times == 0) | (units == mine >> 32) | (kinds == Kind.SETTLED)
-        if self._kinds[len(self._history)] == Kind.ATOMIC:
-            is_safe |= kinds == Kind.ATOMIC
+        is_safe = (times == 0) | (units == mine >> 32) | (kinds == AccessKind.SETTLED)
+        if self._kinds[len(self._history)] == AccessKind.ATOMIC:
+            is_safe |= kinds == AccessKind.ATOMIC
         if not is_safe.all():
             is_safe |= times < strand.ordering.horizon(access.shadow.space, access.lanes, units)
         cube_dim = self._cube_dim
-        for n in np.flatnonzero(~is_safe | (kinds == Kind.IN_FLIGHT)).tolist():
+        for n in np.flatnonzero(~is_safe | (kinds == AccessKind.IN_FLIGHT)).tolist():
             released = self._released.get(int(units[n]) // cube_dim, 0)
             acquired = self._acquired.get(int(mine[n] >> 32) // cube_dim, 0)
-            if kinds[n] == Kind.IN_FLIGHT or times[n] >= min(released, acquired):
+            if kinds[n] == AccessKind.IN_FLIGHT or times[n] >= min(released, acquired):
                 self._report(op, access, int(theirs[n]), int(mine[n]))
                 return
         if op.opcode in _BEYOND_BARRIERS:
-            self._require_fenced(op, access, theirs[(times > 0) & (kinds != Kind.SETTLED)], mine)
+            self._require_fenced(
+                op, access, theirs[(times > 0) & (kinds != AccessKind.SETTLED)], mine
+            )
 
     def _require_fenced(self, op: ir.Op, access: Access, theirs: Array, mine: Array) -> None:
         """The fence may be that of the unit that made the earlier access, or that of this one."""
@@ -218,7 +224,7 @@ class Checker:
         this = f"{self._unit(mine >> 32)} {'writes' if self._history[-1][2] else 'reads'}"
         this += f" an element of {_name(access)} {lines[0]}"
         cube_dim = self._cube_dim
-        if self._kinds[theirs & _TIME_MASK] == Kind.IN_FLIGHT:
+        if self._kinds[theirs & _TIME_MASK] == AccessKind.IN_FLIGHT:
             that = f"the asynchronous `{other.opcode.name}` {lines[1]}"
             self._faults.note(f"{this} before the wait for {that}. It starts here:{where}", op)
             return

@@ -12,7 +12,7 @@ import numpy as np
 
 from cubelet import ir
 from cubelet.backends.sim.faults import Faults
-from cubelet.backends.sim.ordering import LockstepOrdering, PlaneOrdering
+from cubelet.backends.sim.happens_before import LockstepOrdering, PlaneOrdering
 from cubelet.backends.sim.races import Access, Checker, Shadow
 from cubelet.errors import KernelError
 from cubelet.ir import semantics
@@ -33,7 +33,7 @@ class Wait(NamedTuple):
 Steps: TypeAlias = Iterator[Wait]
 
 
-class Launch:
+class LaunchState:
     def __init__(self, kernel: ir.Kernel, cube_count: Dim3, arguments: Sequence[Any]) -> None:
         self.kernel = kernel
         self.cube_count = cube_count
@@ -100,7 +100,7 @@ class Rendezvous:
 class Cubes:
     """The cubes that run at one time: a cluster, or a batch in lockstep."""
 
-    launch: Launch
+    launch: LaunchState
     positions: range
     shared: Array = field(init=False)  # bytes, a row for each cube
     rendezvous: dict[object, Rendezvous] = field(default_factory=dict)

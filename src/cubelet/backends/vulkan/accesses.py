@@ -7,7 +7,7 @@ from cubelet.backends.vulkan.module import Module
 from cubelet.ir import opcodes
 from cubelet.ir.types import U32, U64, UNSIGNED
 from cubelet.passes.shaders.parameters import argument_offsets
-from cubelet.passes.shaders.words import QUAD_BYTES, block_bytes, kept_apart
+from cubelet.passes.shaders.words import QUAD_BYTES, atomic_u64_buffers, block_bytes
 
 CUBE_SCOPE, PLANE_SCOPE, _QUEUE_SCOPE = 2, 3, 5
 _BUFFERS, _SHARED, _MAKE_AVAILABLE, _MAKE_VISIBLE = 0x40, 0x100, 0x2000, 0x4000
@@ -33,7 +33,7 @@ class Accesses:
 
     def __init__(self, kernel: ir.Kernel, module: Module) -> None:
         self.kernel, self.module, self.emit = kernel, module, module.emit
-        self._apart, self._block_bytes = kept_apart(kernel), block_bytes(kernel)
+        self._apart, self._block_bytes = atomic_u64_buffers(kernel), block_bytes(kernel)
         self._argument_words = -(-argument_offsets(kernel)[1] // 4)
         self._variables: dict[ir.Buffer, str] = {}
         self._has_quads = self._orders_buffers = self._has_ordered_atomics = False

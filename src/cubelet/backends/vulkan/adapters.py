@@ -82,7 +82,7 @@ def _usable() -> list[Adapter]:
 class Adapter:
     """`facts` holds its properties and features by Vulkan's names, with 0 for those it lacks."""
 
-    def __init__(self, vk: loader.Calls, handle: int) -> None:
+    def __init__(self, vk: loader.FunctionTable, handle: int) -> None:
         self._vk, self._handle = vk, handle
         basics = structures.PhysicalDeviceProperties2()
         vk.GetPhysicalDeviceProperties2(handle, ctypes.byref(basics))
@@ -118,7 +118,7 @@ class Adapter:
         function(self._handle, ctypes.byref(first))
         return {name: getattr(part, name) for part in parts.values() for name in part.members}
 
-    def open(self) -> loader.Calls:
+    def open(self) -> loader.FunctionTable:
         """Makes a device with one queue."""
         features = [
             kind(**{name: getattr(self.facts, name) for name in kind.members})

@@ -9,7 +9,7 @@ from collections import deque
 from typing import Any
 
 from cubelet.backends.vulkan import structures
-from cubelet.backends.vulkan.loader import Calls, status_name
+from cubelet.backends.vulkan.loader import FunctionTable, status_name
 from cubelet.errors import KernelError
 
 _MOST_COMMANDS, _MOST_BATCHES = 64, 16
@@ -40,7 +40,7 @@ _BEGINNING = ctypes.byref(structures.CommandBufferBeginInfo(flags=_ONE_TIME_SUBM
 class _Batch:
     """A command buffer, and the fence that says when it may be used again."""
 
-    def __init__(self, vk: Calls, pool: int, queue: int, running: deque[_Batch]) -> None:
+    def __init__(self, vk: FunctionTable, pool: int, queue: int, running: deque[_Batch]) -> None:
         made = ctypes.c_uint64()
         wanted = structures.CommandBufferAllocateInfo(commandPool=pool, commandBufferCount=1)
         vk.check(vk.AllocateCommandBuffers(vk.handle, ctypes.byref(wanted), ctypes.byref(made)))
@@ -61,7 +61,7 @@ class _Batch:
 class Queue:
     """Its caller holds the device's lock. Batches are numbered from 1, and finish in order."""
 
-    def __init__(self, vk: Calls, family: int) -> None:
+    def __init__(self, vk: FunctionTable, family: int) -> None:
         self._vk, queue = vk, ctypes.c_uint64()
         vk.GetDeviceQueue(vk.handle, family, 0, ctypes.byref(queue))
         wanted = structures.CommandPoolCreateInfo(

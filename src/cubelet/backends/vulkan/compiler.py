@@ -5,7 +5,7 @@ from cubelet.backends.vulkan.assembler import assemble
 from cubelet.backends.vulkan.generator import Generator
 from cubelet.runtime.device import Compiled
 from cubelet.runtime.executable import Executable
-from cubelet.runtime.shading import lower_shader
+from cubelet.runtime.shader_lowering import lower_shader
 
 
 def compile_kernel(kernel: ir.Kernel) -> Compiled:

@@ -17,7 +17,7 @@ from cubelet.errors import ArgumentError, OutOfMemoryError, UnsupportedError
 from cubelet.runtime import libraries, packing
 from cubelet.runtime.device import Converter, Device, Dim3, Event, HostEvent
 from cubelet.runtime.executable import Executable
-from cubelet.runtime.queued import Place, QueuedDevice, QueuedProgram
+from cubelet.runtime.queued import BufferPosition, QueuedDevice, QueuedProgram
 
 _DLPACK_VULKAN, _COMPUTE_BIND_POINT = 7, 1
 _MOST_SPILLED_BYTES = 65536  # all that vkCmdUpdateBuffer takes
@@ -73,13 +73,15 @@ class VulkanDevice(QueuedDevice[Buffer]):
     def destroy_buffer(self, buffer: Buffer) -> None:
         self._allocator.destroy(buffer)
 
-    def upload(self, destination: Place[Buffer], source: int, byte_count: int) -> None:
+    def upload(self, destination: BufferPosition[Buffer], source: int, byte_count: int) -> None:
         self._copier.upload(destination, source, byte_count)
 
-    def download(self, destination: int, source: Place[Buffer], byte_count: int) -> None:
+    def download(self, destination: int, source: BufferPosition[Buffer], byte_count: int) -> None:
         self._copier.download(destination, source, byte_count)
 
-    def move(self, destination: Place[Buffer], source: Place[Buffer], byte_count: int) -> None:
+    def move(
+        self, destination: BufferPosition[Buffer], source: BufferPosition[Buffer], byte_count: int
+    ) -> None:
         self._copier.move(destination, source, byte_count)
 
     def record(self, stream: int) -> Event:
@@ -152,7 +154,7 @@ class _VulkanProgram(QueuedProgram):
             return packing.converter(param)
         return self._device.addresses.__getitem__
 
-    def dispatch(self, cube_count: Dim3 | Place[Any], values: list[Any]) -> None:
+    def dispatch(self, cube_count: Dim3 | BufferPosition[Any], values: list[Any]) -> None:
         device, pushed = self._device, self._pack(*values)
         vk, queue = device.vk, device.queue
         if self._spills:
@@ -161,7 +163,7 @@ class _VulkanProgram(QueuedProgram):
         recording = queue.begin_command()
         vk.CmdBindPipeline(recording, _COMPUTE_BIND_POINT, self._pipeline)
         vk.CmdPushConstants(recording, self._layout, COMPUTE_STAGE, 0, len(pushed), pushed)
-        if isinstance(cube_count, Place):
+        if isinstance(cube_count, BufferPosition):
             vk.CmdDispatchIndirect(recording, cube_count.buffer.handle, cube_count.offset)
         else:
             vk.CmdDispatch(recording, *cube_count)

@@ -8,7 +8,7 @@ from typing import Any
 from cubelet.backends.vulkan import structures
 from cubelet.backends.vulkan.adapters import Adapter
 from cubelet.backends.vulkan.commands import Queue
-from cubelet.backends.vulkan.loader import Calls
+from cubelet.backends.vulkan.loader import FunctionTable
 from cubelet.runtime.device import Event
 from cubelet.runtime.queued import QueuedDevice
 
@@ -19,7 +19,7 @@ _TIMESTAMP, _BOTTOM_OF_PIPE, _WIDE_AND_WAITED_FOR = 2, 0x2000, 1 | 2
 class Clock:
     """Hands out a device's timestamp queries. Its caller holds the device's lock."""
 
-    def __init__(self, vk: Calls, queue: Queue, adapter: Adapter) -> None:
+    def __init__(self, vk: FunctionTable, queue: Queue, adapter: Adapter) -> None:
         self._vk, self.queue = vk, queue
         self._period = 1 << adapter.timestamp_bits  # after which the counter wraps
         self._seconds_per_tick: float = adapter.facts.limits.timestampPeriod * 1e-9

@@ -106,7 +106,7 @@ def status_name(status: int) -> str:
     return f"VK_ERROR_{_STATUSES[status]}" if status in _STATUSES else f"status {status}"
 
 
-class Calls:
+class FunctionTable:
     """The functions of an instance or a device, as attributes named without their `vk`."""
 
     def __init__(
@@ -159,13 +159,13 @@ class Calls:
         return {extension.extensionName.decode() for extension in found}
 
 
-def device_calls(handle: int) -> Calls:
+def device_calls(handle: int) -> FunctionTable:
     """These go straight to the driver, where the instance's go through the loader."""
-    return Calls(instance().GetDeviceProcAddr, handle, _DEVICE_FUNCTIONS)
+    return FunctionTable(instance().GetDeviceProcAddr, handle, _DEVICE_FUNCTIONS)
 
 
 @functools.cache
-def instance() -> Calls:
+def instance() -> FunctionTable:
     try:
         look_up = ctypes.CDLL(_LIBRARY).vkGetInstanceProcAddr
     except OSError:
@@ -174,7 +174,7 @@ def instance() -> Calls:
             "`libvulkan1` on Debian and Ubuntu, and with the Vulkan SDK on macOS"
         ) from None
     look_up.restype, look_up.argtypes = ctypes.c_void_p, (ctypes.c_uint64, ctypes.c_char_p)
-    loader = Calls(look_up, 0, _GLOBAL_FUNCTIONS)
+    loader = FunctionTable(look_up, 0, _GLOBAL_FUNCTIONS)
     offered = loader.extensions(loader.EnumerateInstanceExtensionProperties)
     extensions = [name for name in (_DEBUG_UTILS, _PORTABILITY) if name in offered]
     description = structures.InstanceCreateInfo(
@@ -188,7 +188,7 @@ def instance() -> Calls:
         raise UnsupportedError(
             f"Vulkan found no driver that starts ({status_name(status)}). {HOW_TO_GET_A_DRIVER}"
         )
-    vk = Calls(look_up, handle.value, _INSTANCE_FUNCTIONS)
+    vk = FunctionTable(look_up, handle.value, _INSTANCE_FUNCTIONS)
     if _DEBUG_UTILS in extensions:
         _log_messages(vk)
     after_fork(lambda: setattr(vk, "failure", (UnsupportedError, AFTER_FORK)))
@@ -200,7 +200,7 @@ def after_fork(action: Callable[[], None]) -> None:
         os.register_at_fork(after_in_child=action)
 
 
-def _log_messages(vk: Calls) -> None:
+def _log_messages(vk: FunctionTable) -> None:
     def stop() -> None:  # a driver must not call back into a Python that has shut down
         if not vk.failure:
             vk.DestroyDebugUtilsMessengerEXT(vk.handle, messenger, None)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from cubelet.backends.vulkan import commands, structures
 from cubelet.backends.vulkan.adapters import Adapter
-from cubelet.backends.vulkan.loader import Calls
+from cubelet.backends.vulkan.loader import FunctionTable
 from cubelet.errors import OutOfMemoryError
 from cubelet.runtime.memory import ALLOCATION_ALIGNMENT
-from cubelet.runtime.queued import Place
+from cubelet.runtime.queued import BufferPosition
 
 CHUNK_BYTES, _CHUNKS = 4 << 20, 4  # several, so that the host fills one while another travels
 
@@ -34,7 +34,7 @@ class Buffer(NamedTuple):
 
 
 class Allocator:
-    def __init__(self, vk: Calls, adapter: Adapter) -> None:
+    def __init__(self, vk: FunctionTable, adapter: Adapter) -> None:
         self._vk, self._memory = vk, adapter.memory
         self._allocations_left: int = adapter.facts.limits.maxMemoryAllocationCount
         limits = ("maxMemoryAllocationSize", "maxBufferSize")
@@ -93,7 +93,7 @@ class Allocator:
 class _Chunk:
     """A part of the staging buffer."""
 
-    place: Place[Buffer]
+    place: BufferPosition[Buffer]
     host_address: int
     batch: int = 0  # the last that used it
 
@@ -101,29 +101,35 @@ class _Chunk:
 class Copier:
     """Its caller holds the device's lock."""
 
-    def __init__(self, vk: Calls, queue: commands.Queue, allocator: Allocator) -> None:
+    def __init__(self, vk: FunctionTable, queue: commands.Queue, allocator: Allocator) -> None:
         self._vk, self._queue = vk, queue
         staging, mapped = allocator.create(_CHUNKS * CHUNK_BYTES, _ON_HOST), ctypes.c_uint64()
         vk.check(vk.MapMemory(vk.handle, staging.memory, 0, staging.size, 0, ctypes.byref(mapped)))
         starts = range(0, staging.size, CHUNK_BYTES)
-        self._chunks = itertools.cycle(_Chunk(Place(staging, n), mapped.value + n) for n in starts)
+        self._chunks = itertools.cycle(
+            _Chunk(BufferPosition(staging, n), mapped.value + n) for n in starts
+        )
 
-    def upload(self, destination: Place[Buffer], source: int, byte_count: int) -> None:
+    def upload(self, destination: BufferPosition[Buffer], source: int, byte_count: int) -> None:
         for start in range(0, byte_count, CHUNK_BYTES):
             chunk, size = self._free_chunk(), min(byte_count - start, CHUNK_BYTES)
             ctypes.memmove(chunk.host_address, source + start, size)
-            self._copy(Place(destination.buffer, destination.offset + start), chunk.place, size)
+            self._copy(
+                BufferPosition(destination.buffer, destination.offset + start), chunk.place, size
+            )
             chunk.batch = self._queue.latest
             self._queue.end_command()
 
-    def download(self, destination: int, source: Place[Buffer], byte_count: int) -> None:
+    def download(self, destination: int, source: BufferPosition[Buffer], byte_count: int) -> None:
         travelling: deque[tuple[_Chunk, int, int]] = deque()
         for start in range(0, byte_count, CHUNK_BYTES):
             if len(travelling) == _CHUNKS:
                 self._receive(*travelling.popleft())
             # The queue's order protects an upload that still has to read this chunk.
             chunk, size = next(self._chunks), min(byte_count - start, CHUNK_BYTES)
-            recording = self._copy(chunk.place, Place(source.buffer, source.offset + start), size)
+            recording = self._copy(
+                chunk.place, BufferPosition(source.buffer, source.offset + start), size
+            )
             self._vk.CmdPipelineBarrier2(recording, commands.BEFORE_HOST)
             chunk.batch = self._queue.latest
             self._queue.submit()
@@ -131,7 +137,9 @@ class Copier:
         for arrival in travelling:
             self._receive(*arrival)
 
-    def move(self, destination: Place[Buffer], source: Place[Buffer], byte_count: int) -> None:
+    def move(
+        self, destination: BufferPosition[Buffer], source: BufferPosition[Buffer], byte_count: int
+    ) -> None:
         distance = abs(destination.offset - source.offset)
         if destination.buffer is source.buffer and distance < byte_count:
             # Vulkan forbids a copy that overlaps itself.
@@ -151,7 +159,9 @@ class Copier:
         self._queue.wait(chunk.batch)
         ctypes.memmove(destination, chunk.host_address, size)
 
-    def _copy(self, destination: Place[Buffer], source: Place[Buffer], size: int) -> int:
+    def _copy(
+        self, destination: BufferPosition[Buffer], source: BufferPosition[Buffer], size: int
+    ) -> int:
         """Gives the command buffer."""
         region = structures.BufferCopy(
             srcOffset=source.offset, dstOffset=destination.offset, size=size

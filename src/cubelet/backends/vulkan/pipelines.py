@@ -7,7 +7,7 @@ from collections import deque
 
 from cubelet.backends.vulkan import structures
 from cubelet.backends.vulkan.adapters import COMPUTE_STAGE, Adapter
-from cubelet.backends.vulkan.loader import DEVICE_LOST, Calls, status_name
+from cubelet.backends.vulkan.loader import DEVICE_LOST, FunctionTable, status_name
 from cubelet.errors import CompileError
 from cubelet.runtime.executable import Executable
 
@@ -17,7 +17,7 @@ _FULL_SUBGROUPS = 2
 class Pipelines:
     """Its caller holds the device's lock."""
 
-    def __init__(self, vk: Calls, adapter: Adapter) -> None:
+    def __init__(self, vk: FunctionTable, adapter: Adapter) -> None:
         self._vk, self._adapter = vk, adapter
         self._layouts: dict[int, int] = {}
         self.discarded: deque[int] = deque()  # a finaliser may add to it at any time

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from cubelet.backends.webgpu.gpu import Buffer, Gpu, Handle, Pipeline, Window
+from cubelet.backends.webgpu.gpu import Buffer, BufferRange, Gpu, Handle, Pipeline
 from cubelet.runtime.device import Dim3
-from cubelet.runtime.queued import Place
+from cubelet.runtime.queued import BufferPosition
 
 _DISPATCHES_PER_BATCH = 48
 _UPLOAD_BYTES_PER_BATCH = 16 << 20  # the library holds a copy of them until the batch is done
@@ -29,7 +29,7 @@ class Batches:
         self._dispatches = self._uploaded_bytes = 0
         self._submitted = self._finished = 0
         self._in_flight: deque[tuple[int, Handle]] = deque()  # each number, and its submission
-        self._bind_groups: dict[tuple[Pipeline, tuple[Window, ...]], Handle] = {}
+        self._bind_groups: dict[tuple[Pipeline, tuple[BufferRange, ...]], Handle] = {}
         # Every batch starts the ring again: the queue orders its write after the last one's reads.
         self._ring = gpu.buffer(RING_BYTES, "Uniform", "CopyDst")
         self._arguments, self._ring_end = ctypes.create_string_buffer(RING_BYTES), 0
@@ -54,10 +54,10 @@ class Batches:
     def dispatch(
         self,
         pipeline: Pipeline,
-        windows: tuple[Window, ...],
+        windows: tuple[BufferRange, ...],
         layout: struct.Struct,
         arguments: Sequence[Any],
-        cube_count: Dim3 | Place[Buffer],
+        cube_count: Dim3 | BufferPosition[Buffer],
     ) -> None:
         self.gpu.check()
         bind_group = self._bind_groups.get((pipeline, windows)) or self._bind(pipeline, windows)
@@ -68,9 +68,11 @@ class Batches:
         layout.pack_into(self._arguments, offset, *arguments)
         self._ring_end += size + -size % self._ring_alignment
         count: Dim3 | Buffer
-        if isinstance(cube_count, Place):  # a buffer that is bound writable cannot also give it
+        if isinstance(
+            cube_count, BufferPosition
+        ):  # a buffer that is bound writable cannot also give it
             count = self._cube_count
-            self.copy(Place(count, 0), cube_count, 12)
+            self.copy(BufferPosition(count, 0), cube_count, 12)
         else:
             count = cube_count
         if self._pass is None:
@@ -80,19 +82,21 @@ class Batches:
         if self._dispatches >= _DISPATCHES_PER_BATCH:
             self.submit()
 
-    def _bind(self, pipeline: Pipeline, windows: tuple[Window, ...]) -> Handle:
+    def _bind(self, pipeline: Pipeline, windows: tuple[BufferRange, ...]) -> Handle:
         if len(self._bind_groups) >= _MOST_BIND_GROUPS:
             del self._bind_groups[next(iter(self._bind_groups))]
-        arguments = Window(self._ring, 0, pipeline.argument_bytes)
+        arguments = BufferRange(self._ring, 0, pipeline.argument_bytes)
         group = self.gpu.bind_group(pipeline, [arguments, *windows])
         self._bind_groups[pipeline, windows] = group
         return group
 
-    def copy(self, destination: Place[Buffer], source: Place[Buffer], byte_count: int) -> None:
+    def copy(
+        self, destination: BufferPosition[Buffer], source: BufferPosition[Buffer], byte_count: int
+    ) -> None:
         """Whole words, between two buffers."""
         self.gpu.copy(self.encoder(), *destination, *source, byte_count)
 
-    def write(self, destination: Place[Buffer], source: int, byte_count: int) -> None:
+    def write(self, destination: BufferPosition[Buffer], source: int, byte_count: int) -> None:
         """Whole words, from the host."""
         # The queue puts a write ahead of the commands that are submitted with it.
         if self._encoder is not None or self._uploaded_bytes >= _UPLOAD_BYTES_PER_BATCH:

@@ -14,7 +14,7 @@ from typing import Any
 import js
 from pyodide.ffi import JsException, can_run_sync, run_sync, to_js
 
-from cubelet.backends.webgpu.gpu import Adapter, Buffer, Gpu, Handle, Pipeline, Window
+from cubelet.backends.webgpu.gpu import Adapter, Buffer, BufferRange, Gpu, Handle, Pipeline
 from cubelet.errors import CompileError, Error, KernelError, UnsupportedError
 from cubelet.runtime.memory import host_bytes
 
@@ -166,7 +166,7 @@ class BrowserGpu(Gpu):
         handle = self._await(promise, CompileError, f"the WGSL of kernel `{name}`")
         return Pipeline(handle, layout, argument_bytes)
 
-    def bind_group(self, pipeline: Pipeline, windows: Sequence[Window]) -> Handle:
+    def bind_group(self, pipeline: Pipeline, windows: Sequence[BufferRange]) -> Handle:
         entries = [
             {"binding": n, "resource": {"buffer": buffer.handle, "offset": start, "size": size}}
             for n, (buffer, start, size) in enumerate(windows)

@@ -6,7 +6,7 @@ from cubelet.backends.webgpu.printer import Printer
 from cubelet.passes.shaders.parameters import argument_offsets
 from cubelet.runtime.device import Compiled
 from cubelet.runtime.executable import Executable
-from cubelet.runtime.shading import lower_shader
+from cubelet.runtime.shader_lowering import lower_shader
 
 _INPUTS = [
     "@builtin(local_invocation_index) unit_pos: u32",

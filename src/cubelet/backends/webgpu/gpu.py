@@ -30,7 +30,7 @@ class Buffer:
     size: int
 
 
-class Window(NamedTuple):
+class BufferRange(NamedTuple):
     """The part of a buffer that one binding shows."""
 
     buffer: Buffer
@@ -96,7 +96,7 @@ class Gpu(ABC):
         """Binding 0 is uniform, at an offset that each dispatch gives. The rest are storage."""
 
     @abstractmethod
-    def bind_group(self, pipeline: Pipeline, windows: Sequence[Window]) -> Handle: ...
+    def bind_group(self, pipeline: Pipeline, windows: Sequence[BufferRange]) -> Handle: ...
 
     @abstractmethod
     def timestamps(self, count: int) -> Handle: ...

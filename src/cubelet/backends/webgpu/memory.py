@@ -7,10 +7,10 @@ import threading
 
 from cubelet.backends.webgpu.batching import RING_BYTES, Batches
 from cubelet.backends.webgpu.gpu import Buffer, Gpu
-from cubelet.backends.webgpu.transfers import Spare, Transfers
+from cubelet.backends.webgpu.transfers import ScratchBuffer, Transfers
 from cubelet.errors import OutOfMemoryError
 from cubelet.runtime.memory import ALLOCATION_ALIGNMENT
-from cubelet.runtime.queued import Place, QueuedDevice
+from cubelet.runtime.queued import BufferPosition, QueuedDevice
 
 _STORAGE = "Storage", "CopySrc", "CopyDst"
 _METAL_BINDINGS = 29  # of 31 slots, since the arguments and the buffers' sizes take one each
@@ -32,8 +32,8 @@ class BufferDevice(QueuedDevice[Buffer]):
         self.allocation_limit = self.most_buffer_bytes, "max-buffer-size"
 
         self.batches = Batches(gpu)
-        self.scratch = Spare(self.batches, *_STORAGE)
-        self.steering_copies = Spare(self.batches, *_STORAGE)
+        self.scratch = ScratchBuffer(self.batches, *_STORAGE)
+        self.steering_copies = ScratchBuffer(self.batches, *_STORAGE)
         self.placeholder = gpu.buffer(ALLOCATION_ALIGNMENT, *_STORAGE)  # for empty views
         self._transfers = Transfers(self.batches)
         super().__init__()
@@ -48,13 +48,15 @@ class BufferDevice(QueuedDevice[Buffer]):
         except OutOfMemoryError:
             return None
 
-    def upload(self, destination: Place[Buffer], source: int, byte_count: int) -> None:
+    def upload(self, destination: BufferPosition[Buffer], source: int, byte_count: int) -> None:
         self._transfers.upload(destination, source, byte_count)
 
-    def download(self, destination: int, source: Place[Buffer], byte_count: int) -> None:
+    def download(self, destination: int, source: BufferPosition[Buffer], byte_count: int) -> None:
         self._transfers.download(destination, source, byte_count)
 
-    def move(self, destination: Place[Buffer], source: Place[Buffer], byte_count: int) -> None:
+    def move(
+        self, destination: BufferPosition[Buffer], source: BufferPosition[Buffer], byte_count: int
+    ) -> None:
         self._transfers.move(destination, source, byte_count)
 
     # A forked child has no work here, yet it synchronises every device when it tidies or exits.

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from cubelet.backends.webgpu.gpu import Adapter, Buffer, Gpu, Handle, Pipeline, Window
+from cubelet.backends.webgpu.gpu import Adapter, Buffer, BufferRange, Gpu, Handle, Pipeline
 from cubelet.errors import CompileError, KernelError, UnsupportedError
 from cubelet.runtime import libraries
 
@@ -254,7 +254,7 @@ class NativeGpu(Gpu):
         self.check(CompileError, subject)
         return Pipeline(handle, layout, argument_bytes)
 
-    def bind_group(self, pipeline: Pipeline, windows: Sequence[Window]) -> Handle:
+    def bind_group(self, pipeline: Pipeline, windows: Sequence[BufferRange]) -> Handle:
         members = [
             {"binding": binding, "buffer": buffer.handle, "offset": start, "size": size}
             for binding, (buffer, start, size) in enumerate(windows)

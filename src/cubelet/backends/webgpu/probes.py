@@ -6,11 +6,11 @@ import struct
 
 import numpy as np
 
-from cubelet.backends.webgpu.gpu import Window
+from cubelet.backends.webgpu.gpu import BufferRange
 from cubelet.backends.webgpu.memory import BufferDevice
 from cubelet.errors import CompileError
 from cubelet.ir.semantics import Array
-from cubelet.runtime.queued import Place
+from cubelet.runtime.queued import BufferPosition
 
 _UNITS = 128
 _NVIDIA, _APPLE = 0x10DE, 0x106B
@@ -118,8 +118,8 @@ def _run(device: BufferDevice, source: str, words: Array) -> bool:
     except CompileError:
         return False
     buffer = device.scratch.of(words.nbytes)
-    device.upload(Place(buffer, 0), words.ctypes.data, words.nbytes)
-    windows = (Window(buffer, 0, words.nbytes),)
+    device.upload(BufferPosition(buffer, 0), words.ctypes.data, words.nbytes)
+    windows = (BufferRange(buffer, 0, words.nbytes),)
     device.batches.dispatch(pipeline, windows, struct.Struct(""), (), (1, 1, 1))
-    device.download(words.ctypes.data, Place(buffer, 0), words.nbytes)
+    device.download(words.ctypes.data, BufferPosition(buffer, 0), words.nbytes)
     return True

@@ -10,13 +10,13 @@ from typing import Any, cast
 
 from cubelet import ir
 from cubelet.backends.webgpu import linking
-from cubelet.backends.webgpu.gpu import Buffer, Pipeline, Window
+from cubelet.backends.webgpu.gpu import Buffer, BufferRange, Pipeline
 from cubelet.backends.webgpu.memory import BufferDevice
 from cubelet.errors import UnsupportedError
 from cubelet.runtime import packing
 from cubelet.runtime.device import Converter, Dim3
 from cubelet.runtime.executable import Executable
-from cubelet.runtime.queued import Place, QueuedProgram
+from cubelet.runtime.queued import BufferPosition, QueuedProgram
 
 _BARRIER = re.compile("workgroup(Barrier|UniformLoad)")
 _ROW_BYTES = 16  # a shader may see any binding as an array of vec4<u32>
@@ -65,7 +65,7 @@ class WebGpuProgram(QueuedProgram):
         before, after = argument.address - low, high - argument.address
         return lambda address: (address, before, after)
 
-    def dispatch(self, cube_count: Dim3 | Place[Any], values: list[Any]) -> None:
+    def dispatch(self, cube_count: Dim3 | BufferPosition[Any], values: list[Any]) -> None:
         device, values = self._device, list(values)
         groups = self._group(values)
         if len(groups) > device.most_bindings:
@@ -96,7 +96,7 @@ class WebGpuProgram(QueuedProgram):
             return groups
         return _by_first_use([part for group in groups for part in self._split(group, spans)])
 
-    def _copy_steering(self, values: list[Any]) -> dict[int, Place[Buffer]]:
+    def _copy_steering(self, values: list[Any]) -> dict[int, BufferPosition[Buffer]]:
         """Gives each steering tensor that is in a written buffer a place in one that is not."""
         device = self._device
         places = {n: device.place(values[n][0]) for n in self._positions if values[n]}
@@ -111,11 +111,13 @@ class WebGpuProgram(QueuedProgram):
         *starts, size = self._side_by_side(windows.values())
         spare, copies = device.steering_copies.of(size), {}
         for (position, window), start in zip(windows.items(), starts, strict=True):
-            device.batches.copy(Place(spare, start), Place(*window[:2]), window.size)
-            copies[position] = Place(spare, start + places[position].offset - window.start)
+            device.batches.copy(
+                BufferPosition(spare, start), BufferPosition(*window[:2]), window.size
+            )
+            copies[position] = BufferPosition(spare, start + places[position].offset - window.start)
         return copies
 
-    def _side_by_side(self, windows: Iterable[Window]) -> list[int]:
+    def _side_by_side(self, windows: Iterable[BufferRange]) -> list[int]:
         """Where a copy of each would start in one buffer, and then that buffer's size."""
         starts = [0]
         for window in windows:
@@ -141,13 +143,13 @@ class WebGpuProgram(QueuedProgram):
         return parts
 
     def _dispatch(
-        self, cube_count: Dim3 | Place[Buffer], values: list[Any], groups: list[_Group]
+        self, cube_count: Dim3 | BufferPosition[Buffer], values: list[Any], groups: list[_Group]
     ) -> None:
         """The groups are in order of first use."""
         device, windows, numbers, writable = self._device, [], {}, []
         for number, group in enumerate(groups):
             if group.buffer.size <= device.most_binding_bytes:  # one bind group serves all views
-                window = Window(group.buffer, 0, group.buffer.size)
+                window = BufferRange(group.buffer, 0, group.buffer.size)
             else:
                 window = self._cover(group)
             windows.append(window)
@@ -161,7 +163,7 @@ class WebGpuProgram(QueuedProgram):
         device.batches.dispatch(pipeline, tuple(windows), self._layout, values, cube_count)
 
     def _dispatch_gathered(
-        self, cube_count: Dim3 | Place[Buffer], values: list[Any], groups: list[_Group]
+        self, cube_count: Dim3 | BufferPosition[Buffer], values: list[Any], groups: list[_Group]
     ) -> None:
         """With too few bindings, the smallest groups share one, as copies in a scratch buffer."""
         device, by_size = self._device, sorted(groups, key=lambda group: group.high - group.low)
@@ -180,18 +182,22 @@ class WebGpuProgram(QueuedProgram):
             )
         scratch = device.scratch.of(size)
         for group, window, start in zip(gathered, windows, starts, strict=True):
-            device.batches.copy(Place(scratch, start), Place(*window[:2]), window.size)
+            device.batches.copy(
+                BufferPosition(scratch, start), BufferPosition(*window[:2]), window.size
+            )
             for position in group.positions:
                 values[position] += start - window.start
         kept.append(_Group(scratch, 0, size, positions))
         self._dispatch(cube_count, values, _by_first_use(kept))
         for group, window, start in zip(gathered, windows, starts, strict=True):
             if not self._written.isdisjoint(group.positions):
-                device.batches.copy(Place(*window[:2]), Place(scratch, start), window.size)
+                device.batches.copy(
+                    BufferPosition(*window[:2]), BufferPosition(scratch, start), window.size
+                )
 
-    def _cover(self, group: _Group) -> Window:
+    def _cover(self, group: _Group) -> BufferRange:
         start = group.low - group.low % self._device.binding_alignment
-        return Window(group.buffer, start, _rounded_up(group.high, _ROW_BYTES) - start)
+        return BufferRange(group.buffer, start, _rounded_up(group.high, _ROW_BYTES) - start)
 
     def _require_fit(self, group: _Group) -> None:
         size, limit = self._cover(group).size, self._device.most_binding_bytes

@@ -7,7 +7,7 @@ import numpy as np
 from cubelet.backends.webgpu.gpu import Adapter
 from cubelet.backends.webgpu.memory import BufferDevice
 from cubelet.runtime.device import Event
-from cubelet.runtime.queued import Place
+from cubelet.runtime.queued import BufferPosition
 
 _MOST_UNREAD = 2048
 
@@ -39,7 +39,7 @@ class Clock:
     def read(self) -> None:
         device, ticks = self._device, np.empty(len(self._unread), np.uint64)
         device.gpu.resolve(device.batches.encoder(), self._resolved, self._timestamps, len(ticks))
-        device.download(ticks.ctypes.data, Place(self._resolved, 0), ticks.nbytes)
+        device.download(ticks.ctypes.data, BufferPosition(self._resolved, 0), ticks.nbytes)
         for event, value in zip(self._unread, ticks.tolist(), strict=True):
             event.ticks = value
         self._unread.clear()

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 
 from cubelet.backends.webgpu.batching import Batches
 from cubelet.backends.webgpu.gpu import Buffer
-from cubelet.runtime.queued import Place
+from cubelet.runtime.queued import BufferPosition
 
 _WORD_BYTES = 4
 _CHUNK_BYTES = 16 << 20  # so that a large copy needs little memory of its own
 _LEAST_SPARE_BYTES = 64 << 10
 
 
-class Spare:
+class ScratchBuffer:
     """A buffer for the driver's own use, which grows as needed."""
 
     def __init__(self, batches: Batches, *usages: str) -> None:
@@ -37,10 +37,10 @@ class Spare:
 class Transfers:
     def __init__(self, batches: Batches) -> None:
         self._batches = batches
-        self._readable = Spare(batches, "MapRead", "CopyDst")
-        self._relay = Spare(batches, "CopySrc", "CopyDst")
+        self._readable = ScratchBuffer(batches, "MapRead", "CopyDst")
+        self._relay = ScratchBuffer(batches, "CopySrc", "CopyDst")
 
-    def upload(self, destination: Place[Buffer], source: int, byte_count: int) -> None:
+    def upload(self, destination: BufferPosition[Buffer], source: int, byte_count: int) -> None:
         head, body, tail = _split(destination.offset, byte_count)
         for start, size in (0, head), (head + body, tail):
             if size:
@@ -48,7 +48,9 @@ class Transfers:
         for start, size in _chunks(body):
             self._batches.write(_moved(destination, head + start), source + head + start, size)
 
-    def _patch_word(self, destination: Place[Buffer], source: int, byte_count: int) -> None:
+    def _patch_word(
+        self, destination: BufferPosition[Buffer], source: int, byte_count: int
+    ) -> None:
         """It waits for the queue, to learn the word's other bytes."""
         word, inside = ctypes.c_uint32(), destination.offset % _WORD_BYTES
         place, address = _moved(destination, -inside), ctypes.addressof(word)
@@ -56,16 +58,20 @@ class Transfers:
         ctypes.memmove(address + inside, source, byte_count)
         self._batches.write(place, address, _WORD_BYTES)
 
-    def download(self, destination: int, source: Place[Buffer], byte_count: int) -> None:
+    def download(self, destination: int, source: BufferPosition[Buffer], byte_count: int) -> None:
         inside = source.offset % _WORD_BYTES
         for start, size in _chunks(byte_count):
             covering = inside + size + -(inside + size) % _WORD_BYTES
             readable = self._readable.of(covering)
-            self._batches.copy(Place(readable, 0), _moved(source, start - inside), covering)
+            self._batches.copy(
+                BufferPosition(readable, 0), _moved(source, start - inside), covering
+            )
             self._batches.finish()
             self._batches.gpu.read(destination + start, readable, inside, size)
 
-    def move(self, destination: Place[Buffer], source: Place[Buffer], byte_count: int) -> None:
+    def move(
+        self, destination: BufferPosition[Buffer], source: BufferPosition[Buffer], byte_count: int
+    ) -> None:
         """The two may overlap."""
         head, body, tail = _split(destination.offset, byte_count)
         is_in_step = (destination.offset - source.offset) % _WORD_BYTES == 0
@@ -85,13 +91,13 @@ class Transfers:
             elif is_direct:
                 self._batches.copy(to, origin, size)
             else:
-                relay = Place(self._relay.of(size), 0)
+                relay = BufferPosition(self._relay.of(size), 0)
                 self._batches.copy(relay, origin, size)
                 self._batches.copy(to, relay, size)
 
 
-def _moved(place: Place[Buffer], byte_count: int) -> Place[Buffer]:
-    return Place(place.buffer, place.offset + byte_count)
+def _moved(place: BufferPosition[Buffer], byte_count: int) -> BufferPosition[Buffer]:
+    return BufferPosition(place.buffer, place.offset + byte_count)
 
 
 def _split(offset: int, byte_count: int) -> tuple[int, int, int]:

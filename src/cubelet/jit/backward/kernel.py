@@ -12,10 +12,10 @@ from cubelet.interop.dynamo import graph_break
 from cubelet.jit import launching, recording
 from cubelet.jit.array import Array
 from cubelet.jit.backward import overlaps
-from cubelet.jit.backward.layouts import Layouts
+from cubelet.jit.backward.layouts import LayoutFacts
 from cubelet.jit.backward.plans import make_plan
-from cubelet.jit.backward.running import Run, is_narrow
-from cubelet.jit.backward.signatures import LAYOUTS, PairedBinding, Reversed
+from cubelet.jit.backward.running import PlanExecution, is_narrow
+from cubelet.jit.backward.signatures import LAYOUTS, BackwardFunction, PairedBinding
 from cubelet.jit.backward.surveys import Survey
 from cubelet.jit.binding import Binding
 from cubelet.jit.geometry import Geometry
@@ -36,7 +36,7 @@ class Backward(Kernel):
     """
 
     def __init__(self, forward: Kernel, is_for_operator: bool = False) -> None:
-        self._reversed: Any = Reversed(forward._function)
+        self._reversed: Any = BackwardFunction(forward._function)
         super().__init__(self._reversed, forward._options)
         self.__name__ = self._name = f"{forward._name}.backward"
         self._forward, self._is_for_operator = forward, is_for_operator
@@ -88,7 +88,7 @@ class Backward(Kernel):
         if recording.dry_run():  # a plan holds for one set of sizes
             raise recording.DivergedError
         binding = PairedBinding(self._reversed, args, kwargs)
-        binding.add(LAYOUTS, Layouts.of(binding.tensors, binding.gradients), is_constant=True)
+        binding.add(LAYOUTS, LayoutFacts.of(binding.tensors, binding.gradients), is_constant=True)
         geometry.require_fit(target := launching.choose_device(binding).target)
         survey = self._survey(binding, geometry, target)
         if recorder := recording.active.get():
@@ -98,7 +98,7 @@ class Backward(Kernel):
             overlaps.require_values_kept(survey, binding)
         plan = make_plan(survey, binding, geometry, adds=not self._is_for_operator)
         bind = partial(PairedBinding, self._reversed, args, kwargs)
-        Run(plan, binding).run(geometry, bind, self._launch_bound)
+        PlanExecution(plan, binding).run(geometry, bind, self._launch_bound)
 
     def _survey(self, binding: PairedBinding, geometry: Geometry, target: ir.Target) -> Survey:
         sizes = index_type(binding, geometry), geometry.compiled_part(target)

@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 from cubelet.jit.array import Array
 from cubelet.jit.binding import find_unit_axis
-from cubelet.jit.specialisation import Start
+from cubelet.jit.specialisation import EmptyKernel
 from cubelet.lang.tensors import row_major_strides
 
 _WIDEST_LINE = 8
 
 
-class Layouts(NamedTuple):
+class LayoutFacts(NamedTuple):
     # For these, and for their gradients, `x.flat[i]` needs no division.
     row_major: tuple[str, ...] = ()
     # Each is a name, an axis and a divisor of its extent. An edge then cuts no line of that width.
     divisors: tuple[tuple[str, int, int], ...] = ()
 
     @classmethod
-    def of(cls, arrays: Mapping[str, Array], gradients: Mapping[str, Array]) -> Layouts:
+    def of(cls, arrays: Mapping[str, Array], gradients: Mapping[str, Array]) -> LayoutFacts:
         row_major, divisors = [], []
         for name, x in arrays.items():
             if x.ndim > 1 and _is_row_major(x) and _is_row_major(gradients.get(name, x)):
@@ -30,7 +30,7 @@ class Layouts(NamedTuple):
                 divisors.append((name, axis, math.gcd(x.shape[axis], _WIDEST_LINE)))
         return cls(tuple(row_major), tuple(divisors))
 
-    def declare(self, start: Start) -> None:
+    def declare(self, start: EmptyKernel) -> None:
         tensors = {buffer.name: tensor for buffer, tensor in start.tensors.items()}
         start.trace.row_major_layouts = {tensors[name]._sizes() for name in self.row_major}
         for name, axis, divisor in self.divisors:

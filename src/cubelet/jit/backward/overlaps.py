@@ -24,7 +24,7 @@ def require_values_kept(survey: Survey, binding: PairedBinding) -> None:
             )
 
 
-def entangled(survey: Survey, binding: PairedBinding) -> set[str]:
+def with_overlapping_gradients(survey: Survey, binding: PairedBinding) -> set[str]:
     """The read tensors whose gradients overlap each other. Any other overlap is refused."""
     named, gradients, found = binding.named, binding.gradients, set()
     read = [*survey.read, *(PREFIX + name for name in gradients if name in survey.written)]

@@ -15,20 +15,20 @@ from cubelet.jit.geometry import Geometry
 from cubelet.passes.gradients import sharing
 from cubelet.passes.gradients.derivation import Method
 from cubelet.passes.gradients.footprints import Footprint, footprint
-from cubelet.passes.gradients.products import Product, Whole, Window
+from cubelet.passes.gradients.products import MatrixAccess, ProductLoop, ProductSizes
 from cubelet.passes.gradients.sizes import Affine, Sizes
 from cubelet.runtime.memory import View
 
 
 class WholeProduct(NamedTuple):
     number: int
-    product: Product
-    whole: Whole
+    product: ProductLoop
+    whole: ProductSizes
     is_direct: bool  # the gradient of its sums is an argument already
 
 
 @dataclass
-class Plan:
+class BackwardPlan:
     survey: Survey
     sizes: Sizes
     adds: bool  # or else the gradients that are to be found hold nothing yet
@@ -51,7 +51,9 @@ class Plan:
             unshared, unset, products, is_in_bounds, all(map(self.sizes.is_whole, stores)), tied
         )
 
-    def matrices(self, window: Window, array: Array, batch: Affine, *most: int) -> Array | None:
+    def matrices(
+        self, window: MatrixAccess, array: Array, batch: Affine, *most: int
+    ) -> Array | None:
         """The part of `array` that stands where that window's tensor has its matrices."""
         strides = self.survey.program.strides_of(window.op.buffer)
         sizes = self.sizes.with_numbers({x: array.strides[axis] for x, axis in strides.items()})
@@ -63,9 +65,11 @@ class Plan:
         return Array(view, array._owner) if first <= start and end <= last else None
 
 
-def make_plan(survey: Survey, binding: PairedBinding, geometry: Geometry, adds: bool) -> Plan:
-    entangled = overlaps.entangled(survey, binding)
-    plan = Plan(survey, survey.sizes(binding, geometry), adds)
+def make_plan(
+    survey: Survey, binding: PairedBinding, geometry: Geometry, adds: bool
+) -> BackwardPlan:
+    entangled = overlaps.with_overlapping_gradients(survey, binding)
+    plan = BackwardPlan(survey, survey.sizes(binding, geometry), adds)
     prints = {
         name: footprint(plan.sizes, survey.accesses[survey.buffers[name]], gradient.size)
         for name, gradient in binding.gradients.items()
@@ -96,7 +100,7 @@ def make_plan(survey: Survey, binding: PairedBinding, geometry: Geometry, adds: 
     return plan
 
 
-def _share_out(plan: Plan, binding: PairedBinding, geometry: Geometry) -> None:
+def _share_out(plan: BackwardPlan, binding: PairedBinding, geometry: Geometry) -> None:
     """A share stands in for a gradient if each cube reads all of its tensor, once and alike."""
     survey, device = plan.survey, binding.arrays[0].array.device
     count = device.multiprocessors * sharing.cubes_per_multiprocessor(survey.program, device.target)
@@ -110,7 +114,7 @@ def _share_out(plan: Plan, binding: PairedBinding, geometry: Geometry) -> None:
             plan.shared_out.append(name)
 
 
-def _whole(plan: Plan, binding: PairedBinding, product: Product) -> Whole | None:
+def _whole(plan: BackwardPlan, binding: PairedBinding, product: ProductLoop) -> ProductSizes | None:
     if (whole := product.whole(plan.sizes)) is None:
         return None
     batch, rows, columns, depth = whole.shape
@@ -126,7 +130,11 @@ def _whole(plan: Plan, binding: PairedBinding, product: Product) -> Whole | None
 
 
 def _is_direct(
-    plan: Plan, binding: PairedBinding, product: Product, whole: Whole, prints: dict[str, Footprint]
+    plan: BackwardPlan,
+    binding: PairedBinding,
+    product: ProductLoop,
+    whole: ProductSizes,
+    prints: dict[str, Footprint],
 ) -> bool:
     if not product.store or not product.stores_in_place(plan.sizes):
         return False

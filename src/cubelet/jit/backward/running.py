@@ -9,7 +9,7 @@ from cubelet import ir
 from cubelet.jit import array_methods, creation
 from cubelet.jit.array import Array
 from cubelet.jit.backward.overlaps import have_one_layout
-from cubelet.jit.backward.plans import Plan, WholeProduct
+from cubelet.jit.backward.plans import BackwardPlan, WholeProduct
 from cubelet.jit.backward.signatures import (
     CUBES,
     LAYOUTS,
@@ -25,8 +25,8 @@ from cubelet.lang.values import DType
 from cubelet.passes.gradients.program import PREFIX
 
 
-class Run:
-    def __init__(self, plan: Plan, binding: PairedBinding) -> None:
+class PlanExecution:
+    def __init__(self, plan: BackwardPlan, binding: PairedBinding) -> None:
         self._plan, self._binding = plan, binding
         self._gradients = dict(binding.gradients)  # as the kernel and the products get them
         self._sums: dict[int, Array] = {}

@@ -9,21 +9,21 @@ from typing import Any
 from cubelet.errors import ArgumentError
 from cubelet.jit import specs
 from cubelet.jit.array import Array
-from cubelet.jit.backward.layouts import Layouts
+from cubelet.jit.backward.layouts import LayoutFacts
 from cubelet.jit.binding import Binding, find_unit_axis
-from cubelet.jit.specialisation import Derived, Start
+from cubelet.jit.specialisation import DerivedFunction, EmptyKernel
 from cubelet.lang.functions import DeviceFunction, is_const
 from cubelet.lang.values import DType
 from cubelet.passes.gradients import sharing
 from cubelet.passes.gradients.derivation import Method, derive
-from cubelet.passes.gradients.program import PREFIX, Program
+from cubelet.passes.gradients.program import PREFIX, ForwardProgram
 
 # Arguments that a launch adds, by names that no parameter can have.
 METHOD, SUMS, CUBES, SHARES = "the method", "the sums", "the cubes", "the shares"
 LAYOUTS = "the layouts"
 
 
-class Reversed(Derived):
+class BackwardFunction(DerivedFunction):
     """The forward function, with a keyword for the gradient of each parameter."""
 
     __slots__ = ("forward", "keywords")
@@ -42,12 +42,12 @@ class Reversed(Derived):
         ordered = sorted([*given.values(), *added], key=lambda parameter: parameter.kind)
         self.signature = forward.signature.replace(parameters=ordered)
 
-    def recorded(self, start: Start) -> Program:
-        start.arguments.get(LAYOUTS, Layouts()).declare(start)
+    def recorded(self, start: EmptyKernel) -> ForwardProgram:
+        start.arguments.get(LAYOUTS, LayoutFacts()).declare(start)
         with start.trace.active():
-            return Program.record(lambda: start.compile_call(self.forward), start.tensors)
+            return ForwardProgram.record(lambda: start.compile_call(self.forward), start.tensors)
 
-    def compile_body(self, start: Start) -> Any:
+    def compile_body(self, start: EmptyKernel) -> Any:
         program, given = self.recorded(start), start.arguments
         if start.may_choose_units and program.has_tiles and not program.names_units:
             start.kernel.body += program.body  # which shows that it is to be made again, for cubes
@@ -81,7 +81,7 @@ class PairedBinding(Binding):
 
     def __init__(
         self,
-        function: Reversed,
+        function: BackwardFunction,
         args: Any,
         kwargs: dict[str, Any],
         substitutes: Mapping[str, Array] | None = None,

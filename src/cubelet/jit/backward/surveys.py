@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Container
 
 from cubelet import ir
-from cubelet.jit.backward.signatures import PairedBinding, Reversed
+from cubelet.jit.backward.signatures import BackwardFunction, PairedBinding
 from cubelet.jit.geometry import Geometry
-from cubelet.jit.specialisation import Options, Start
+from cubelet.jit.specialisation import EmptyKernel, Options
 from cubelet.lang.tensors import row_major_strides
 from cubelet.passes.gradients import footprints, products, sharing
 from cubelet.passes.gradients.activity import LOADS, STORES, WRITES, varying_values
@@ -18,13 +18,13 @@ from cubelet.passes.gradients.tile_rules import only_moves
 class Survey:
     def __init__(
         self,
-        function: Reversed,
+        function: BackwardFunction,
         binding: PairedBinding,
         geometry: Geometry,
         target: ir.Target,
         options: Options,
     ) -> None:
-        start = Start.of(binding, geometry, target, options)
+        start = EmptyKernel.of(binding, geometry, target, options)
         self.program = program = function.recorded(start)
         varying_values(program.body, program.gradients)  # for its refusals
         self.guards, self._params = start.dependencies.guards(), start.kernel.params

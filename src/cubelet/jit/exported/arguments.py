@@ -23,7 +23,7 @@ _PASSING = {
 }
 
 
-class Facts(NamedTuple):
+class ArgumentFacts(NamedTuple):
     """What compilation found. Positions count among a call's values."""
 
     float_type: ir.ScalarType
@@ -31,7 +31,9 @@ class Facts(NamedTuple):
     alignments: dict[int, int]
 
 
-def describe(signature: Signature, bound: dict[str, specs.Spec], facts: Facts) -> list[Json]:
+def describe(
+    signature: Signature, bound: dict[str, specs.Spec], facts: ArgumentFacts
+) -> list[Json]:
     described: list[Json] = []
     for name, parameter in signature.parameters.items():
         argument = _argument(name, bound[name], len(list(meanings(described))), facts)
@@ -41,7 +43,7 @@ def describe(signature: Signature, bound: dict[str, specs.Spec], facts: Facts) -
     return described
 
 
-def _argument(name: str, spec: specs.Spec, position: int, facts: Facts) -> Json:
+def _argument(name: str, spec: specs.Spec, position: int, facts: ArgumentFacts) -> Json:
     is_written = position in facts.written
     match spec:
         case specs.ConstSpec():
@@ -78,7 +80,7 @@ def _argument(name: str, spec: specs.Spec, position: int, facts: Facts) -> Json:
     return {"name": name, "kind": "group", "class": spec.kind.__name__, "parts": parts}
 
 
-def _scalar_type(spec: Any, facts: Facts) -> str:
+def _scalar_type(spec: Any, facts: ArgumentFacts) -> str:
     return str({int: "index", float: facts.float_type}.get(spec.type, spec.type))
 
 
@@ -106,13 +108,13 @@ def signature_of(described: list[Json]) -> Signature:
     return Signature(parameters)
 
 
-class Meaning(NamedTuple):
+class ValueRole(NamedTuple):
     role: str
     argument: str | None = None
     axis: int | None = None
 
     @classmethod
-    def of(cls, entry: Json) -> "Meaning":
+    def of(cls, entry: Json) -> "ValueRole":
         return cls(entry["role"], entry.get("argument"), entry.get("axis"))
 
     def as_json(self) -> Json:
@@ -124,17 +126,17 @@ def leaves(described: Iterable[Json]) -> Iterator[Json]:
         yield from leaves(argument["parts"]) if argument["kind"] == "group" else [argument]
 
 
-def meanings(described: Iterable[Json], over: int | None = None) -> Iterator[Meaning]:
+def meanings(described: Iterable[Json], over: int | None = None) -> Iterator[ValueRole]:
     """Of a call's values, in the order in which `Binding` and then the launch collect them."""
     for argument in leaves(described):
         name, kind = argument["name"], argument["kind"]
         if kind == "tensor":
             axes = range(argument["rank"])
-            yield Meaning("address", name)
-            yield from (Meaning("shape", name, axis) for axis in axes)
-            yield from (Meaning("stride", name, x) for x in axes if x != argument["unit_axis"])
+            yield ValueRole("address", name)
+            yield from (ValueRole("shape", name, axis) for axis in axes)
+            yield from (ValueRole("stride", name, x) for x in axes if x != argument["unit_axis"])
         elif kind == "complex":
-            yield from (Meaning("real", name), Meaning("imaginary", name))
+            yield from (ValueRole("real", name), ValueRole("imaginary", name))
         elif kind != "constant":
-            yield Meaning(kind, name)
-    yield from (Meaning("extent", axis=axis) for axis in range(over or 0))
+            yield ValueRole(kind, name)
+    yield from (ValueRole("extent", axis=axis) for axis in range(over or 0))

@@ -13,7 +13,7 @@ from cubelet.jit.exported.constants import spelling
 from cubelet.jit.exported.files import Json
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.inputs import Input
-from cubelet.jit.records import as_records, is_structured
+from cubelet.jit.structured_arrays import as_records, is_structured
 from cubelet.lang import dtypes
 from cubelet.lang.hardware import PixelWalk, TensorMap
 from cubelet.lang.values import describe

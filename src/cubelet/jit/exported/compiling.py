@@ -116,7 +116,7 @@ def compile_ahead(request: Request) -> Exportable:
     with compiling, collector_paused():
         backend, kernel, made, geometry, alignments = _trace(request)
         compiled = backend.compile_kernel(kernel)
-    facts = arguments.Facts(binding.float_type, made.written, alignments)
+    facts = arguments.ArgumentFacts(binding.float_type, made.written, alignments)
     describe = partial(
         description.describe,
         compiled.executable,

@@ -7,7 +7,7 @@ from cubelet import frontend, ir
 from cubelet.errors import UnsupportedError
 from cubelet.jit import devices
 from cubelet.jit.exported import arguments, machines, maps, parameters, sites
-from cubelet.jit.exported.arguments import Meaning
+from cubelet.jit.exported.arguments import ValueRole
 from cubelet.jit.exported.files import Json
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.specialisation import Specialisation
@@ -91,13 +91,13 @@ def restore_specialisation(document: Json, executable: Executable) -> Specialisa
     described = list(arguments.leaves(document["arguments"]))
     meanings = arguments.meanings(described, document["launch"]["over"])
     positions = {meaning: position for position, meaning in enumerate(meanings)}
-    passed = [x for x in map(Meaning.of, document["parameters"]) if x in positions]
+    passed = [x for x in map(ValueRole.of, document["parameters"]) if x in positions]
     written = {argument["name"] for argument in described if argument.get("written")}
     divisibilities = []
     for entry in document["multiples"]:
         length = ir.Param(ir.types.I64, f"{entry.get('argument', 'units')}.{entry['role']}")
         condition = Divisibility(length, entry["of"], sites.restore_calls(entry["calls"]))
-        divisibilities.append((positions[Meaning.of(entry)], condition))
+        divisibilities.append((positions[ValueRole.of(entry)], condition))
     return Specialisation(
         guards=frontend.Dependencies().guards(),
         passed=[positions[meaning] for meaning in passed],

@@ -11,7 +11,7 @@ from cubelet.jit.exported import arguments, description, files, machines
 from cubelet.jit.exported.checking import CheckedBinding, require_same_launch
 from cubelet.jit.geometry import Geometry
 from cubelet.jit.kernel import Launchable
-from cubelet.jit.recording import Variant
+from cubelet.jit.recording import KernelInstance
 from cubelet.runtime.device import Device, Program
 from cubelet.runtime.lowering import compiling
 
@@ -40,7 +40,7 @@ class LoadedKernel(Launchable):
     def _bind(self, args: Any, kwargs: dict[str, Any]) -> Binding:
         return CheckedBinding(self._document, self._signature, args, kwargs)
 
-    def _variant(self, device: Device, binding: Binding, geometry: Geometry) -> Variant:
+    def _instance(self, device: Device, binding: Binding, geometry: Geometry) -> KernelInstance:
         require_same_launch(self._document, geometry, device.target)
         return self._programs.get(device) or self._open(device), self._made
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from cubelet.frontend import objects
 from cubelet.frontend.bytecode import names_used
-from cubelet.frontend.origins import cell_value, is_foreign, is_settled
+from cubelet.frontend.origins import cell_value, is_foreign, is_never_rebound
 from cubelet.jit.kernel import Kernel
 from cubelet.jit.tuning import results
 from cubelet.lang.functions import DeviceFunction
@@ -63,7 +63,7 @@ def _parts(value: Any, attributes: frozenset[str]) -> list[Any]:
             # What pytest adds to an assert has a name that is no identifier, and leads far.
             loaded = filter(str.isidentifier, names_used(value.__code__).loaded)
             named = map(value.__globals__.get, sorted(loaded))
-            if is_settled(value.__module__):  # the library's dicts may be caches
+            if is_never_rebound(value.__module__):  # the library's dicts may be caches
                 named = map(_without_data, named)
             defaults = value.__defaults__, *(value.__kwdefaults__ or {}).values()
             return [value.__code__, *defaults, *named, *map(cell_value, value.__closure__ or ())]

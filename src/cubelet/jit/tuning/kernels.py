@@ -11,7 +11,7 @@ from cubelet.interop.dynamo import graph_break
 from cubelet.jit.kernel import Kernel
 from cubelet.jit.tuning import results
 from cubelet.jit.tuning.keys import LaunchKeys
-from cubelet.jit.tuning.launches import Launch, Setting
+from cubelet.jit.tuning.launches import Setting, TunedLaunch
 from cubelet.jit.tuning.trials import Outcome
 from cubelet.jit.tuning.tuner import Tuned, numbered
 from cubelet.lang.functions import by_name
@@ -80,7 +80,7 @@ class TunedKernel:
 
     @graph_break
     def _launch(self, way: str, sizes: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> None:
-        launch = Launch(way, sizes)
+        launch = TunedLaunch(way, sizes)
         sketch = self._keys.sketch(args, kwargs)
         current_device = entered.get()[-1:], runtime_settings.current.device
         call = launch.form, launch.fixed_part, current_device, sketch
@@ -112,7 +112,7 @@ class TunedKernel:
         return self._priority(setting, own_key[0])
 
 
-def _run(kernel: Kernel, setting: Setting, launch: Launch, args: Any, kwargs: Any) -> None:
+def _run(kernel: Kernel, setting: Setting, launch: TunedLaunch, args: Any, kwargs: Any) -> None:
     launch.run(kernel, setting, args, kwargs)
 
 

@@ -25,7 +25,7 @@ class _Wants(NamedTuple):
     takes_all: bool
 
 
-class Launch(NamedTuple):
+class TunedLaunch(NamedTuple):
     way: str  # "[]", "over", "over_indices" or "cubes"
     sizes: tuple[Any, ...]  # for "cubes", the count and then the hints
 

@@ -99,7 +99,7 @@ def _is_read_only(value: Any) -> bool:
     return isinstance(value, np.ndarray) and not value.flags.writeable
 
 
-def disturb(array: Array) -> None:
+def scramble(array: Array) -> None:
     """Gives every element another ordinary value, so that one which goes unwritten shows."""
     with array._owner.device or devices.host():
         words = (

@@ -16,7 +16,7 @@ import numpy as np
 from cubelet.ir.semantics import Array as HostArray
 from cubelet.jit import creation, recording, streams
 from cubelet.jit.tuning import results
-from cubelet.jit.tuning.sandbox import Sandbox, disturb
+from cubelet.jit.tuning.sandbox import Sandbox, scramble
 from cubelet.runtime import profiling
 from cubelet.runtime.device import Device
 from cubelet.runtime.settings import IN_BROWSER
@@ -109,7 +109,7 @@ class Trials:
         args, kwargs = self._sandbox.fresh()
         arrays = results.arrays_in((args, kwargs))
         for array in {arrays[n]._view: arrays[n] for n in self._written if disturbs}.values():
-            disturb(array)
+            scramble(array)
         roots, addresses = [x._owner.root for x in arrays], [x.address for x in arrays]
         recorder = recording.Recorder([*arrays], roots, addresses)
         with _setting(recording.active, recorder), _setting(creation.poisons_allocations, True):

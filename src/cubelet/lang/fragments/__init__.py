@@ -9,8 +9,8 @@ from typing import Any, Literal
 from cubelet.errors import CompileError
 from cubelet.ir.targets import OpaqueProduct
 from cubelet.lang import dtypes, tracing
-from cubelet.lang.fragments.opaque import Opaque, corners, scratch
-from cubelet.lang.fragments.spread import Sides, Spread
+from cubelet.lang.fragments.opaque import OpaqueFragment, corners, scratch
+from cubelet.lang.fragments.spread import RegisterFragment, Sides
 from cubelet.lang.functions import compile_time_int
 from cubelet.lang.hardware.mma import require_whole_planes
 from cubelet.lang.memory import sync_plane
@@ -95,13 +95,13 @@ class Fragment:
         if sums is not self._matrix:
             self._copy(sums, self._matrix)
 
-    def _new_matrix(self, product: OpaqueProduct | None) -> Opaque | Spread:
+    def _new_matrix(self, product: OpaqueProduct | None) -> OpaqueFragment | RegisterFragment:
         if product is None:
-            return Spread(self.role, self._sizes, self.dtype)
-        return Opaque(self.role, self._sizes, self.dtype, _sides(self.role, product.shape))
+            return RegisterFragment(self.role, self._sizes, self.dtype)
+        return OpaqueFragment(self.role, self._sizes, self.dtype, _sides(self.role, product.shape))
 
     def _is_held_for(self, product: OpaqueProduct | None) -> bool:
-        block = self._matrix.block if isinstance(self._matrix, Opaque) else None
+        block = self._matrix.block if isinstance(self._matrix, OpaqueFragment) else None
         return block == (product and _sides(self.role, product.shape))
 
     def _held_for(self, product: OpaqueProduct | None) -> Any:
@@ -112,11 +112,17 @@ class Fragment:
         self._copy(self._matrix, matrix)
         return matrix
 
-    def _copy(self, source: Opaque | Spread, destination: Opaque | Spread) -> None:
+    def _copy(
+        self,
+        source: OpaqueFragment | RegisterFragment,
+        destination: OpaqueFragment | RegisterFragment,
+    ) -> None:
         """Through shared memory, and where there are blocks, in parts as small as they allow."""
         if destination.take(source):
             return
-        blocks = [x.block for x in (source, destination) if isinstance(x, Opaque)] or [self._sizes]
+        blocks = [x.block for x in (source, destination) if isinstance(x, OpaqueFragment)] or [
+            self._sizes
+        ]
         height, width = map(math.lcm, *blocks, (1, 1))
         matrix = scratch((height, width), destination.dtype)
         for top, left in corners(self._sizes, (height, width)):

@@ -33,7 +33,7 @@ def scratch(sizes: Sides, dtype: DType) -> Tensor:
     return matrix
 
 
-class Opaque:
+class OpaqueFragment:
     """A grid of the target's own fragments, its *blocks*. Those at the edges may stick out."""
 
     def __init__(self, role: str, sizes: Sides, dtype: DType, block: Sides) -> None:
@@ -44,7 +44,7 @@ class Opaque:
             for corner in corners(sizes, block)
         }
 
-    def part(self, corner: Sides, sizes: Sides) -> Opaque:
+    def part(self, corner: Sides, sizes: Sides) -> OpaqueFragment:
         """A view of whole blocks."""
         part = copy.copy(self)
         part._sizes = sizes
@@ -92,7 +92,9 @@ class Opaque:
     def take(self, other: object) -> bool:
         return False
 
-    def multiply(self, a: Opaque, b: Opaque, product: ir.targets.OpaqueProduct) -> None:
+    def multiply(
+        self, a: OpaqueFragment, b: OpaqueFragment, product: ir.targets.OpaqueProduct
+    ) -> None:
         for k in range(0, a._sizes[1], product.shape[2]):
             for (top, left), sums in self._blocks.items():
                 buffers = [sums, a._blocks[top, k], b._blocks[k, left]]

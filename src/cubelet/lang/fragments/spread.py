@@ -14,7 +14,7 @@ from typing import Any
 from cubelet import ir
 from cubelet.errors import CompileError
 from cubelet.ir.layouts import Axis, Digit
-from cubelet.ir.matrix_units import MatrixInstruction, Operand
+from cubelet.ir.matrix_units import MatrixInstruction, OperandLayout
 from cubelet.lang import dtypes, tracing
 from cubelet.lang.functions import func
 from cubelet.lang.hardware.mma import mma
@@ -41,7 +41,7 @@ def _sum_axes(target: ir.Target) -> tuple[Axis, Axis]:
     return sums.rows, sums.columns
 
 
-class Spread:
+class RegisterFragment:
     def __init__(self, role: str, sizes: Sides, dtype: DType) -> None:
         self.dtype, self._sizes = dtype, sizes
         rows, columns = _sum_axes(tracing.current().target)
@@ -53,7 +53,7 @@ class Spread:
         self._repeated, self._axes = axes, tuple(map(Axis.covering, axes, self._sizes))
         self._registers = local([axis.registers for axis in self._axes], self.dtype)
 
-    def part(self, corner: Sides, sizes: Sides) -> Spread:
+    def part(self, corner: Sides, sizes: Sides) -> RegisterFragment:
         """A view, which starts where the layout repeats."""
         part = copy.copy(self)
         part._sizes, part._axes = sizes, tuple(map(Axis.covering, self._repeated, sizes))
@@ -82,12 +82,12 @@ class Spread:
 
     def take(self, other: object) -> bool:
         """Copies another matrix, if each lane has the same share of both."""
-        if not isinstance(other, Spread) or other._axes != self._axes:
+        if not isinstance(other, RegisterFragment) or other._axes != self._axes:
             return False
         self._assign(lambda register, row, column: other._registers[register])
         return True
 
-    def multiply(self, a: Spread, b: Spread) -> None:
+    def multiply(self, a: RegisterFragment, b: RegisterFragment) -> None:
         instructions = [x for x in _instructions(a.dtype) if x.b.element is b.dtype.element]
         is_kept_whole = not _instructions(a.dtype) and not _instructions(b.dtype)
         if is_kept_whole and (a.dtype is b.dtype or a.dtype.bits == b.dtype.bits <= 8):
@@ -99,7 +99,9 @@ class Spread:
         else:
             raise CompileError(f"fragments of {a.dtype.name} and {b.dtype.name} do not multiply")
 
-    def _multiply_by(self, instruction: MatrixInstruction, a: Spread, b: Spread) -> None:
+    def _multiply_by(
+        self, instruction: MatrixInstruction, a: RegisterFragment, b: RegisterFragment
+    ) -> None:
         (m, n, k), (rows, columns) = instruction.shape, self._sizes
         is_direct = instruction.c.element is self.dtype.element
         for row, column in itertools.product(range(0, rows, m), range(0, columns, n)):
@@ -112,7 +114,7 @@ class Spread:
             for place, total in zip(places, sums, strict=True):
                 self._registers[place] = total if is_direct else self._registers[place] + total
 
-    def _places(self, layout: Operand, row: int, column: int) -> list[tuple[int, int]]:
+    def _places(self, layout: OperandLayout, row: int, column: int) -> list[tuple[int, int]]:
         """The registers of the block that starts there, in an instruction's order."""
         rows, columns = (axis.steps for axis in self._axes)
         return [(rows.index(row + i), columns.index(column + j)) for i, j in layout.cells]

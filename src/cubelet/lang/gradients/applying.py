@@ -11,7 +11,7 @@ from cubelet.lang.gradients.rules import Slope
 from cubelet.lang.values import Value
 
 
-def outline(op: ir.Op) -> tuple[Slope | None, ...] | None:
+def slope_pattern(op: ir.Op) -> tuple[Slope | None, ...] | None:
     """Which operands have a slope, or None if there is no rule. It makes no code."""
     if op.opcode is marks.BY_HAND:
         count = op.attributes["count"]
@@ -26,21 +26,21 @@ def outline(op: ir.Op) -> tuple[Slope | None, ...] | None:
 def slopes(op: ir.Op, operands: Sequence[ir.Value]) -> Sequence[Slope | None]:
     """For a gradient by hand, this appends its code, which takes those `operands`."""
     if op.opcode is not marks.BY_HAND:
-        return outline(op) or ()
+        return slope_pattern(op) or ()
     captured = operands[1 + op.attributes["count"] :]
     given = op.attributes["slopes"].inline(tracing.current().builder.region, captured)
-    return [None, *(Slope(lambda d, *_, x=x: d * widened(x)) for x in given)]
+    return [None, *(Slope(lambda d, *_, x=x: d * in_working_type(x)) for x in given)]
 
 
-def passes_on(op: ir.Op, operand: ir.Value, caller: str) -> bool:
+def carries_derivative(op: ir.Op, operand: ir.Value, caller: str) -> bool:
     """Whether the result varies if that operand does. It refuses what has no rule."""
-    found = outline(op)
+    found = slope_pattern(op)
     if found is None or any(result.type.is_complex for result in op.results):
         raise CompileError(f"{caller} cannot differentiate {_obstacle(op)}", op.location)
     return any(slope and x is operand for slope, x in zip(found, op.operands, strict=True))
 
 
-def widened(value: ir.Value) -> Value:
+def in_working_type(value: ir.Value) -> Value:
     is_float = value.type.is_float
     return Value.of(arithmetic.cast(value, rules.working_type(value.type)) if is_float else value)
 

@@ -67,7 +67,7 @@ class _Dependence:
     def _reached(self, op: ir.Op, value: ir.Value) -> list[ir.Value]:
         if op.target or op.regions:
             return [receiver for operand, receiver in _handed_over(op) if operand is value]
-        return op.results if applying.passes_on(op, value, "cl.grad") else []
+        return op.results if applying.carries_derivative(op, value, "cl.grad") else []
 
     def _is_steady(self, value: ir.Value) -> bool:
         return value in self.varying and value not in self.intermittent
@@ -75,7 +75,7 @@ class _Dependence:
     def _made_intermittent(self, op: ir.Op) -> list[ir.Value]:
         if op.target or op.regions:
             return [x for operand, x in _handed_over(op) if not self._is_steady(operand)]
-        pairs = zip(applying.outline(op) or (), op.operands, strict=False)
+        pairs = zip(applying.slope_pattern(op) or (), op.operands, strict=False)
         if any(slope and not slope.applies and self._is_steady(x) for slope, x in pairs):
             return []
         return op.results if self.varying.intersection(op.operands) else []
@@ -130,7 +130,7 @@ class _Writer:
     def _terms(self, op: ir.Op) -> Iterator[tuple[Any, Any]]:
         """What each operand adds to the result's change, and where it does."""
         slopes = applying.slopes(op, op.operands)
-        values = [applying.widened(value) for value in (op.result, *op.operands)]
+        values = [applying.in_working_type(value) for value in (op.result, *op.operands)]
         for slope, operand in zip(slopes, op.operands, strict=False):
             if slope and operand in self._varying:
                 amount, is_live = map(Value.of, self._changes[operand])

@@ -50,7 +50,7 @@ class Accumulator:
         return window
 
     @property
-    def layout(self) -> matrix_units.Operand:
+    def layout(self) -> matrix_units.OperandLayout:
         """Which unit of the group, and which of its registers, holds each element."""
         return matrix_units.group_sums(self.registers.dtype.element, self.columns)
 
@@ -133,7 +133,7 @@ def has_group_mma(a: DType, b: DType, sums: DType) -> bool:
     return any(a in operands and b in operands and sums is result for operands, result in _FORMS)
 
 
-def group_a_layout(dtype: DType) -> matrix_units.Operand:
+def group_a_layout(dtype: DType) -> matrix_units.OperandLayout:
     """Which elements of a 64 x (32 bytes of K) operand a unit gives `group_mma`, in order."""
     if not any(dtype in operands for operands, _ in _FORMS):
         raise CompileError(f"group MMA takes no operand of {dtype.name}")

@@ -6,7 +6,7 @@ from typing import Any
 from cubelet import ir
 from cubelet.errors import CompileError, UnsupportedError
 from cubelet.ir import opcodes as op
-from cubelet.ir.matrix_units import MatrixInstruction, Operand, sparse_metadata, sparse_twin
+from cubelet.ir.matrix_units import MatrixInstruction, OperandLayout, sparse_metadata, sparse_twin
 from cubelet.ir.types import I32, U32
 from cubelet.lang import arithmetic, tracing
 from cubelet.lang.dtypes import i32, u32
@@ -40,7 +40,7 @@ def _instructions(target: ir.Target, sparse: bool) -> Sequence[MatrixInstruction
     return [twin for x in dense if (twin := sparse_twin(x))] if sparse else dense
 
 
-def sparse_metadata_layout(dtype: DType) -> Operand:
+def sparse_metadata_layout(dtype: DType) -> OperandLayout:
     """For 16 rows by 64 of K: the row, and the four along K, of each nibble of a lane's word.
 
     A nibble has the places of the two elements that are kept, the lower place in its lower bits.
@@ -87,7 +87,7 @@ def mma(
     return list(map(Value.of, product.results))
 
 
-def _registers(name: str, share: Sequence[Any], layout: Operand) -> list[ir.Value]:
+def _registers(name: str, share: Sequence[Any], layout: OperandLayout) -> list[ir.Value]:
     scalars, count, element = list(map(unwrap, share)), layout.per_register, layout.element
     are_words = all(isinstance(x, ir.Value) and x.type is U32 for x in scalars)
     if are_words and element.bits <= 32 and len(scalars) * count == len(layout):

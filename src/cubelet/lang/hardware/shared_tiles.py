@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cubelet import ir
 from cubelet.errors import CompileError
-from cubelet.ir.matrix_units import Operand, group_sums
+from cubelet.ir.matrix_units import OperandLayout, group_sums
 from cubelet.lang import tracing
 from cubelet.lang.functions import Const
 from cubelet.lang.hardware.copies import store_matrices
@@ -240,7 +240,7 @@ class SharedTile:
         return first.advanced(onward)
 
     def shares(
-        self, operand: Operand, top: Any, k: Any, rows: int, *, in_words: bool = False
+        self, operand: OperandLayout, top: Any, k: Any, rows: int, *, in_words: bool = False
     ) -> list[list[Any]]:
         """This lane's share of each operand that the `rows` from `top` hold at `k`, for `mma`.
 

@@ -17,7 +17,7 @@ from cubelet.lang.sequences import DeviceSequence
 from cubelet.lang.tensors import Tensor, coordinate_tensor
 from cubelet.lang.tiles import recording, shaping
 from cubelet.lang.tiles.tile import Tile, tile
-from cubelet.lang.values import DType, describe, description, is_numeric, unwrap
+from cubelet.lang.values import DType, describe, guarded_repr, is_numeric, unwrap
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,7 +95,7 @@ class Grid(DeviceSequence):
         has_window = is_sum and self.tensor.base is None
         window = self._window(cell) if has_window else []
         (result,) = self._each(cell, partial(_if_inside, update, self.pad), *tiles)
-        if has_window and result.op:  # for `passes/tiles/summing.py`
+        if has_window and result.op:  # for `passes/tiles/adding_stores.py`
             result.op.operands += window
             result.op.attributes["function"].params += [ir.Value(x.type) for x in window]
             result.op.attributes["sums_into"] = self.tensor.buffer, len(window)
@@ -160,7 +160,7 @@ class Grid(DeviceSequence):
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:
-        return description(f"the grid `{self._name}`")
+        return guarded_repr(f"the grid `{self._name}`")
 
 
 @func

@@ -102,7 +102,7 @@ def _call(function: Callable[..., Any], *arguments: Any) -> Any:
     return function(*arguments)
 
 
-def users(function: Callable[..., Any]) -> Callable[..., Any]:
+def per_element_function(function: Callable[..., Any]) -> Callable[..., Any]:
     """A user's function, which is compiled once and runs for many elements."""
     if not callable(function):
         raise CompileError(f"expected a function, got {describe(function)}")

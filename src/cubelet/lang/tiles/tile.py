@@ -11,15 +11,15 @@ from cubelet.errors import CompileError
 from cubelet.lang import dtypes, maths
 from cubelet.lang.sequences import DeviceSequence
 from cubelet.lang.tiles import (
-    along,
     numpy_functions,
     products,
     recording,
+    reductions,
     shaping,
-    sharing,
     sorting,
+    unit_elements,
 )
-from cubelet.lang.values import TileOperand, describe, description, is_numeric
+from cubelet.lang.values import TileOperand, describe, guarded_repr, is_numeric
 
 _Axes = int | Sequence[int] | None
 
@@ -45,7 +45,7 @@ class Tile(TileOperand):
 
     def map(self, function: Callable[..., Any], *others: Any) -> Any:
         """`function` of each element, and of those of `others`. It may give a tuple."""
-        call, outcome = recording.users(function), None
+        call, outcome = recording.per_element_function(function), None
 
         def noting_its_form(*elements: Any) -> Any:
             nonlocal outcome
@@ -109,32 +109,32 @@ class Tile(TileOperand):
 
     def sum(self, axis: _Axes = None, *, keepdims: bool = False) -> Any:
         """In at least 32 bits."""
-        return along.folded(along.widened(self), operator.add, axis, keepdims)
+        return reductions.folded(reductions.widened(self), operator.add, axis, keepdims)
 
     def prod(self, axis: _Axes = None, *, keepdims: bool = False) -> Any:
-        return along.folded(along.widened(self), operator.mul, axis, keepdims)
+        return reductions.folded(reductions.widened(self), operator.mul, axis, keepdims)
 
     def mean(self, axis: _Axes = None, *, keepdims: bool = False) -> Any:
-        return along.mean(self, axis, keepdims)
+        return reductions.mean(self, axis, keepdims)
 
     def min(self, axis: _Axes = None, *, keepdims: bool = False) -> Any:
-        return along.folded(self, maths.minimum, axis, keepdims)
+        return reductions.folded(self, maths.minimum, axis, keepdims)
 
     def max(self, axis: _Axes = None, *, keepdims: bool = False) -> Any:
-        return along.folded(self, maths.maximum, axis, keepdims)
+        return reductions.folded(self, maths.maximum, axis, keepdims)
 
     def any(self, axis: _Axes = None, *, keepdims: bool = False) -> Any:
-        return along.folded(self != 0, operator.or_, axis, keepdims)
+        return reductions.folded(self != 0, operator.or_, axis, keepdims)
 
     def all(self, axis: _Axes = None, *, keepdims: bool = False) -> Any:
-        return along.folded(self != 0, operator.and_, axis, keepdims)
+        return reductions.folded(self != 0, operator.and_, axis, keepdims)
 
     def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
         """The first position of the least element, or of a NaN."""
-        return along.position_of(self, operator.lt, axis, keepdims)
+        return reductions.position_of(self, operator.lt, axis, keepdims)
 
     def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Any:
-        return along.position_of(self, operator.gt, axis, keepdims)
+        return reductions.position_of(self, operator.gt, axis, keepdims)
 
     def reduce(
         self,
@@ -145,7 +145,9 @@ class Tile(TileOperand):
         others: Sequence[Tile] = (),
     ) -> Any:
         """Combines elements in order. With `others`, the function takes and gives tuples."""
-        return along.reduced(self, others, recording.users(function), axis, keepdims)
+        return reductions.reduced(
+            self, others, recording.per_element_function(function), axis, keepdims
+        )
 
     def scan(
         self,
@@ -155,10 +157,10 @@ class Tile(TileOperand):
         others: Sequence[Tile] = (),
     ) -> Any:
         """Each element combined with those before it."""
-        return along.scanned(self, others, recording.users(function), axis)
+        return reductions.scanned(self, others, recording.per_element_function(function), axis)
 
     def cumsum(self, axis: int | None = None) -> Any:
-        return along.scanned(along.widened(self), (), operator.add, axis)
+        return reductions.scanned(reductions.widened(self), (), operator.add, axis)
 
     def sort(self, axis: int | None = -1, *, descending: bool = False) -> Tile:
         """A sorted tile. Equal elements keep their order, and NaN counts as the greatest."""
@@ -169,7 +171,7 @@ class Tile(TileOperand):
 
     def elements(self) -> DeviceSequence:
         """This unit's share, as (*coordinates, value). Each element goes to exactly one unit."""
-        return sharing.elements(self)
+        return unit_elements.elements(self)
 
     def __bool__(self) -> bool:
         raise CompileError("a tile is neither true nor false; use .any(), .all() or cl.select")
@@ -181,7 +183,7 @@ class Tile(TileOperand):
         )
 
     def __repr__(self) -> str:
-        return description(f"a {self.shape} tile of {self.dtype.name}")
+        return guarded_repr(f"a {self.shape} tile of {self.dtype.name}")
 
 
 def tile(shape: Any, dtype: Any, *, fill: Any = 0) -> Tile:

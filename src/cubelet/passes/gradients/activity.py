@@ -10,7 +10,7 @@ from cubelet.ir import opcodes
 from cubelet.lang.gradients import applying
 from cubelet.passes.dead_code import needed_by
 from cubelet.passes.gradients.building import every_op
-from cubelet.passes.tiles.graph import MAPS, handed_over, scalars_of
+from cubelet.passes.tiles.graph import MAPS, jump_arguments, scalars_of
 
 LOADS = opcodes.LOAD, opcodes.TILE_LOAD
 STORES = opcodes.STORE, opcodes.TILE_STORE
@@ -82,7 +82,7 @@ def varying_values(
     def passes_on(op: ir.Op, value: ir.Value) -> bool:
         if op in cut or op.opcode in WRITES:
             return False
-        return op.opcode in _PASS_ON or applying.passes_on(op, value, "kernel.backward")
+        return op.opcode in _PASS_ON or applying.carries_derivative(op, value, "kernel.backward")
 
     loads = (op for op in every_op(body) if op.opcode in LOADS and op.buffer in buffers)
     return _reached(body, buffers, [*sources, *(x for op in loads for x in op.results)], passes_on)
@@ -109,7 +109,9 @@ def _reached(
     users: defaultdict[ir.Value, list[ir.Op]] = defaultdict(list)
     becomes: defaultdict[ir.Value, list[ir.Value]] = defaultdict(list)
     for op in every_op(body):
-        pairs = _through_function(op, buffers) if "function" in op.attributes else handed_over(op)
+        pairs = (
+            _through_function(op, buffers) if "function" in op.attributes else jump_arguments(op)
+        )
         for receiver, value in pairs:
             becomes[value].append(receiver)
         if not (op.target or op.regions or "function" in op.attributes):

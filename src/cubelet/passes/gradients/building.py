@@ -19,7 +19,7 @@ Counterparts: TypeAlias = MutableMapping[ir.Value, ir.Value]
 ALWAYS = ir.Constant(ir.types.BOOL, True)
 
 
-def wrapped(value: ir.Value) -> Any:
+def as_tile_or_value(value: ir.Value) -> Any:
     return (Tile if value.shape else Value).of(value)
 
 
@@ -33,7 +33,7 @@ def locate(op: ir.Op) -> None:
     tracing.current().builder.locate = lambda: op.location
 
 
-def replay(ops: Sequence[ir.Op], values: Counterparts) -> None:
+def append_copies(ops: Sequence[ir.Op], values: Counterparts) -> None:
     """Appends copies. `values` gains their results, but nothing from inside their regions."""
     for op in ops:
         cloner = Cloner()

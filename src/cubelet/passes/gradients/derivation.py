@@ -14,8 +14,8 @@ from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import Value
 from cubelet.passes.dead_code import needed_by
 from cubelet.passes.gradients import activity, memory_rules, products, pruning, sharing, tile_rules
-from cubelet.passes.gradients.building import ALWAYS, replay
-from cubelet.passes.gradients.program import Program
+from cubelet.passes.gradients.building import ALWAYS, append_copies
+from cubelet.passes.gradients.program import ForwardProgram
 from cubelet.passes.gradients.reverse import CONTROL, Context, Reversal
 from cubelet.passes.uniformity import Uniformity
 
@@ -23,7 +23,7 @@ from cubelet.passes.uniformity import Uniformity
 class Method(NamedTuple):
     """What a launch's sizes allow. The default is right for any."""
 
-    unshared: tuple[str, ...] = ()  # as `memory_rules.Accesses` has these two
+    unshared: tuple[str, ...] = ()  # as `memory_rules.MemoryRules` has these two
     unset: tuple[str, ...] = ()
     # The numbers of the products that the host multiplies, each with the cubes' axis of its batch.
     products: tuple[tuple[int, int | None], ...] = ()
@@ -33,7 +33,7 @@ class Method(NamedTuple):
 
 
 def derive(
-    program: Program,
+    program: ForwardProgram,
     method: Method,
     sums: Mapping[int, Tensor],
     cubes: Sequence[Any] | None,
@@ -53,7 +53,7 @@ def derive(
     varying = activity.varying_values(
         body, program.gradients, [x.sums for x in whole], [x.op for x in whole]
     )
-    accesses = memory_rules.Accesses(
+    accesses = memory_rules.MemoryRules(
         program, method.unshared, method.unset, method.stores_whole_tiles
     )
     rules = CONTROL | tile_rules.rules() | accesses.rules()
@@ -76,18 +76,22 @@ def derive(
     trace.builder.region += built
 
 
-def _is_ours(buffer: ir.Buffer, program: Program, sums: Mapping[int, Tensor]) -> bool:
+def _is_ours(buffer: ir.Buffer, program: ForwardProgram, sums: Mapping[int, Tensor]) -> bool:
     return any(x.buffer is buffer for x in (*program.gradients.values(), *sums.values()))
 
 
 def _store(
-    reversal: Reversal, product: products.Product, batch: ir.Value, sums: Tensor, gradient: ir.Value
+    reversal: Reversal,
+    product: products.ProductLoop,
+    batch: ir.Value,
+    sums: Tensor,
+    gradient: ir.Value,
 ) -> None:
     """The corner is worked out inside the loop, though it does not change there."""
     corner, values = [product.left.part(0)[0], product.right.part(0)[1]], dict(reversal.values)
     needed = needed_by(inside := product.loop.regions[0], corner)
     values[product.loop.params[0]] = index(0).ir
-    replay([op for op in inside if op in needed], values)
+    append_copies([op for op in inside if op in needed], values)
     offset = Value.of(reversal.value(batch)) * sums.strides[0]
     sides = (index(x).ir for x in (*sums.shape[1:], *sums.strides[1:]))
     window = [
@@ -99,7 +103,7 @@ def _store(
     memory_rules.store_tile(sums.buffer, window, gradient)
 
 
-def _uniform_test(program: Program) -> Any:
+def _uniform_test(program: ForwardProgram) -> Any:
     """Where units and tiles mix, the compiler must see that a tile's numbers are uniform."""
     trace = tracing.current()
     if trace.runs_cubes or not program.has_tiles:

@@ -12,7 +12,7 @@ from cubelet import ir
 from cubelet.ir import opcodes
 from cubelet.passes.gradients.activity import LOADS, WRITES
 from cubelet.passes.gradients.building import only_counts
-from cubelet.passes.gradients.program import Program
+from cubelet.passes.gradients.program import ForwardProgram
 from cubelet.passes.gradients.sizes import Affine, Sizes
 from cubelet.passes.tiles.graph import MAPS
 
@@ -30,7 +30,7 @@ class Footprint(NamedTuple):
     is_whole: bool = False  # each element has its access
 
 
-def accesses(program: Program) -> dict[ir.Buffer, list[Access]]:
+def accesses(program: ForwardProgram) -> dict[ir.Buffer, list[Access]]:
     def visit(region: ir.Region, counters: tuple[ir.Value, ...], path: _Path) -> Iterator[Access]:
         for op in region:
             if op.opcode in (*LOADS, *WRITES):

@@ -16,12 +16,12 @@ from cubelet.lang.tiles import recording
 from cubelet.lang.tiles.tile import Tile
 from cubelet.lang.values import DType, Value
 from cubelet.passes.gradients.activity import STORES
-from cubelet.passes.gradients.building import wrapped
-from cubelet.passes.gradients.program import LINEAR, Program
-from cubelet.passes.gradients.reverse import Reversal, Rule, wide, wide_or_zeros
+from cubelet.passes.gradients.building import as_tile_or_value
+from cubelet.passes.gradients.program import LINEAR, ForwardProgram
+from cubelet.passes.gradients.reverse import Reversal, Rule, gradient_or_zeros, in_working_type
 
 
-class Accesses:
+class MemoryRules:
     """Each element of an `unshared` tensor has at most one access, so it needs no atomics.
 
     Elsewhere, a store takes its gradient and leaves 0, for the stores that it overwrote. An `unset`
@@ -30,7 +30,7 @@ class Accesses:
 
     def __init__(
         self,
-        program: Program,
+        program: ForwardProgram,
         unshared: Collection[str],
         unset: Collection[str],
         stores_whole_tiles: bool,
@@ -62,10 +62,10 @@ class Accesses:
                         buffer, offset + lane, mask, "add", "relaxed", Value.of(gradient)
                     )
             return
-        terms = [Value.of(wide_or_zeros(*pair)) for pair in zip(given, op.results, strict=True)]
+        terms = [Value.of(gradient_or_zeros(*pair)) for pair in zip(given, op.results, strict=True)]
         if op.buffer.name not in self._unset:
             held = _loaded(buffer, offset, mask, len(terms))
-            terms = [term + wide(x, x) for term, x in zip(terms, held, strict=True)]
+            terms = [term + in_working_type(x, x) for term, x in zip(terms, held, strict=True)]
         stored = (arithmetic.cast(term.ir, buffer.element) for term in terms)
         tracing.emit(opcodes.STORE, offset.ir, mask.ir, *stored, buffers=[buffer])
 
@@ -83,13 +83,13 @@ class Accesses:
         if given and reversal.varies(pad):
             window = list(map(reversal.value, op.operands[1:]))
             (is_inside,) = recording.tabulated(given.shape, lambda at, _: _element(window, at)[1])
-            reversal.add(pad, select(Tile.of(is_inside), 0, wide(given, pad)).sum().ir)
+            reversal.add(pad, select(Tile.of(is_inside), 0, in_working_type(given, pad)).sum().ir)
         if op.buffer not in self._program.gradients or not (given or name in self._unset):
             return
-        (buffer, window), total = self._window(reversal, op), wide_or_zeros(given, op.result)
+        (buffer, window), total = self._window(reversal, op), gradient_or_zeros(given, op.result)
         if name in self._unshared and name not in self._unset:
             held = _loaded_tile(buffer, window, total.shape)
-            total = (wrapped(total) + wide(held, held)).ir
+            total = (as_tile_or_value(total) + in_working_type(held, held)).ir
         store_tile(buffer, window, total, adds=name not in self._unshared)
 
     def _store_tile(self, reversal: Reversal, op: ir.Op) -> None:

@@ -12,11 +12,11 @@ from cubelet import ir
 from cubelet.ir import opcodes
 from cubelet.ir.types import F32, TF32
 from cubelet.passes.gradients.building import Steps, only_counts
-from cubelet.passes.gradients.program import Program
+from cubelet.passes.gradients.program import ForwardProgram
 from cubelet.passes.gradients.sizes import Affine, Sizes
 from cubelet.passes.gradients.tile_rules import only_moves
 from cubelet.passes.tiles.fusion import summands
-from cubelet.passes.tiles.graph import Graph
+from cubelet.passes.tiles.graph import DefUseGraph
 
 
 class Matrices(NamedTuple):
@@ -27,7 +27,7 @@ class Matrices(NamedTuple):
     strides: tuple[int, ...]
 
 
-class Window(NamedTuple):
+class MatrixAccess(NamedTuple):
     """A load or a store of a matrix's tile."""
 
     op: ir.Op
@@ -49,7 +49,7 @@ class Window(NamedTuple):
         return Matrices(offset.constant, shape, (step, *strides))
 
 
-class Whole(NamedTuple):
+class ProductSizes(NamedTuple):
     """A product at the sizes of one launch."""
 
     batch_axis: int | None  # of the cubes
@@ -57,15 +57,15 @@ class Whole(NamedTuple):
     shape: tuple[int, int, int, int]  # batch, rows, columns and depth, in whole tiles
 
 
-class Product(NamedTuple):
+class ProductLoop(NamedTuple):
     op: ir.Op
     loop: ir.Op
     sums: ir.Value  # the loop's result
-    left: Window
-    right: Window
-    store: Window | None  # if nothing else becomes of the sums
+    left: MatrixAccess
+    right: MatrixAccess
+    store: MatrixAccess | None  # if nothing else becomes of the sums
 
-    def whole(self, sizes: Sizes) -> Whole | None:
+    def whole(self, sizes: Sizes) -> ProductSizes | None:
         """None unless the cubes take each tile of the result once."""
         (rows, depth), columns = self.op.operands[0].shape, self.sums.shape[1]
         (top, along), (down, left) = (map(sizes.of, x.part(0)) for x in (self.left, self.right))
@@ -89,15 +89,15 @@ class Product(NamedTuple):
             if lowest or not is_dense:
                 return None
             extents.append(int(highest) + 1)
-        return Whole(rest[0] if rest else None, batch, (*extents, steps * depth))  # type: ignore[arg-type]
+        return ProductSizes(rest[0] if rest else None, batch, (*extents, steps * depth))  # type: ignore[arg-type]
 
     def stores_in_place(self, sizes: Sizes) -> bool:
         corner = self.left.part(0)[0], self.right.part(0)[1]
         return bool(self.store) and [*map(sizes.of, self.store.part(0))] == [*map(sizes.of, corner)]  # type: ignore[union-attr]
 
 
-def find(program: Program) -> list[Product]:
-    graph, found = Graph(program.body), []
+def find(program: ForwardProgram) -> list[ProductLoop]:
+    graph, found = DefUseGraph(program.body), []
     for loop in (x for x in program.body if x.opcode is opcodes.LOOP and not only_counts(x)):
         steps = Steps.of(loop)
         for before, after, sums in zip(steps.state, steps.following, loop.results, strict=True):
@@ -107,11 +107,11 @@ def find(program: Program) -> list[Product]:
             if not (left and right and left.op.result.type is right.op.result.type):
                 continue
             if {left.op.buffer, right.op.buffer} & program.gradients.keys():
-                found.append(Product(op, loop, sums, left, right, _stored(graph, sums)))
+                found.append(ProductLoop(op, loop, sums, left, right, _stored(graph, sums)))
     return found
 
 
-def _added(graph: Graph, before: ir.Value, after: ir.Value) -> ir.Op | None:
+def _added(graph: DefUseGraph, before: ir.Value, after: ir.Value) -> ir.Op | None:
     """The product that is added at each step, if nothing else sees the sums on their way."""
     addition = after.op
     if not addition or addition.opcode is not opcodes.TILE_MAP or len(after.shape) != 2:
@@ -123,7 +123,7 @@ def _added(graph: Graph, before: ir.Value, after: ir.Value) -> ir.Op | None:
     return term.op if is_private else None
 
 
-def _loaded(tile: ir.Value) -> Window | None:
+def _loaded(tile: ir.Value) -> MatrixAccess | None:
     is_transposed = False
     while (op := tile.op) and only_moves(op):
         (source,), (axes,) = op.operands, op.attributes["axes"]
@@ -135,16 +135,16 @@ def _loaded(tile: ir.Value) -> Window | None:
         return None
     is_usual = tile.type.is_float and not tile.type.is_storage
     return (
-        Window(op, is_transposed)
+        MatrixAccess(op, is_transposed)
         if is_usual and op.operands[0] == ir.Constant(tile.type, 0)
         else None
     )
 
 
-def _stored(graph: Graph, tile: ir.Value) -> Window | None:
+def _stored(graph: DefUseGraph, tile: ir.Value) -> MatrixAccess | None:
     while len(graph.uses[tile]) == 1 and (op := graph.uses[tile][0]) not in graph.parent:
         if op.opcode is opcodes.TILE_STORE:
-            return Window(op)
+            return MatrixAccess(op)
         if (
             not only_moves(op)
             or op.attributes["axes"] != ((0, 1),)

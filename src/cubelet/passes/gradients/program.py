@@ -23,7 +23,7 @@ _UNITS = topology.UNIT_POS_X, topology.UNIT_POS_Y, topology.UNIT_POS_Z
 
 
 @dataclass
-class Program:
+class ForwardProgram:
     body: ir.Region
     tensors: Mapping[ir.Buffer, Tensor]  # all arguments
     gradients: dict[ir.Buffer, Tensor]  # by the tensor whose gradient each is
@@ -34,7 +34,7 @@ class Program:
     @classmethod
     def record(
         cls, compile_forward: Callable[[], Any], tensors: Mapping[ir.Buffer, Tensor]
-    ) -> Program:
+    ) -> ForwardProgram:
         trace, recorded, body = tracing.current(), ir.Region(), ir.Region()
         by_name = {buffer.name: tensor for buffer, tensor in tensors.items()}
         gradients = {x: by_name[PREFIX + x.name] for x in tensors if PREFIX + x.name in by_name}

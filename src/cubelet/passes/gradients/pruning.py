@@ -33,10 +33,10 @@ def prune(body: ir.Region, results: list[ir.Value], ignored: Container[object]) 
         live = needed(body, results, ignored)
         keep_only(body, live)
         ops = [op for op in ir.walk(body) if "function" in op.attributes]
-        has_changed = any([narrow(op, live, ignored) for op in ops])  # noqa: C419
+        has_changed = any([prune_function(op, live, ignored) for op in ops])  # noqa: C419
 
 
-def narrow(op: ir.Op, live: Container[object], ignored: Container[object]) -> bool:
+def prune_function(op: ir.Op, live: Container[object], ignored: Container[object]) -> bool:
     """Gives the operation a pruned function of its own. Says whether it lost operands."""
     old, is_map = op.attributes["function"], op.opcode in MAPS
     function = ir.Function([ir.Value(param.type) for param in old.params])

@@ -21,7 +21,7 @@ from cubelet.lang.maths import select
 from cubelet.lang.values import DType, Value
 from cubelet.passes.dead_code import needed_by
 from cubelet.passes.gradients import building, pruning
-from cubelet.passes.gradients.building import Counterparts, Steps, wrapped
+from cubelet.passes.gradients.building import Counterparts, Steps, as_tile_or_value
 from cubelet.passes.gradients.checkpoints import Checkpoints
 from cubelet.passes.tiles.graph import MAPS
 
@@ -88,7 +88,7 @@ class Reversal:
             self.sources[value] = source
         if earlier := self.gradients.get(value):
             is_steady |= self.is_steady(earlier)
-            gradient = (wide(earlier, value) + wide(gradient, value)).ir
+            gradient = (in_working_type(earlier, value) + in_working_type(gradient, value)).ir
         self.gradients[value] = gradient
         if is_steady:
             self.context.steady.add(gradient)
@@ -101,7 +101,7 @@ class Reversal:
         unsettled: Container[ir.Value] = (),
     ) -> None:
         """Afterwards, only the gradients of the `unsettled` may have sources."""
-        building.replay(ops, self.values)
+        building.append_copies(ops, self.values)
         for result, seed in zip(results, seeds, strict=True):
             self.add(result, seed)
         for op in reversed(ops):
@@ -134,27 +134,27 @@ class Reversal:
         return is_access and not building.only_counts(op) and op.opcode is not opcodes.PREFETCH
 
 
-def wide(gradient: ir.Value, value: ir.Value) -> Any:
+def in_working_type(gradient: ir.Value, value: ir.Value) -> Any:
     """In the type that the rules use for that value."""
-    return DType.of(rules.working_type(value.type))(wrapped(gradient))
+    return DType.of(rules.working_type(value.type))(as_tile_or_value(gradient))
 
 
-def wide_or_zeros(gradient: ir.Value | None, value: ir.Value) -> ir.Value:
+def gradient_or_zeros(gradient: ir.Value | None, value: ir.Value) -> ir.Value:
     if gradient is None:
         return building.zeros(rules.working_type(value.type), value.shape)
-    widened: ir.Value = wide(gradient, value).ir
+    widened: ir.Value = in_working_type(gradient, value).ir
     return widened
 
 
 def _zeroed(gradient: ir.Value, source: ir.Value) -> ir.Value:
-    chosen: ir.Value = select(wrapped(source) == 0, 0, wrapped(gradient)).ir
+    chosen: ir.Value = select(as_tile_or_value(source) == 0, 0, as_tile_or_value(gradient)).ir
     return chosen
 
 
 def _arithmetic(reversal: Reversal, op: ir.Op) -> None:
     given, operands = reversal.gradients[op.result], list(map(reversal.value, op.operands))
-    gradient, is_steady = wide(given, op.result), reversal.is_steady(given)
-    values = [applying.widened(x) for x in (reversal.value(op.result), *operands)]
+    gradient, is_steady = in_working_type(given, op.result), reversal.is_steady(given)
+    values = [applying.in_working_type(x) for x in (reversal.value(op.result), *operands)]
     is_tame = op.opcode is opcodes.MUL and any(map(is_finite_constant, operands))
     factors = op.operands[:2] if op.opcode in (opcodes.MUL, opcodes.DIV, opcodes.FMA) else []
     for slope, operand in zip(applying.slopes(op, operands), op.operands, strict=False):
@@ -184,7 +184,7 @@ def _branch(reversal: Reversal, op: ir.Op) -> None:
     def side(region: ir.Region) -> dict[ir.Value, ir.Value]:
         inner = Reversal(reversal.context, ChainMap({}, reversal.values), dict(before))
         inner.run(region[:-1], region[-1].operands, seeds)
-        return {x: wide(gradient, x).ir for x, gradient in inner.gradients.items()}
+        return {x: in_working_type(gradient, x).ir for x, gradient in inner.gradients.items()}
 
     sides = [partial(side, region) for region in op.regions]
     reversal.gradients |= building.branch(reversal.value(op.operands[0]), sides)
@@ -194,13 +194,13 @@ def _loop(reversal: Reversal, op: ir.Op) -> None:
     context, steps, builder = reversal.context, Steps.of(op), tracing.current().builder
     for result in op.results:
         if tap := context.taps.get(result):
-            tap(wide_or_zeros(reversal.gradients.get(result), result))
+            tap(gradient_or_zeros(reversal.gradients.get(result), result))
     changing = [n for n, result in enumerate(op.results) if reversal.varies(result)]
     used = taken_from_outside([op])
     inside = {x for inner in ir.walk(op.regions[0]) for x in inner.operands}
     outer = [x for x in used if reversal.varies(x) and x in inside]
     holders = [*(op.results[n] for n in changing), *outer]
-    starts = [wide_or_zeros(reversal.gradients.get(x), x) for x in holders]
+    starts = [gradient_or_zeros(reversal.gradients.get(x), x) for x in holders]
 
     # The body comes first, on stand-ins, since it decides how much of the state is kept.
     step, body = ir.Value(steps.step.type), ir.Region()
@@ -211,7 +211,7 @@ def _loop(reversal: Reversal, op: ir.Op) -> None:
     with builder.inside(body):
         inner.run(steps.body, [steps.following[n] for n in changing], carried[: len(changing)])
         holders = [*(steps.state[n] for n in changing), *outer]
-        following = [wide_or_zeros(inner.gradients.get(x), x) for x in holders]
+        following = [gradient_or_zeros(inner.gradients.get(x), x) for x in holders]
     live = pruning.needed(body, following, context.arguments)
     wanted = needed_by([op], [x for x, y in zip(steps.state, state, strict=True) if y in live])
     kept = [n for n, x in enumerate(steps.state) if x in wanted]
@@ -242,7 +242,7 @@ def _checkpoints(reversal: Reversal, loop: ir.Op, kept: list[int]) -> Checkpoint
 
     def advance(step: ir.Value, state: list[ir.Value]) -> list[ir.Value]:
         values = ChainMap(dict(zip(params, [step, *state], strict=True)), reversal.values)
-        building.replay(steps.body, values)
+        building.append_copies(steps.body, values)
         return [values.get(steps.following[n], steps.following[n]) for n in kept]
 
     if not kept:

@@ -18,7 +18,7 @@ from cubelet.lang.values import Value, resolved
 from cubelet.passes.dead_code import needed_by
 from cubelet.passes.gradients import building
 from cubelet.passes.gradients.activity import LOADS
-from cubelet.passes.gradients.program import Program
+from cubelet.passes.gradients.program import ForwardProgram
 
 _MOST_ELEMENTS = 1 << 15  # of the sums that wait in registers
 # A multiprocessor holds so many units, which have so much of the largest tile between them.
@@ -26,7 +26,7 @@ RESIDENT_UNITS, _HELD_ELEMENTS = 512, 8192
 _MOST_CUBES, _CUBES_OF_A_THREAD = 16, 4  # on a GPU's multiprocessor, and on a CPU's
 
 
-def common_ops(program: Program) -> list[ir.Op]:
+def common_ops(program: ForwardProgram) -> list[ir.Op]:
     """The loads with gradients that every cube makes alike, and what they need. It may be none."""
     own: set[ir.Value] = set()
     common = []
@@ -42,7 +42,7 @@ def common_ops(program: Program) -> list[ir.Op]:
     return [op for op in common if op in needed]
 
 
-def cubes_per_multiprocessor(program: Program, target: ir.Target) -> int:
+def cubes_per_multiprocessor(program: ForwardProgram, target: ir.Target) -> int:
     """Enough to fill it. Each more costs a share of the common gradients."""
     if target.vector_bytes or target.is_simulated:
         return _CUBES_OF_A_THREAD
@@ -50,11 +50,11 @@ def cubes_per_multiprocessor(program: Program, target: ir.Target) -> int:
     return min(max(_HELD_ELEMENTS // held, 1), _MOST_CUBES)
 
 
-def _largest_tile(program: Program) -> int:
+def _largest_tile(program: ForwardProgram) -> int:
     return max(math.prod(x.shape) for op in program.ops for x in op.results)
 
 
-def is_streaming(program: Program) -> bool:
+def is_streaming(program: ForwardProgram) -> bool:
     """Whether memory sets its pace, and it has registers to spare."""
     multiplies = any(op.opcode is opcodes.TILE_PRODUCT for op in program.ops)
     return not multiplies and _largest_tile(program) <= _HELD_ELEMENTS
@@ -69,7 +69,7 @@ def load_a_step_ahead(body: ir.Region) -> None:
 
 
 def looped_over_cubes(
-    program: Program, counts: Sequence[Any], shares: Mapping[str, Tensor]
+    program: ForwardProgram, counts: Sequence[Any], shares: Mapping[str, Tensor]
 ) -> ir.Region:
     """A count of None is 1, which saves a division at each step."""
     common, body, builder = common_ops(program), ir.Region(), tracing.current().builder

@@ -11,7 +11,7 @@ from cubelet import ir
 from cubelet.ir import opcodes
 from cubelet.ir.folding import fold
 from cubelet.passes.gradients.building import Steps, only_counts
-from cubelet.passes.gradients.program import Program
+from cubelet.passes.gradients.program import ForwardProgram
 from cubelet.passes.tiles.graph import MAPS
 
 
@@ -38,7 +38,7 @@ class Affine:
         return None if self.terms else self.constant
 
 
-class Spread(NamedTuple):
+class AffineRange(NamedTuple):
     """The values that a sum takes, as its variables take all of theirs."""
 
     lowest: float
@@ -54,7 +54,7 @@ class Sizes:
     """
 
     def __init__(
-        self, program: Program, numbers: Mapping[ir.Value, int], launch: Iterable[int]
+        self, program: ForwardProgram, numbers: Mapping[ir.Value, int], launch: Iterable[int]
     ) -> None:
         self.program, self._numbers = program, numbers
         self.counts: dict[Hashable, float] = dict(zip(program.positions, launch, strict=False))
@@ -94,16 +94,16 @@ class Sizes:
             return high * base + low
         return Affine(0, {name: 1} if count != 1 else {})
 
-    def spread(self, total: Affine) -> Spread:
+    def spread(self, total: Affine) -> AffineRange:
         if not total.terms.keys() <= self.counts.keys():
-            return Spread(-math.inf, math.inf, False, False)
+            return AffineRange(-math.inf, math.inf, False, False)
         lowest, reach, is_distinct, is_dense = float(total.constant), 0.0, True, True
         for name, factor in sorted(total.terms.items(), key=lambda term: abs(term[1])):
             is_distinct &= abs(factor) > reach
             is_dense &= abs(factor) == reach + 1 and 0 < self.counts[name] < math.inf
             reach += abs(factor) * (self.counts[name] - 1)
             lowest += factor * (self.counts[name] - 1) if factor < 0 else 0
-        return Spread(
+        return AffineRange(
             lowest, math.inf if reach == math.inf else lowest + reach, is_distinct, is_dense
         )
 

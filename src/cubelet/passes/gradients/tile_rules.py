@@ -15,12 +15,18 @@ from cubelet.lang import atomics, tracing
 from cubelet.lang.gradients.rules import working_type
 from cubelet.lang.maths import isnan, maximum, minimum, select
 from cubelet.lang.tensors import Tensor, row_major_strides
-from cubelet.lang.tiles import along, recording, shaping
+from cubelet.lang.tiles import recording, reductions, shaping
 from cubelet.lang.tiles.tile import Tile, indices
 from cubelet.lang.values import DType, Value
 from cubelet.passes.gradients import pruning
 from cubelet.passes.gradients.building import ALWAYS
-from cubelet.passes.gradients.reverse import Reversal, Rule, is_finite_constant, wide, wide_or_zeros
+from cubelet.passes.gradients.reverse import (
+    Reversal,
+    Rule,
+    gradient_or_zeros,
+    in_working_type,
+    is_finite_constant,
+)
 from cubelet.passes.tiles.graph import scalars_of, tiles_of
 
 
@@ -50,7 +56,7 @@ def _map(reversal: Reversal, op: ir.Op) -> None:
         operand, followed = op.operands[place], axes[place]
         total: Any = Tile.of(gradient)
         if repeated := [n for n, extent in enumerate(shape) if extent > 1 and n not in followed]:
-            total = wide(gradient, operand).sum(repeated, keepdims=True)
+            total = in_working_type(gradient, operand).sum(repeated, keepdims=True)
         if not operand.shape:
             (total,) = shaping.items(total)
         elif not are_aligned[place]:
@@ -90,7 +96,7 @@ def _of_elements(
     axes = [*op.attributes["axes"], *[range(len(shape))] * len(given)]
     results = recording.tabulated(shape, build, [*tiles, *given], axes)
     made = tracing.current().builder.region[-1]
-    pruning.narrow(made, results, reversal.context.arguments)
+    pruning.prune_function(made, results, reversal.context.arguments)
     # Where a gradient only passes through, as in a sum, no new tile stands for it.
     pulled = made.attributes["function"]
     pairs = zip(pulled.params[len(shape) :], made.operands, strict=True)
@@ -105,7 +111,7 @@ def _of_elements(
 
 def _items(reversal: Reversal, op: ir.Op) -> None:
     (tile,) = op.operands
-    gradients = [Value.of(wide_or_zeros(reversal.gradients.get(x), x)) for x in op.results]
+    gradients = [Value.of(gradient_or_zeros(reversal.gradients.get(x), x)) for x in op.results]
 
     def build(at: Sequence[Value], _: Any) -> Any:
         place, chosen = shaping.row_major_position(at, tile.shape), gradients[0]
@@ -199,7 +205,7 @@ def _reduce(reversal: Reversal, op: ir.Op) -> None:
             axes.append(first.attributes["axis"])
         elements, extreme = (Tile.of(reversal.value(x)) for x in (source, op.result))
         wins = (elements == extreme) | isnan(elements)
-        gradient = wide(reversal.gradients[op.result], source)
+        gradient = in_working_type(reversal.gradients[op.result], source)
         reversal.add(source, select(wins, gradient / wins.sum(axes, keepdims=True), 0).ir)
     else:
         _Recurrence(reversal, op).differentiate()
@@ -210,7 +216,7 @@ def _scan(reversal: Reversal, op: ir.Op) -> None:
         _Recurrence(reversal, op).differentiate()
         return
     source, axis = op.operands[0], op.attributes["axis"]
-    gradient = _flipped(wide(reversal.gradients[op.result], source), axis)
+    gradient = _flipped(in_working_type(reversal.gradients[op.result], source), axis)
     reversal.add(source, _flipped(gradient.cumsum(axis), axis).ir)
 
 
@@ -262,7 +268,7 @@ class _Recurrence:
     def _totals(self) -> list[Tile]:
         op, axis, last, floats = self._op, self._axis, self._last, self._floats
         results = [op.results[n] for n in floats]
-        seeds = [Tile.of(wide_or_zeros(self._reversal.gradients.get(x), x)) for x in results]
+        seeds = [Tile.of(gradient_or_zeros(self._reversal.gradients.get(x), x)) for x in results]
         if op.opcode is opcodes.TILE_REDUCE:
             seeds = [select(indices(self._shape)[axis] == 0, seed, 0) for seed in seeds]
         else:
@@ -277,7 +283,7 @@ class _Recurrence:
 
         matrix = list(map(Tile.of, recording.mapped(slopes, [*outputs, *later])))
         tiles = [*map(seeds[0].dtype, seeds), *matrix]
-        totals = along.scanned(tiles[0], tiles[1:], _composed(len(floats)), axis)
+        totals = reductions.scanned(tiles[0], tiles[1:], _composed(len(floats)), axis)
         return [_flipped(total, axis) for total in totals[: len(floats)]]
 
     def _pulled_back(self, elements: Sequence[Any], seeds: dict[int, Any]) -> list[Any]:

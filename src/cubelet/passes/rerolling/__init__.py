@@ -7,8 +7,8 @@ longer fits an instruction cache. The loop keeps several steps in its body, and 
 
 from cubelet import ir
 from cubelet.passes.rerolling.loops import build_loop
-from cubelet.passes.rerolling.matching import Matcher
-from cubelet.passes.rerolling.ordering import with_prompt_uses
+from cubelet.passes.rerolling.matching import RepeatMatcher
+from cubelet.passes.rerolling.prompt_uses import with_prompt_uses
 from cubelet.passes.rerolling.scratch import count_uses
 from cubelet.passes.rerolling.storage import Storage
 from cubelet.passes.rerolling.weights import HEAVY, weigh
@@ -38,7 +38,7 @@ def _reroll(region: ir.Region, weights: dict[ir.Op, int], storage: Storage) -> b
     if (repeatable := sum(each) - max(each)) <= HEAVY:
         return False
     ops = with_prompt_uses(region)
-    matcher = Matcher(ops, weights, storage)
+    matcher = RepeatMatcher(ops, weights, storage)
     is_crowded = repeatable > (_CROWDED if storage.kernel.checked else _CROWDED_UNCHECKED)
     for least_weight in (HEAVY, _SHORT) if is_crowded else (HEAVY,):
         output: ir.Region = []

@@ -41,7 +41,7 @@ class Match(NamedTuple):
     surviving: dict[ir.Value, ir.Value]  # results of the last row, and their like in the first
 
 
-class Matcher:
+class RepeatMatcher:
     def __init__(self, ops: ir.Region, weights: dict[ir.Op, int], storage: Storage) -> None:
         self._ops, self._storage = ops, storage
         self._weights = [0, *itertools.accumulate(weights[op] for op in ops)]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cubelet import ir
 from cubelet.ir import opcodes
-from cubelet.passes.rerolling.scratch import likeness
+from cubelet.passes.rerolling.scratch import equivalence_key
 from cubelet.passes.rerolling.storage import Storage
 
 # These may need an operand to be a constant, or to be aligned in a way that only constants show.
@@ -58,6 +58,6 @@ def _shape(op: ir.Op, storage: Storage, enclosing: list[ir.Op]) -> Hashable:
         len(op.results),
         *[value.type for value in op.operands + op.results],
         *op.attributes.items(),
-        *[likeness(buffer, storage.kernel) for buffer in op.buffers],
+        *[equivalence_key(buffer, storage.kernel) for buffer in op.buffers],
         *[tuple(_shape(x, storage, [*enclosing, op]) for x in part) for part in op.regions],
     )

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from cubelet import ir
 
 
-def likeness(buffer: ir.Buffer, kernel: ir.Kernel) -> Hashable:
+def equivalence_key(buffer: ir.Buffer, kernel: ir.Kernel) -> Hashable:
     """Equal for buffers that could take each other's place, were neither used elsewhere."""
     if buffer.space not in (ir.Space.SHARED, ir.Space.LOCAL):
         return buffer

@@ -23,7 +23,7 @@ _ATOMICS = opcodes.ATOMIC, opcodes.ATOMIC_LOAD
 QUAD_BYTES = 16
 
 
-def kept_apart(kernel: ir.Kernel) -> list[ir.Buffer]:
+def atomic_u64_buffers(kernel: ir.Kernel) -> list[ir.Buffer]:
     """The shared buffers with atomics of 64 bits, each of which is an array of u64."""
     updated = (op for op in ir.walk(kernel.body) if op.opcode in (*_ATOMICS, opcodes.ATOMIC_WORD))
     buffers = dict.fromkeys(op.buffer for op in updated if op.buffer.space is ir.Space.SHARED)
@@ -32,7 +32,7 @@ def kept_apart(kernel: ir.Kernel) -> list[ir.Buffer]:
 
 def block_bytes(kernel: ir.Kernel) -> int:
     """Of the array that all other shared buffers lie in."""
-    apart, offsets = kept_apart(kernel), kernel.shared_offsets
+    apart, offsets = atomic_u64_buffers(kernel), kernel.shared_offsets
     end = max((offsets[x] + x.bytes for x in offsets if x not in apart), default=0)
     return end + -end % QUAD_BYTES
 
@@ -49,7 +49,7 @@ def access_words(kernel: ir.Kernel, has_pointers: bool, has_halves: bool) -> Non
 
 class _Memory:
     def __init__(self, kernel: ir.Kernel, has_pointers: bool, has_halves: bool) -> None:
-        self.kernel, self.apart = kernel, kept_apart(kernel)
+        self.kernel, self.apart = kernel, atomic_u64_buffers(kernel)
         self.has_pointers, self.has_halves = has_pointers, has_halves
         self.prologue = ir.Builder([])
         self.starts = {

@@ -1,7 +1,7 @@
 """Turns tile operations into unit code.
 
 `fusion` joins operations. `planning` chooses the units, the matrix unit and the layouts. `lowering`
-builds each operation's code, and `pipelines` bring loads forward. `ordering` adds the barriers.
+builds each operation's code, and `pipelines` bring loads forward. `barriers` orders their accesses.
 """
 
 from __future__ import annotations
@@ -20,15 +20,15 @@ from cubelet.lang.hardware import GROUP_DIM
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.tracing import Trace
 from cubelet.passes.memory_layout import lay_out_memory
-from cubelet.passes.tiles import fusion, inspecting, ordering, summing
-from cubelet.passes.tiles.graph import Graph, scalars_of
+from cubelet.passes.tiles import adding_stores, barriers, breakpoints, fusion
+from cubelet.passes.tiles.graph import DefUseGraph, scalars_of
 from cubelet.passes.tiles.lowering import Lowering
 from cubelet.passes.tiles.narrow_operands import cast_narrow_operands
 from cubelet.passes.tiles.notes import Notes
 from cubelet.passes.tiles.operands import prepare_operands
 from cubelet.passes.tiles.pipelines import delaying, lookahead, persistent
 from cubelet.passes.tiles.pipelines.boxes import MadeAtLaunch
-from cubelet.passes.tiles.pipelines.specialised import Specialised
+from cubelet.passes.tiles.pipelines.warp_specialisation import Specialised
 from cubelet.passes.tiles.planning import make_plan
 from cubelet.passes.tiles.team import Team
 from cubelet.passes.uniformity import Uniformity, check_barriers
@@ -53,7 +53,7 @@ def lower_tiles(kernel: ir.Kernel, arguments: Mapping[ir.Buffer, Tensor]) -> Til
         _require_uniform_operands(kernel)
     notes, builder, tiling = Notes(), ir.Builder([]), Tiling()
     cast_narrow_operands(kernel, notes)
-    summing.find_sums(kernel)
+    adding_stores.find_sums(kernel)
     fusion.fuse(kernel)
     prepare_operands(kernel)
     delaying.delay_last_products(kernel)
@@ -68,13 +68,13 @@ def lower_tiles(kernel: ir.Kernel, arguments: Mapping[ir.Buffer, Tensor]) -> Til
             kernel.params += persistent.repeat_for_each_cube(kernel, specialised.loads)
         team = Team(plan.units, plan.scratch_bytes, plan.has_groups, notes)
         lowering = Lowering(kernel, plan, team)
-        inspecting.attach(kernel, lowering)
+        breakpoints.attach(kernel, lowering)
         if specialised:
             specialised.build(kernel, lowering)
         else:
             _look_ahead(kernel, lowering)
             lowering.run(kernel.body)
-            ordering.place_barriers(builder.region)
+            barriers.place_barriers(builder.region)
     kernel.body, tiling.notes = builder.region, notes.lines()
     ir.verify(kernel)
     _lay_out_memory(kernel, plan.graph)
@@ -84,7 +84,7 @@ def lower_tiles(kernel: ir.Kernel, arguments: Mapping[ir.Buffer, Tensor]) -> Til
     return tiling
 
 
-def _lay_out_memory(kernel: ir.Kernel, graph: Graph) -> None:
+def _lay_out_memory(kernel: ir.Kernel, graph: DefUseGraph) -> None:
     """If that is short, the error points at the largest tile."""
     tiles = [(tile, op.location) for op in graph.ops for tile in op.results if tile.shape]
     try:

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping
 from cubelet import ir
 from cubelet.ir import opcodes
 from cubelet.ir.layouts import Layout
-from cubelet.passes.tiles.graph import MAPS, Graph, handed_over, tiles_of
+from cubelet.passes.tiles.graph import MAPS, DefUseGraph, jump_arguments, tiles_of
 
 _Live = frozenset[ir.Value]
 
 
-def homes(
-    body: ir.Region, graph: Graph, layouts: Mapping[ir.Value, Layout]
+def coalesce_registers(
+    body: ir.Region, graph: DefUseGraph, layouts: Mapping[ir.Value, Layout]
 ) -> dict[ir.Value, ir.Value]:
     """For each tile, the one whose registers it has."""
     rivals = _Liveness(body).rivals
@@ -20,7 +20,7 @@ def homes(
     products = graph.of_kind(opcodes.TILE_PRODUCT)
     pairs = [(op.result, x) for op in products for x in _overwritten(op)]
     by_depth = sorted(graph.ops, key=lambda op: -len(graph.loops_around(op)))
-    pairs += [pair for op in by_depth for pair in handed_over(op)]
+    pairs += [pair for op in by_depth for pair in jump_arguments(op)]
     pairs += [(result, x) for op in by_depth for x in _overwritten(op) for result in op.results]
     for a, b in pairs:
         if (

@@ -29,7 +29,7 @@ def all_of(*conditions: Any) -> Any:
     return result
 
 
-def sides(condition: Any) -> Iterator[bool]:
+def both_branches(condition: Any) -> Iterator[bool]:
     """`for holds in sides(condition)` builds both sides of a branch."""
     if not is_run_time(condition):
         yield bool(condition)
@@ -42,7 +42,7 @@ def sides(condition: Any) -> Iterator[bool]:
             builder.jump(opcodes.EXIT, branch)
 
 
-def chosen(
+def computed_if(
     condition: Any, build: Callable[[], Sequence[Value]], otherwise: Sequence[Value]
 ) -> list[Value]:
     """What `build` gives, which runs only where the condition holds."""
@@ -76,7 +76,7 @@ def _loop(first: int, end: int, carried: list[Value], unrolls: bool) -> Iterator
     carried[:] = [Value.of(loop.add_result(value.type)) for value in values]
 
 
-def counted(
+def counted_loop(
     end: int, unrolls: bool, carried: list[Value] | None = None, first: int = 0
 ) -> Iterator[Any]:
     """`for n in counted(...)` builds a loop, which hands on what its body leaves in `carried`.

@@ -8,7 +8,7 @@ from typing import Any
 
 from cubelet.ir.layouts import Layout
 from cubelet.lang.tiles.shaping import row_major_position
-from cubelet.passes.tiles.control import all_of, counted, when
+from cubelet.passes.tiles.control import all_of, counted_loop, when
 from cubelet.passes.tiles.shares import LINE_BYTES, Cell, Share, is_within
 from cubelet.passes.tiles.team import SCRATCH, Team
 
@@ -38,7 +38,7 @@ def take(team: Team, source: Share, result: Share, position_of: Callable[[Cell],
     if part < size or any(x.size > n for x, n in zip(result.layout, result.shape, strict=True)):
         for cell in team.cells(result.layout):
             result[cell.registers] = 0
-    for number in counted(-(-size // part), unrolls=False):
+    for number in counted_loop(-(-size // part), unrolls=False):
         team.touch(writes=[SCRATCH])
         with when(team.is_first_holder(source.layout)):
             for cell in team.cells(source.layout):
@@ -53,7 +53,7 @@ def take(team: Team, source: Share, result: Share, position_of: Callable[[Cell],
                 result[cell.registers] = memory[place]
 
 
-def passed_on(team: Team, source: Share, layout: Layout, shape: tuple[int, ...] = ()) -> Share:
+def exchanged(team: Team, source: Share, layout: Layout, shape: tuple[int, ...] = ()) -> Share:
     """The first holders' elements in another layout, and perhaps in another shape."""
     result = team.share(shape or source.shape, layout, source.dtype.element)
     take(team, source, result, lambda cell: row_major_position(cell.coordinates, result.shape))
@@ -67,7 +67,7 @@ def converted(team: Team, source: Share, layout: Layout) -> Share:
         f"a {source.dtype.name} tile of shape {source.shape} is converted to another layout, "
         "through shared memory"
     )
-    return passed_on(team, source, layout)
+    return exchanged(team, source, layout)
 
 
 def copy(team: Team, source: Share, result: Share) -> None:

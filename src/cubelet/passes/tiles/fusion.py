@@ -7,7 +7,7 @@ from cubelet import ir
 from cubelet.ir import opcodes
 from cubelet.ir.cloning import Cloner
 from cubelet.passes.dead_code import remove_dead_code
-from cubelet.passes.tiles.graph import MAPS, Graph, scalars_of, tiles_of
+from cubelet.passes.tiles.graph import MAPS, DefUseGraph, scalars_of, tiles_of
 from cubelet.passes.tiles.hoisting import hoist
 
 _MOST_REPEATED_OPS = 32  # of a tile that is computed from coordinates, anew for each use
@@ -19,7 +19,7 @@ def fuse(kernel: ir.Kernel) -> None:
     steps = _fuse_views, _transpose_loads, _accumulate, _fuse_maps, hoist, _fuse_maps
     for step in (*steps, _repeat_generators):
         remove_dead_code(kernel)
-        step(Graph(kernel.body))
+        step(DefUseGraph(kernel.body))
     remove_dead_code(kernel)
 
 
@@ -35,11 +35,11 @@ def is_generator(op: ir.Op | None) -> bool:
     return sum(1 for _ in ir.walk(op.attributes["function"].body)) <= _MOST_REPEATED_OPS
 
 
-def _fuse_views(graph: Graph) -> None:
+def _fuse_views(graph: DefUseGraph) -> None:
     _fuse_where(graph, lambda source, op: _is_view(source) and _is_view(op))
 
 
-def _fuse_maps(graph: Graph) -> None:
+def _fuse_maps(graph: DefUseGraph) -> None:
     def is_wanted(source: ir.Op, op: ir.Op) -> bool:
         sizes = {math.prod(x.attributes["extents"]) for x in (source, op)}
         users = {user for result in source.results for user in graph.uses[result]}
@@ -49,7 +49,7 @@ def _fuse_maps(graph: Graph) -> None:
     _fuse_where(graph, is_wanted)
 
 
-def _fuse_where(graph: Graph, is_wanted: Callable[[ir.Op, ir.Op], bool]) -> None:
+def _fuse_where(graph: DefUseGraph, is_wanted: Callable[[ir.Op, ir.Op], bool]) -> None:
     for op in graph.of_kind(*MAPS):
         makers = (tile.op for tile in tiles_of(op.operands))
         sources = {x for x in makers if x and x.opcode is opcodes.TILE_MAP and is_wanted(x, op)}
@@ -97,7 +97,7 @@ class _Fusion:
         return self._elements.setdefault((tile, axes), ir.Value(tile.type))
 
 
-def _transpose_loads(graph: Graph) -> None:
+def _transpose_loads(graph: DefUseGraph) -> None:
     """A load can read its axes in any order."""
     for view in filter(_is_view, graph.ops):
         (source,), function = view.operands, view.attributes["function"]
@@ -115,7 +115,7 @@ def _transpose_loads(graph: Graph) -> None:
         load.result.op, view.operands = load, [load.result]
 
 
-def _accumulate(graph: Graph) -> None:
+def _accumulate(graph: DefUseGraph) -> None:
     """Turns `c + a @ b` into one product."""
     for op in graph.of_kind(opcodes.TILE_MAP):
         for product, sums in summands(op):
@@ -143,7 +143,7 @@ def summands(op: ir.Op) -> Sequence[Sequence[ir.Value]]:
     return (op.operands, op.operands[::-1]) if is_plain else ()
 
 
-def _repeat_generators(graph: Graph) -> None:
+def _repeat_generators(graph: DefUseGraph) -> None:
     """Each use gets a tile of its own, in the layout that suits it."""
     for op in graph.ops:
         for n, operand in enumerate(op.operands):

@@ -18,7 +18,7 @@ def scalars_of(values: list[ir.Value]) -> list[ir.Value]:
     return [value for value in values if not value.shape]
 
 
-def handed_over(op: ir.Op) -> list[tuple[ir.Value, ir.Value]]:
+def jump_arguments(op: ir.Op) -> list[tuple[ir.Value, ir.Value]]:
     """Each (receiver, operand) of a jump or of a loop's start."""
     is_jump = op.target or op.opcode is opcodes.LOOP
     return list(zip(op.receivers, op.operands, strict=True)) if is_jump else []
@@ -35,7 +35,7 @@ def rebuilt(op: ir.Op, visit: Callable[[ir.Op], None]) -> None:
                 visit(inner)
 
 
-class Graph:
+class DefUseGraph:
     def __init__(self, body: ir.Region) -> None:
         self.ops = list(ir.walk(body))
         self.time = {op: time for time, op in enumerate(self.ops)}
@@ -73,7 +73,7 @@ class Graph:
         """The scalars that some branch depends on."""
         sources: defaultdict[ir.Value, list[ir.Value]] = defaultdict(list)
         for op in self.ops:
-            for receiver, operand in handed_over(op):
+            for receiver, operand in jump_arguments(op):
                 sources[receiver].append(operand)
             for result in () if op.regions else op.results:
                 sources[result] += scalars_of(op.operands)

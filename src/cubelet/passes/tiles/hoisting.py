@@ -7,12 +7,12 @@ column. No later pass can do this, since a check that fails has an effect.
 from cubelet import ir
 from cubelet.ir import opcodes
 from cubelet.ir.nodes import written
-from cubelet.passes.tiles.graph import Graph, scalars_of, tiles_of
+from cubelet.passes.tiles.graph import DefUseGraph, scalars_of, tiles_of
 
 _HOISTED = opcodes.LOAD, opcodes.CHECK_BOUNDS
 
 
-def hoist(graph: Graph) -> None:
+def hoist(graph: DefUseGraph) -> None:
     for op in graph.of_kind(opcodes.TILE_VISIT):
         function, region = op.attributes["function"], graph.region[op]
         if written(function.body) or function.prints:

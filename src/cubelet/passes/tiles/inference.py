@@ -12,7 +12,7 @@ from cubelet.ir import opcodes
 from cubelet.ir.layouts import Axis, Layout
 from cubelet.passes.alignment import Factors
 from cubelet.passes.tiles import shares
-from cubelet.passes.tiles.graph import MAPS, Graph, handed_over, tiles_of
+from cubelet.passes.tiles.graph import MAPS, DefUseGraph, jump_arguments, tiles_of
 from cubelet.passes.tiles.windows import Window
 
 _Guess = tuple[ir.Value, Layout]
@@ -21,7 +21,11 @@ _COMBINATIONS = opcodes.TILE_REDUCE, opcodes.TILE_SCAN
 
 def operand_layout(op: ir.Op, layout: Layout) -> Layout:
     """That in which a reduction or a scan takes a tile that it finds in `layout`."""
-    return layout if op.attributes["commutes"] else shares.in_runs(layout, op.attributes["axis"])
+    return (
+        layout
+        if op.attributes["commutes"]
+        else shares.with_contiguous_registers(layout, op.attributes["axis"])
+    )
 
 
 def result_layout(op: ir.Op, layout: Layout) -> Layout:
@@ -34,7 +38,7 @@ class Inference:
     def __init__(
         self,
         kernel: ir.Kernel,
-        graph: Graph,
+        graph: DefUseGraph,
         units: int,
         anchors: Mapping[ir.Value, Layout],
         never_held: Container[ir.Value],
@@ -52,15 +56,15 @@ class Inference:
                 self.layouts[tile] = self._seed(tile.shape, op)
                 self._spread()
         for op in graph.of_kind(*MAPS):
-            self.of_maps.setdefault(op, shares.spread(op.attributes["extents"], units))
+            self.of_maps.setdefault(op, shares.blocked_layout(op.attributes["extents"], units))
 
     def _seed(self, shape: tuple[int, ...], op: ir.Op) -> Layout:
         if op.opcode not in (opcodes.TILE_LOAD, opcodes.TILE_STORE):
-            return shares.spread(shape, self._units)
+            return shares.blocked_layout(shape, self._units)
         window = Window.of(op)
         each = 1 << max(math.prod(shape) // self._units, 1).bit_length() - 1
         width = min(window.widest(self._factors, self._kernel.target), each)
-        return shares.spread(shape, self._units, window.fastest, width)
+        return shares.blocked_layout(shape, self._units, window.fastest, width)
 
     def _spread(self) -> None:
         """Backwards only when nothing more follows forwards, since that way loses nothing."""
@@ -78,7 +82,7 @@ class Inference:
 
     def _forwards(self, op: ir.Op) -> Iterator[_Guess]:
         known = self.layouts
-        yield from ((receiver, known[x]) for receiver, x in handed_over(op) if x in known)
+        yield from ((receiver, known[x]) for receiver, x in jump_arguments(op) if x in known)
         if op.opcode in MAPS:
             if layout := self._of_map(op):
                 yield from ((result, layout) for result in op.results)
@@ -100,7 +104,7 @@ class Inference:
 
     def _back(self, op: ir.Op) -> Iterator[_Guess]:
         known = self.layouts
-        yield from ((x, known[receiver]) for receiver, x in handed_over(op) if receiver in known)
+        yield from ((x, known[receiver]) for receiver, x in jump_arguments(op) if receiver in known)
         if op in self.of_maps:
             for tile, axes in zip(op.operands, op.attributes["axes"], strict=False):
                 yield tile, shares.projected(self.of_maps[op], axes)

@@ -16,18 +16,18 @@ from cubelet.ir.layouts import Axis, Digit, Layout, holders
 from cubelet.lang import tracing
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import DType, Value
-from cubelet.passes.tiles import coalescing, exchanges, once, shares, staging, windows
-from cubelet.passes.tiles.combining import Combination
-from cubelet.passes.tiles.control import all_of, chosen, counted
-from cubelet.passes.tiles.graph import handed_over, rebuilt, scalars_of, tiles_of
+from cubelet.passes.tiles import coalescing, exchanges, shares, single_effects, staging, windows
+from cubelet.passes.tiles.adding_stores import adds
+from cubelet.passes.tiles.barriers import memory_of
+from cubelet.passes.tiles.control import all_of, computed_if, counted_loop
+from cubelet.passes.tiles.graph import jump_arguments, rebuilt, scalars_of, tiles_of
 from cubelet.passes.tiles.inference import operand_layout, result_layout
 from cubelet.passes.tiles.multipliers.parts import Stage
 from cubelet.passes.tiles.operands import k_axis
-from cubelet.passes.tiles.ordering import memory_of
-from cubelet.passes.tiles.planning import Plan
-from cubelet.passes.tiles.shares import Pairs, Share
+from cubelet.passes.tiles.planning import TilePlan
+from cubelet.passes.tiles.reductions import Combination
+from cubelet.passes.tiles.shares import PackedShare, Share
 from cubelet.passes.tiles.slots import Staged
-from cubelet.passes.tiles.summing import adds
 from cubelet.passes.tiles.team import SCRATCH, Team
 from cubelet.passes.tiles.windows import Window
 
@@ -38,7 +38,7 @@ _ATOMICS = opcodes.ATOMIC, opcodes.ATOMIC_LOAD
 class Lowering:
     """A pipeline takes over some operations through `instead`, and adds steps around others."""
 
-    def __init__(self, kernel: ir.Kernel, plan: Plan, team: Team) -> None:
+    def __init__(self, kernel: ir.Kernel, plan: TilePlan, team: Team) -> None:
         self.plan, self.team, self._runs_cubes = plan, team, kernel.hints is not None
         self.before: defaultdict[ir.Op, list[_Step]] = defaultdict(list)
         self.at_entry: dict[ir.Op, _Step] = {}  # of a loop, once its first tiles are in place
@@ -48,9 +48,9 @@ class Lowering:
         self.unfinished: set[ir.Op] = set()  # products that other steps begin and finish
         self.stages: dict[Staged, Stage] = {}
         self._unmarked: set[Staged] = set()  # whose pipeline has barriers of its own
-        self.homes = coalescing.homes(kernel.body, plan.graph, plan.layouts)
+        self.homes = coalescing.coalesce_registers(kernel.body, plan.graph, plan.layouts)
         self._shares: dict[ir.Value, Share] = {}
-        self._pairs: dict[ir.Value, Pairs] = {}  # by their homes
+        self._pairs: dict[ir.Value, PackedShare] = {}  # by their homes
         self._kept_layouts: dict[ir.Buffer, Layout] = {}
         self.scalars: dict[ir.Value, ir.Value] = {}  # what has replaced each
         self._steering, self._written = plan.graph.steering(), kernel.written()
@@ -77,7 +77,7 @@ class Lowering:
             a = op.operands[0]
             is_carried = a.op is not None and a in a.op.params and a.type.bytes == 2
             if is_carried and self.plan.takes_registers(op) and self.plan.is_of_groups(op):
-                self._pairs[self.homes[a]] = Pairs.beside(self.share(a))
+                self._pairs[self.homes[a]] = PackedShare.beside(self.share(a))
             loops = self.plan.graph.loops_around(op)
             if multiplier.can_postpone and loops and self.accumulates_alone(op, loops[0]):
                 self.unfinished.add(op)
@@ -124,7 +124,7 @@ class Lowering:
             return self.homes.get(tile) is home
 
         for op in ir.walk([loop]):
-            pairs = handed_over(op)
+            pairs = jump_arguments(op)
             if any(is_there(receiver) != is_there(tile) for receiver, tile in pairs):
                 return False
             is_other = op is not product and op not in but and not (pairs or op.regions)
@@ -166,7 +166,7 @@ class Lowering:
         team = self.team
         moves = [
             (self.held(tile, self.plan.layouts[receiver]), self.share(receiver))
-            for receiver, tile in handed_over(op)
+            for receiver, tile in jump_arguments(op)
             if tile.shape and self.homes[receiver] is not self.homes[tile]
         ]
         for n, (source, result) in enumerate(moves):
@@ -187,7 +187,9 @@ class Lowering:
         may_change = op.opcode is opcodes.LOAD and op.buffer in self._written
         may_differ = may_change and not self._steering.isdisjoint(op.results)
         may_differ |= op.opcode in _ATOMICS and bool(self.plan.graph.uses[op.result])
-        self.scalars |= zip(op.results, once.emit_once(self.team, op, may_differ), strict=True)
+        self.scalars |= zip(
+            op.results, single_effects.emit_once(self.team, op, may_differ), strict=True
+        )
 
     def _access(self, reads: set[Any], writes: set[Any], step: _Step) -> None:
         self.keep_from_unit_code(reads | writes)
@@ -217,7 +219,7 @@ class Lowering:
                     for source, (_, axes) in zip(sources, pairs, strict=True)
                 ]
                 arguments = *map(index, coordinates), *elements, *scalars
-                values = chosen(
+                values = computed_if(
                     all_of(is_wanted, shares.is_within(layout, shape, coordinates)),
                     lambda: team.call(function, *arguments),  # noqa: B023
                     [result.dtype(0) for result in results],
@@ -228,7 +230,7 @@ class Lowering:
         self._access(function.read(), function.written(), build)
         for tile, result in zip(op.results, results, strict=True):
             has_copies = runs_once and holders(layout) < team.units and self.plan.graph.uses[tile]
-            self._made(tile, exchanges.passed_on(team, result, layout) if has_copies else result)
+            self._made(tile, exchanges.exchanged(team, result, layout) if has_copies else result)
 
     def _load(self, op: ir.Op) -> None:
         team, window = self.team, Window.of(op)
@@ -347,7 +349,7 @@ class Lowering:
             for cell in team.cells(result.layout):
                 result[cell.registers] = 0 if sums is None else sums[cell.registers]
             sums = result
-        for number in counted(-(-depth // part), unrolls=False):
+        for number in counted_loop(-(-depth // part), unrolls=False):
             team.touch(writes=reads & {SCRATCH})
             for n, stage in borrowed.items():
                 share = self.share(op.operands[n])

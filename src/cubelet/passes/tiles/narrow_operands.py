@@ -4,14 +4,14 @@ from cubelet import ir
 from cubelet.errors import Location
 from cubelet.ir import opcodes
 from cubelet.ir.types import BF16, F16, I8
-from cubelet.passes.tiles.graph import Graph
+from cubelet.passes.tiles.graph import DefUseGraph
 from cubelet.passes.tiles.multipliers.choice import has_matrix_unit
 from cubelet.passes.tiles.multipliers.parts import Product
 from cubelet.passes.tiles.notes import Notes
 
 
 def cast_narrow_operands(kernel: ir.Kernel, notes: Notes) -> None:
-    graph = Graph(kernel.body)
+    graph = DefUseGraph(kernel.body)
     for op in graph.of_kind(opcodes.TILE_PRODUCT):
         (a, b), (*batch, rows, columns) = op.operands, op.result.shape
         types, sums = (a.type, b.type), op.result.type

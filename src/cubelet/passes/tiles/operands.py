@@ -4,12 +4,12 @@ from cubelet import ir
 from cubelet.ir import opcodes
 from cubelet.ir.types import F32, TF32
 from cubelet.passes.dead_code import remove_dead_code
-from cubelet.passes.tiles.graph import Graph
+from cubelet.passes.tiles.graph import DefUseGraph
 from cubelet.passes.tiles.windows import Window
 
 
 def prepare_operands(kernel: ir.Kernel) -> None:
-    graph = Graph(kernel.body)
+    graph = DefUseGraph(kernel.body)
     for op in graph.of_kind(opcodes.TILE_PRODUCT):
         op.attributes["types"] = tuple(tile.type for tile in op.operands[:2])
         # A stage reads as well one way as the other, so a tile and its transpose can share one.
@@ -34,7 +34,7 @@ def _transposed_from(tile: ir.Value) -> ir.Value | None:
     )
 
 
-def _round_while_staging(graph: Graph, product: ir.Op, operand: int) -> None:
+def _round_while_staging(graph: DefUseGraph, product: ir.Op, operand: int) -> None:
     """A tensor map can round a load of f32 to tf32, which group MMA takes with K contiguous."""
     tile = product.operands[operand]
     if not tile.op or not _only_rounds(tile.op) or not (load := tile.op.operands[0].op):
@@ -58,7 +58,7 @@ def _only_rounds(op: ir.Op) -> bool:
     return is_cast and (op.operands[0].type, op.result.type) == (F32, TF32)
 
 
-def _sink_maker_of_a(graph: Graph, product: ir.Op) -> None:
+def _sink_maker_of_a(graph: DefUseGraph, product: ir.Op) -> None:
     """One instruction rounds and packs a pair, but only if no wait comes between the two."""
     maker, region = product.operands[0].op, graph.region[product]
     if maker is None or maker.opcode is not opcodes.TILE_MAP or graph.region[maker] is not region:

@@ -10,13 +10,13 @@ from cubelet.ir import opcodes
 from cubelet.ir.layouts import Layout
 from cubelet.passes.alignment import Factors
 from cubelet.passes.tiles import shares
-from cubelet.passes.tiles.graph import MAPS, Graph, tiles_of
+from cubelet.passes.tiles.graph import MAPS, DefUseGraph, tiles_of
 from cubelet.passes.tiles.inference import Inference
 from cubelet.passes.tiles.multipliers import choice
 from cubelet.passes.tiles.multipliers.groups import GroupMultiplier
-from cubelet.passes.tiles.multipliers.parts import Form, Multiplier
+from cubelet.passes.tiles.multipliers.parts import Multiplier, StageForm
 from cubelet.passes.tiles.notes import Notes
-from cubelet.passes.tiles.slots import Slot, Staged, assign, total_bytes
+from cubelet.passes.tiles.slots import SharedSlot, Staged, assign, total_bytes
 from cubelet.passes.tiles.windows import Window
 
 _LEAST_SCRATCH_BYTES = 1024
@@ -25,16 +25,16 @@ _ALIGNMENT_SLACK = 1024
 
 
 @dataclass
-class Plan:
+class TilePlan:
     target: ir.Target
-    graph: Graph
+    graph: DefUseGraph
     factors: Factors
     units: int  # that hold tiles
     multipliers: dict[ir.Op, Multiplier]
     room: int  # bytes of shared memory, for slots and scratch
     restrict: bool
     staged: list[Staged] = field(default_factory=list)
-    slots: dict[Staged, Slot] = field(default_factory=dict)
+    slots: dict[Staged, SharedSlot] = field(default_factory=dict)
     never_held: set[ir.Value] = field(default_factory=set)  # loads that go straight to a stage
     layouts: dict[ir.Value, Layout] = field(default_factory=dict)
     map_layouts: dict[ir.Op, Layout] = field(default_factory=dict)
@@ -76,7 +76,7 @@ class Plan:
     def stages_of(self, load: ir.Op) -> list[Staged]:
         return [staged for staged in self.staged if staged.tile is load.result]
 
-    def forms(self, op: ir.Op, operand: int, depth: int = 0) -> tuple[Form, Form]:
+    def forms(self, op: ir.Op, operand: int, depth: int = 0) -> tuple[StageForm, StageForm]:
         """Of a product's operand: as its tile is stored, and as the matrix unit reads that."""
         form = self.multipliers[op].form(operand, depth or self.multipliers[op].product.depth)
         return form.stored(op.attributes["transposed"][operand]), form
@@ -84,9 +84,9 @@ class Plan:
     def layout_for_memory(self, window: Window, held: Layout) -> Layout:
         """The one that it is held in, unless each access of a plane would then be in pieces."""
         width = window.widest(self.factors, self.target)
-        natural = shares.spread(window.shape, self.units, window.fastest, width)
+        natural = shares.blocked_layout(window.shape, self.units, window.fastest, width)
         have, could = (
-            shares.side_by_side(layout[window.fastest], self.target.plane_dim)
+            shares.contiguous_per_plane(layout[window.fastest], self.target.plane_dim)
             * window.buffer.element.bytes
             for layout in (held, natural)
         )
@@ -125,8 +125,8 @@ class Plan:
         return max(most, self.least_scratch_bytes)
 
 
-def make_plan(kernel: ir.Kernel, target: ir.Target, notes: Notes) -> Plan:
-    graph, hints = Graph(kernel.body), kernel.hints
+def make_plan(kernel: ir.Kernel, target: ir.Target, notes: Notes) -> TilePlan:
+    graph, hints = DefUseGraph(kernel.body), kernel.hints
     units = kernel.cube_dim if hints is None else choice.unit_count(graph, target, hints.planes)
     multipliers = choice.multipliers(graph, target, units, notes)
     free_bytes = target.max_shared_bytes - _users_shared_bytes(graph) - _ALIGNMENT_SLACK
@@ -134,7 +134,7 @@ def make_plan(kernel: ir.Kernel, target: ir.Target, notes: Notes) -> Plan:
         x.own_bytes for x in {x.product.sums: x for x in multipliers.values()}.values()
     )
     for is_tight in False, True:
-        plan = Plan(
+        plan = TilePlan(
             target,
             graph,
             Factors(kernel),
@@ -151,7 +151,7 @@ def make_plan(kernel: ir.Kernel, target: ir.Target, notes: Notes) -> Plan:
     return plan
 
 
-def _note_gathers(plan: Plan, notes: Notes) -> None:
+def _note_gathers(plan: TilePlan, notes: Notes) -> None:
     operands = {tile for product in plan.multipliers for tile in product.operands[:2]}
     for op in plan.graph.of_kind(*MAPS) if not plan.target.vector_bytes else ():
         is_gather = any(x.space is ir.Space.GLOBAL for x in op.attributes["function"].read())
@@ -159,14 +159,14 @@ def _note_gathers(plan: Plan, notes: Notes) -> None:
             notes.add(op.location, "this load is not pipelined: it gathers element by element")
 
 
-def _users_shared_bytes(graph: Graph) -> int:
+def _users_shared_bytes(graph: DefUseGraph) -> int:
     bodies = (op.attributes["function"].body for op in graph.ops if "function" in op.attributes)
     ops = [*graph.ops, *(op for body in bodies for op in ir.walk(body))]
     buffers = {x for op in ops for x in op.buffers if x.space is ir.Space.SHARED}
     return sum(buffer.bytes + -buffer.bytes % buffer.alignment for buffer in buffers)
 
 
-def _place_tiles(kernel: ir.Kernel, plan: Plan) -> None:
+def _place_tiles(kernel: ir.Kernel, plan: TilePlan) -> None:
     graph = plan.graph
     for load in () if plan.is_tight else graph.of_kind(opcodes.TILE_LOAD):
         uses = graph.uses[load.result]
@@ -206,7 +206,7 @@ def _place_tiles(kernel: ir.Kernel, plan: Plan) -> None:
     plan.least_scratch_bytes = max(needs)
 
 
-def _outlasts_a_loop(graph: Graph, tile: ir.Value, use: ir.Op) -> bool:
+def _outlasts_a_loop(graph: DefUseGraph, tile: ir.Value, use: ir.Op) -> bool:
     maker = tile.op
     assert maker is not None
     return not maker.regions and len(graph.loops_around(use)) > len(graph.loops_around(maker))

@@ -14,7 +14,7 @@ from cubelet.lang.maths import bitcast
 from cubelet.lang.memory import local
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import DType, Value, line
-from cubelet.passes.tiles.control import all_of, counted
+from cubelet.passes.tiles.control import all_of, counted_loop
 
 LINE_BYTES = 16  # of the widest access
 MOST_UNROLLED_REGISTERS = 256
@@ -24,7 +24,7 @@ def register_count(layout: Layout) -> int:
     return math.prod(axis.registers for axis in layout)
 
 
-def spread(
+def blocked_layout(
     shape: Sequence[int], units: int, fastest: int = -1, width: int = 1, across: int | None = None
 ) -> Layout:
     """Units hold lines of `width` along the fastest axis, and lie along that one, or `across`."""
@@ -39,7 +39,7 @@ def spread(
     return tuple(axes[axis] for axis in range(len(shape)))
 
 
-def side_by_side(axis: Axis, plane_dim: int) -> int:
+def contiguous_per_plane(axis: Axis, plane_dim: int) -> int:
     """How many neighbouring positions a plane has, among its units' first few registers."""
     count = axis.neighbours
     for digit in axis.digits[count > 1 :]:
@@ -62,7 +62,7 @@ def with_axis(layout: Layout, number: int, axis: Axis) -> Layout:
     return (*layout[:number], axis, *layout[number + 1 :])
 
 
-def in_runs(layout: Layout, number: int) -> Layout:
+def with_contiguous_registers(layout: Layout, number: int) -> Layout:
     """With each unit's positions along one axis side by side, so that it can take them in order."""
     axis = layout[number]
     of_units = (digit for digit in axis.digits if digit.unit_step)
@@ -99,7 +99,7 @@ def cells(
             return
         axis, run = layout[number], width if number == along % len(layout) else 1
         count = axis.registers // run
-        for n in range(count) if spells_out else counted(count, unrolls):
+        for n in range(count) if spells_out else counted_loop(count, unrolls):
             position = starts[number] + axis.step(n * run)
             yield from nested((*registers, n * run), (*coordinates, position))
 
@@ -163,7 +163,7 @@ class Share:
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs(Share):
+class PackedShare(Share):
     """A copy of a share of 16-bit elements, two to a word, to be read at constant registers.
 
     One instruction rounds and packs a pair, but not if a loop hands the two on separately.
@@ -172,12 +172,12 @@ class Pairs(Share):
     words: Tensor
 
     @classmethod
-    def beside(cls, share: Share) -> Pairs:
+    def beside(cls, share: Share) -> PackedShare:
         words = local(len(share.memory) // 2, u32)
         return cls(share.shape, share.layout, share.memory, share.is_interleaved, words)
 
     def refresh(self) -> None:
-        for n in counted(len(self.words), unrolls=True):
+        for n in counted_loop(len(self.words), unrolls=True):
             self.words[n] = bitcast(line(self.memory[2 * n], self.memory[2 * n + 1]), u32)
 
     def __getitem__(self, registers: Sequence[Any]) -> Value:

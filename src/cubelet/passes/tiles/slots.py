@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from cubelet import ir
-from cubelet.passes.tiles.graph import Graph
-from cubelet.passes.tiles.multipliers.parts import Form, Stage
+from cubelet.passes.tiles.graph import DefUseGraph
+from cubelet.passes.tiles.multipliers.parts import Stage, StageForm
 
 ONE_STAGE_NOTE = "shared memory holds just one stage of this loop's loads; use smaller tiles"
 
@@ -18,12 +18,12 @@ class Staged(NamedTuple):
     """A tile that is put in shared memory where it is made."""
 
     tile: ir.Value
-    form: Form
+    form: StageForm
 
 
 @dataclass(eq=False)
-class Slot:
-    form: Form
+class SharedSlot:
+    form: StageForm
     stages: int = 1
 
     @cached_property
@@ -32,13 +32,13 @@ class Slot:
 
 
 def assign(
-    graph: Graph, staged: Iterable[Staged], apart: Container[Staged] = ()
-) -> dict[Staged, Slot]:
+    graph: DefUseGraph, staged: Iterable[Staged], apart: Container[Staged] = ()
+) -> dict[Staged, SharedSlot]:
     """Those that are `apart` share only among themselves."""
     lifetimes = {each: _lifetime(graph, each.tile) for each in staged}
-    slots: dict[Staged, Slot] = {}
-    ends: dict[tuple[Slot, bool], int] = {}
-    sources: dict[Slot, object] = {}
+    slots: dict[Staged, SharedSlot] = {}
+    ends: dict[tuple[SharedSlot, bool], int] = {}
+    sources: dict[SharedSlot, object] = {}
     for each, (start, end) in sorted(lifetimes.items(), key=lambda item: item[1]):
         free = (
             slot
@@ -47,13 +47,13 @@ def assign(
         )
         # Loads from one tensor stay in one ring, which is then deep enough for all of them.
         source = each.tile.op and each.tile.op.buffers
-        slot = max(free, key=lambda x: sources[x] == source, default=None) or Slot(each.form)
+        slot = max(free, key=lambda x: sources[x] == source, default=None) or SharedSlot(each.form)
         slots[each], sources[slot] = slot, source
         ends[slots[each], each in apart] = end
     return slots
 
 
-def _lifetime(graph: Graph, tile: ir.Value) -> tuple[int, int]:
+def _lifetime(graph: DefUseGraph, tile: ir.Value) -> tuple[int, int]:
     """A tile of a loop may be loaded steps ahead, so it counts as lasting for the whole loop."""
     assert tile.op is not None
     loops = graph.loops_around(tile.op)
@@ -62,11 +62,11 @@ def _lifetime(graph: Graph, tile: ir.Value) -> tuple[int, int]:
     return graph.time[first], max(graph.time[op] for op in ir.walk([last]))
 
 
-def total_bytes(slots: Iterable[Slot]) -> int:
+def total_bytes(slots: Iterable[SharedSlot]) -> int:
     return sum(slot.stages * slot.form.bytes for slot in set(slots))
 
 
-def deepen(slots: Iterable[Slot], wanted: int, spare_bytes: int) -> int:
+def add_stages(slots: Iterable[SharedSlot], wanted: int, spare_bytes: int) -> int:
     """Gives each as many stages as fit, up to `wanted`, and returns that number."""
     distinct = set(slots)
     step_bytes = sum(slot.form.bytes for slot in distinct)

@@ -12,10 +12,10 @@ from cubelet.ir.layouts import Axis, Digit, Layout
 from cubelet.lang import maths, tracing
 from cubelet.lang.dtypes import index
 from cubelet.passes.tiles import shares
-from cubelet.passes.tiles.control import all_of, chosen, truth, when
+from cubelet.passes.tiles.control import all_of, computed_if, truth, when
 from cubelet.passes.tiles.multipliers import groups
 from cubelet.passes.tiles.multipliers.matrices import MatrixForm, MatrixStage
-from cubelet.passes.tiles.multipliers.parts import Form, Stage
+from cubelet.passes.tiles.multipliers.parts import Stage, StageForm
 from cubelet.passes.tiles.shares import LINE_BYTES, Cell, Share
 from cubelet.passes.tiles.team import Team
 from cubelet.passes.tiles.windows import Window, as_element, lanes
@@ -36,20 +36,22 @@ def _put(stage: Stage, at: Sequence[Any], axis: int, values: Sequence[Any]) -> N
         stage.element(moved, width)[()] = as_element(values[first : first + width])
 
 
-def can_copy(window: Window, form: Form, width: int) -> bool:
+def can_copy(window: Window, form: StageForm, width: int) -> bool:
     """Whether the bytes can go from global memory to the stage as they are, in lines."""
     is_alike = form.element is window.buffer.element and form.contiguous_axis == window.fastest
     is_global = window.buffer.space is ir.Space.GLOBAL
     return is_alike and is_global and window.pads_with_zeros and width * form.element.bytes >= 4
 
 
-def line_layout(team: Team, form: Form, axis: int, width: int, across: int | None = None) -> Layout:
+def line_layout(
+    team: Team, form: StageForm, axis: int, width: int, across: int | None = None
+) -> Layout:
     """Which unit brings each line to a stage.
 
     Shared memory serves eight units at once. Where they fill two padded rows, those are four rows
     apart, so that their banks differ.
     """
-    layout = shares.spread(form.shape, team.units, axis, width, across)
+    layout = shares.blocked_layout(form.shape, team.units, axis, width, across)
     has_four_lines = form.shape[axis] == 4 * width and width * form.element.bytes == LINE_BYTES
     if not (team.target.is_shader and has_four_lines and len(layout) == 2):
         return layout
@@ -107,7 +109,7 @@ def from_window(
 def _prefetch(team: Team, window: Window) -> None:
     """In memory's order, which is faster for it than many rows side by side."""
     if window.buffer.space is ir.Space.GLOBAL:
-        layout = shares.spread(window.shape, team.units, window.fastest)
+        layout = shares.blocked_layout(window.shape, team.units, window.fastest)
         for cell in shares.cells(layout, team.unit, unrolls=False):
             window.element(cell.coordinates, True).prefetch(())
 
@@ -166,13 +168,17 @@ def to_share(team: Team, stage: Stage, share: Share) -> None:
     zeros = [share.dtype(0)] * width
     for cell in team.cells(share.layout, axis, width):
         in_tile = shares.is_within(share.layout, share.shape, cell.coordinates)
-        values = chosen(in_tile, lambda: lanes(stage.element(cell.coordinates, width)[()]), zeros)  # noqa: B023
+        values = computed_if(
+            in_tile,
+            lambda: lanes(stage.element(cell.coordinates, width)[()]),  # noqa: B023
+            zeros,
+        )
         share.set_line(cell, axis, values)
 
 
 def _clear_overhang(team: Team, stage: Stage, extents: Sequence[Any]) -> None:
     shape = stage.form.shape
-    layout = shares.spread(shape, team.units, stage.form.contiguous_axis)
+    layout = shares.blocked_layout(shape, team.units, stage.form.contiguous_axis)
     with when(team.is_first_holder(layout)):
         for _, at in shares.cells(layout, team.unit, unrolls=False):
             is_in_tile = all_of(*(x < extent for x, extent in zip(at, extents, strict=True)))

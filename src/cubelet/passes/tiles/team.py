@@ -17,7 +17,7 @@ from cubelet.lang.planes import plane_broadcast
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.topology import UNIT_POS
 from cubelet.lang.values import DType, Value, resolved
-from cubelet.passes.tiles import ordering, shares
+from cubelet.passes.tiles import barriers, shares
 from cubelet.passes.tiles.control import when
 from cubelet.passes.tiles.notes import Notes
 from cubelet.passes.tiles.shares import Cell, Share
@@ -79,7 +79,7 @@ class Team:
 
     def touch(self, reads: Iterable[Hashable] = (), writes: Iterable[Hashable] = ()) -> None:
         """Says what the code that follows does to memory. It gets a barrier if it needs one."""
-        ordering.mark(reads, writes)
+        barriers.mark(reads, writes)
 
     def scratch(self, *arrays: tuple[Any, ir.ScalarType]) -> list[Tensor]:
         """For each (shape, type), shared memory that the next operation will use again."""

@@ -16,7 +16,7 @@ from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import Line, Value, is_run_time, line
 from cubelet.passes.alignment import Factors
 from cubelet.passes.tiles import shares
-from cubelet.passes.tiles.control import all_of, sides, when
+from cubelet.passes.tiles.control import all_of, both_branches, when
 from cubelet.passes.tiles.shares import LINE_BYTES, Cell, Share
 from cubelet.passes.tiles.team import Team
 
@@ -112,7 +112,7 @@ class Window:
         def is_cut(cell: Cell) -> Any:
             return may_cut and is_inside(cell, 0) & ~is_inside(cell, width - 1)
 
-        for is_whole in sides(has_fast_path and fits):
+        for is_whole in both_branches(has_fast_path and fits):
             for cell in cells(layout, axis, width):
                 in_tile = shares.is_within(layout, self.shape, cell.coordinates)
                 is_wanted = in_tile if is_whole else is_inside(cell, width - 1)
@@ -131,7 +131,7 @@ class Window:
         return [x for at in accesses for x in lanes(maths.select(at.is_valid, at[()], self.pad))]
 
 
-class Arrival:
+class PendingLoad:
     """A load in two steps. Between them, narrow elements stay packed in words.
 
     Apart, each would take a register, and taking them apart waits for the load.
@@ -162,7 +162,7 @@ class Arrival:
 
 
 def load(team: Team, window: Window, share: Share) -> None:
-    arrival = Arrival(team, window, share)
+    arrival = PendingLoad(team, window, share)
     arrival.start(window)
     arrival.finish()
 

@@ -7,7 +7,7 @@ import math
 from cubelet import ir
 from cubelet.ir import opcodes
 from cubelet.lang.hardware import GROUP_DIM
-from cubelet.passes.tiles.graph import MAPS, Graph, handed_over, tiles_of
+from cubelet.passes.tiles.graph import MAPS, DefUseGraph, jump_arguments, tiles_of
 from cubelet.passes.tiles.multipliers import fragments, groups, planes
 from cubelet.passes.tiles.multipliers.groups import BLOCK_ROWS
 from cubelet.passes.tiles.multipliers.parts import Multiplier, Product
@@ -48,7 +48,7 @@ def _fastest(tile: ir.Value) -> int:
     return len(tile.shape) - 1
 
 
-def unit_count(graph: Graph, target: ir.Target, plane_count: int) -> int:
+def unit_count(graph: DefUseGraph, target: ir.Target, plane_count: int) -> int:
     shapes = [tile.shape for op in graph.ops for tile in tiles_of(op.results + op.operands)]
     shapes += [op.attributes["extents"] for op in graph.of_kind(*MAPS)]
     if plane_count or target.vector_bytes or not shapes:
@@ -98,7 +98,7 @@ def takes_groups(product: Product, target: ir.Target, units: int) -> bool:
 
 
 def multipliers(
-    graph: Graph, target: ir.Target, units: int, notes: Notes
+    graph: DefUseGraph, target: ir.Target, units: int, notes: Notes
 ) -> dict[ir.Op, Multiplier]:
     ops = graph.of_kind(opcodes.TILE_PRODUCT)
     keeps_rows = bool(graph.of_kind(opcodes.TILE_REDUCE, opcodes.TILE_SCAN)) or any(
@@ -137,6 +137,6 @@ def follows_a_product(tile: ir.Value) -> bool:
             pending += (source.op for source in tiles_of(op.operands))
         elif op and op.regions and op not in seen:
             seen.add(op)
-            handed = (x for jump in ir.walk([op]) for _, x in handed_over(jump))
+            handed = (x for jump in ir.walk([op]) for _, x in jump_arguments(jump))
             pending += (source.op for source in handed if source.shape)
     return False

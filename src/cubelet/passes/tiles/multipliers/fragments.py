@@ -11,7 +11,7 @@ from cubelet.ir.layouts import Axis, Digit, Layout
 from cubelet.lang.fragments import Fragment
 from cubelet.lang.values import DType
 from cubelet.passes.tiles import exchanges
-from cubelet.passes.tiles.control import counted
+from cubelet.passes.tiles.control import counted_loop
 from cubelet.passes.tiles.multipliers import matrices
 from cubelet.passes.tiles.multipliers.parts import Multiplier, Product
 from cubelet.passes.tiles.multipliers.plain import PaddedForm, PaddedStage
@@ -83,7 +83,7 @@ class FragmentMultiplier(Multiplier):
         lefts = [(across * (last_column + 1) + j) * n for j in range(last_column + 1)]
         # Lavapipe, whose planes are vector registers, takes long to compile each product.
         steps, is_rolled = a.form.shape[1] // k, team.target.confuses_barriers
-        for step in counted(steps, unrolls=False) if is_rolled else range(steps):
+        for step in counted_loop(steps, unrolls=False) if is_rolled else range(steps):
             first = step * k
             rights = [self._loaded("b", b, first, left) for left in lefts]
             for i, top in enumerate(tops):
@@ -109,7 +109,7 @@ class FragmentMultiplier(Multiplier):
             for slot, block in enumerate(batch):
                 self._sums[block].store(memory[plane, slot])
             team.touch(reads=[SCRATCH])
-            for slot in counted(len(batch), unrolls=True):
+            for slot in counted_loop(len(batch), unrolls=True):
                 i, j = divmod(first + slot, across)
                 runs, turns = memory[plane, slot].flat.lines(self._run), rows * columns // self._run
                 values = (x for n in range(turns) for x in lanes(runs[n * self._width + lane]))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from cubelet import ir
 from cubelet.ir.layouts import Axis, Digit
-from cubelet.ir.matrix_units import Operand
+from cubelet.ir.matrix_units import OperandLayout
 from cubelet.lang import hardware as hw
 from cubelet.lang import maths
 from cubelet.passes.tiles.shares import Share
@@ -89,7 +89,7 @@ def over_planes(axis: Axis, extent: int, planes: int, unit_step: int) -> Axis:
     return Axis.of(*axis.covering(-(-extent // planes)).digits, Digit(planes, unit_step))
 
 
-def registers_of(operand: Operand, down: Any, along: Any) -> list[tuple[Any, Any]]:
+def registers_of(operand: OperandLayout, down: Any, along: Any) -> list[tuple[Any, Any]]:
     """Those of a share that make up one of an instruction's operands, in its order."""
     rows, columns = operand.rows, operand.columns
     return [
@@ -101,7 +101,9 @@ def registers_of(operand: Operand, down: Any, along: Any) -> list[tuple[Any, Any
     ]
 
 
-def held_operand(share: Share, unit: Any, operand: Operand, down: Any, along: Any) -> list[Any]:
+def held_operand(
+    share: Share, unit: Any, operand: OperandLayout, down: Any, along: Any
+) -> list[Any]:
     """Its elements, with zeros past the end of K."""
     depth, axis = share.shape[1], share.layout[1]
     places = registers_of(operand, down, along)

@@ -27,7 +27,7 @@ class Product(NamedTuple):
         return *self.operands, self.sums
 
 
-class Form(Protocol):
+class StageForm(Protocol):
     """How an operand lies in shared memory. It is plain data, and its axes are the tile's own."""
 
     @property
@@ -43,7 +43,7 @@ class Form(Protocol):
     @property
     def bytes(self) -> int: ...
 
-    def stored(self, is_transposed: bool) -> Form:
+    def stored(self, is_transposed: bool) -> StageForm:
         """The form of the tile whose transpose this may be. It is equal for all that lie alike."""
 
     def allocate(self, stages: int) -> Stage:
@@ -52,7 +52,7 @@ class Form(Protocol):
 
 class Stage(Protocol):
     @property
-    def form(self) -> Form: ...
+    def form(self) -> StageForm: ...
 
     @property
     def buffer(self) -> ir.Buffer: ...
@@ -80,7 +80,7 @@ class Multiplier(ABC):
     can_postpone = False  # whether `begin` and `finish` may stand outside a loop that only adds
 
     @abstractmethod
-    def form(self, operand: int, depth: int) -> Form: ...
+    def form(self, operand: int, depth: int) -> StageForm: ...
 
     def begin(self) -> None:  # noqa: B027
         pass

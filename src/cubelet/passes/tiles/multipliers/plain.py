@@ -13,7 +13,7 @@ from cubelet.lang.memory import shared
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import DType
 from cubelet.passes.tiles import shares
-from cubelet.passes.tiles.control import counted
+from cubelet.passes.tiles.control import counted_loop
 from cubelet.passes.tiles.multipliers.parts import Multiplier, Product
 from cubelet.passes.tiles.shares import LINE_BYTES, Share
 from cubelet.passes.tiles.team import Team
@@ -159,7 +159,7 @@ class PlainMultiplier(Multiplier):
         def read(stage: PaddedStage, width: int, *at: Any) -> list[Any]:
             return list(map(wide, lanes(stage.element((*batch, *at), width)[()])))
 
-        for number in counted(depth // steps, False, totals):
+        for number in counted_loop(depth // steps, False, totals):
             first, is_along_k = number * steps, self.product.are_k_major[0] and not self._is_vector
             lines = [read(a, steps, y, first) for y in ys] if is_along_k else []
             for step in range(steps):
@@ -178,7 +178,7 @@ def _ceiling(number: int) -> int:
 
 def _blocks(count: int, most: int, unrolls: bool) -> Iterator[list[Any]]:
     """Builds a loop over registers, `most` at a time. What is left comes after it."""
-    for block in counted(count // most, unrolls):
+    for block in counted_loop(count // most, unrolls):
         yield [block * most + n for n in range(most)]
     if count % most:
         yield list(range(count - count % most, count))

@@ -10,7 +10,7 @@ from cubelet import ir
 from cubelet.ir.layouts import Layout
 from cubelet.lang import hardware as hw
 from cubelet.lang.values import DType
-from cubelet.passes.tiles.control import counted, when
+from cubelet.passes.tiles.control import counted_loop, when
 from cubelet.passes.tiles.multipliers import matrices
 from cubelet.passes.tiles.multipliers.matrices import MatrixForm, MatrixStage
 from cubelet.passes.tiles.multipliers.parts import Multiplier, Product
@@ -71,7 +71,7 @@ class PlaneMultiplier(Multiplier):
         places = [at for block in blocks for at in matrices.registers_of(instruction.c, *block)]
         totals: list[Any] = [result.dtype(0) if sums is None else sums[at] for at in places]
         steps = b.form.layout.depth // k
-        for step in counted(steps, team.unrolls(self.layout), totals):
+        for step in counted_loop(steps, team.unrolls(self.layout), totals):
             if isinstance(a, Share):
                 lefts = [matrices.held_operand(a, team.unit, instruction.a, i, step) for i in rows]
             else:

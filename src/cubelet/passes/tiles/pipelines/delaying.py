@@ -11,7 +11,7 @@ from cubelet.ir.cloning import Cloner
 from cubelet.ir.nodes import written
 from cubelet.lang.hardware import GROUP_DIM
 from cubelet.passes import dead_code
-from cubelet.passes.tiles.graph import Graph
+from cubelet.passes.tiles.graph import DefUseGraph
 from cubelet.passes.tiles.multipliers import choice, groups
 from cubelet.passes.tiles.pipelines import registers
 
@@ -23,7 +23,7 @@ _MOST_OPS_BETWEEN = 400  # scalar ones, for each element. More leave no register
 def delay_last_products(kernel: ir.Kernel) -> None:
     if kernel.hints is None or kernel.hints.stages == 1 or not kernel.delays_products:
         return
-    graph = Graph(kernel.body)
+    graph = DefUseGraph(kernel.body)
     units = choice.unit_count(graph, kernel.target, kernel.hints.planes)
     for loop in graph.of_kind(opcodes.LOOP):
         products = [op for op in ir.walk([loop]) if op.opcode is opcodes.TILE_PRODUCT]
@@ -31,11 +31,13 @@ def delay_last_products(kernel: ir.Kernel) -> None:
             tail := _tail(graph, loop, *products)
         ):
             _Delay(loop, products[0], tail).apply()
-            graph = Graph(kernel.body)
+            graph = DefUseGraph(kernel.body)
     dead_code.remove_dead_code(kernel)
 
 
-def _gains(graph: Graph, loop: ir.Op, products: list[ir.Op], target: ir.Target, units: int) -> bool:
+def _gains(
+    graph: DefUseGraph, loop: ir.Op, products: list[ir.Op], target: ir.Target, units: int
+) -> bool:
     """Whether one group product feeds another, and registers hold two steps' tiles."""
     (body,), described = loop.regions, list(map(choice.product_of, products))
     if len(products) != 2 or any(graph.region[op] is not body for op in products):
@@ -62,7 +64,7 @@ def _gathers_columns(op: ir.Op, columns: int) -> bool:
     return op.opcode is opcodes.TILE_VISIT and any(x.shape == (1, columns) for x in op.results)
 
 
-def _tail(graph: Graph, loop: ir.Op, first: ir.Op, last: ir.Op) -> list[ir.Op]:
+def _tail(graph: DefUseGraph, loop: ir.Op, first: ir.Op, last: ir.Op) -> list[ir.Op]:
     """The last product, and what serves it alone but for its A. Empty if they cannot wait."""
     (body,), repeat = loop.regions, loop.regions[0][-1]
     jumps = [op for op in ir.walk(body) if op.target is loop]

@@ -12,9 +12,9 @@ from cubelet.passes.tiles import slots
 from cubelet.passes.tiles.multipliers.matrices import MatrixForm
 from cubelet.passes.tiles.notes import Notes
 from cubelet.passes.tiles.pipelines import boxes, slices
-from cubelet.passes.tiles.pipelines.rings import Feed
-from cubelet.passes.tiles.pipelines.writing import BoxStore
-from cubelet.passes.tiles.planning import Plan
+from cubelet.passes.tiles.pipelines.box_stores import BoxStore
+from cubelet.passes.tiles.pipelines.rings import ProducerLoad
+from cubelet.passes.tiles.planning import TilePlan
 from cubelet.passes.tiles.windows import Window
 
 _USUAL_STAGES, _MOST_STAGES = 6, 16
@@ -25,10 +25,10 @@ class Feeding:
     """If it finds any `feeds`, it takes their shared memory from the plan."""
 
     def __init__(
-        self, kernel: ir.Kernel, plan: Plan, arguments: Mapping[ir.Buffer, Tensor], notes: Notes
+        self, kernel: ir.Kernel, plan: TilePlan, arguments: Mapping[ir.Buffer, Tensor], notes: Notes
     ) -> None:
         self._kernel, self._plan, self._arguments, self._notes = kernel, plan, arguments, notes
-        self.feeds: list[Feed] = []
+        self.feeds: list[ProducerLoad] = []
         self.stores: list[BoxStore] = []
         if self._feed_operands():
             self._feed_registers()
@@ -39,7 +39,7 @@ class Feeding:
         """Says whether a producer is of any use."""
         plan, feeds = self._plan, []
         for op in plan.direct_loads:
-            if isinstance(feed := self._of_operand(op), Feed):
+            if isinstance(feed := self._of_operand(op), ProducerLoad):
                 feeds.append(feed)
                 continue
             self._note_no_map(op, feed)
@@ -61,14 +61,17 @@ class Feeding:
         plan = self._plan
         for op in plan.loads_for_products():
             feed, second_stages = self._of_held(op), slots.total_bytes(self._in_loops())
-            if isinstance(feed, Feed) and 2 * feed.form.bytes + second_stages <= plan.spare_bytes:
+            if (
+                isinstance(feed, ProducerLoad)
+                and 2 * feed.form.bytes + second_stages <= plan.spare_bytes
+            ):
                 self.feeds.append(feed)
-                plan.slots[feed.staged] = slots.Slot(feed.form)
+                plan.slots[feed.staged] = slots.SharedSlot(feed.form)
             elif math.prod(op.result.shape) > plan.units:
                 reason = feed if isinstance(feed, str) else "shared memory is short"
                 self._notes.add(op.location, f"this load is not pipelined: {reason}")
 
-    def _in_loops(self) -> list[slots.Slot]:
+    def _in_loops(self) -> list[slots.SharedSlot]:
         plan = self._plan
         return [plan.slots[x.staged] for x in self.feeds if plan.graph.loops_around(x.load)]
 
@@ -84,12 +87,12 @@ class Feeding:
         wanted = min(hints.stages, _MOST_STAGES) or _USUAL_STAGES
         # The next cube's first loads can then start before this cube is done with its own.
         for some in deep, [plan.slots[feed.staged] for feed in self.feeds]:
-            slots.deepen(some, min(wanted, 2), plan.spare_bytes)
-        if slots.deepen(deep, wanted, plan.spare_bytes) == 1 < wanted and self._in_loops():
+            slots.add_stages(some, min(wanted, 2), plan.spare_bytes)
+        if slots.add_stages(deep, wanted, plan.spare_bytes) == 1 < wanted and self._in_loops():
             in_a_loop = next(x for x in self.feeds if plan.graph.loops_around(x.load))
             self._notes.add(in_a_loop.load.location, slots.ONE_STAGE_NOTE)
 
-    def _of_operand(self, op: ir.Op) -> Feed | str:
+    def _of_operand(self, op: ir.Op) -> ProducerLoad | str:
         graph, ((tile, form), *others) = self._plan.graph, self._plan.stages_of(op)
         if others or not isinstance(form, MatrixForm) or not form.layout.swizzle_bytes:
             return "it is not an operand of group MMAs alone"
@@ -100,7 +103,7 @@ class Feeding:
             return "a jump may come between it and its last use"
         return self._feed(op, form, last_use)
 
-    def _of_held(self, op: ir.Op) -> Feed | str:
+    def _of_held(self, op: ir.Op) -> ProducerLoad | str:
         """The consumers will read it from its stage into their registers."""
         window = Window.of(op)
         if len(window.shape) > 2 or window.buffer.element.is_complex:
@@ -115,7 +118,7 @@ class Feeding:
         form = MatrixForm(layout, len(window.shape) - 1 - window.fastest, is_vector)
         return layout.obstacle or self._feed(op, form, op)
 
-    def _feed(self, op: ir.Op, form: MatrixForm, last_use: ir.Op) -> Feed | str:
+    def _feed(self, op: ir.Op, form: MatrixForm, last_use: ir.Op) -> ProducerLoad | str:
         window = Window.of(op)
         if not window.pads_with_zeros:
             return "a tensor map pads with zeros"
@@ -124,4 +127,4 @@ class Feeding:
         )
         if isinstance(described, str):
             return described
-        return Feed(slots.Staged(op.result, form), last_use, op, described)
+        return ProducerLoad(slots.Staged(op.result, form), last_use, op, described)

@@ -9,24 +9,24 @@ from cubelet.lang.memory import sync_plane
 from cubelet.passes.tiles import staging
 from cubelet.passes.tiles.control import when
 from cubelet.passes.tiles.lowering import Lowering
-from cubelet.passes.tiles.pipelines.rings import Passage
-from cubelet.passes.tiles.planning import Plan
+from cubelet.passes.tiles.pipelines.rings import RingOperand
+from cubelet.passes.tiles.planning import TilePlan
 from cubelet.passes.tiles.shares import Share
 from cubelet.passes.tiles.slots import Staged
 
 
 @dataclass(eq=False)
-class Handover(Passage):
+class Handover(RingOperand):
     """Every plane is both a producer and a consumer."""
 
     first_use: ir.Op
 
     @classmethod
-    def find_all(cls, plan: Plan) -> list[Handover]:
+    def find_all(cls, plan: TilePlan) -> list[Handover]:
         return [found for staged in plan.staged if (found := cls._of(staged, plan))]
 
     @classmethod
-    def _of(cls, staged: Staged, plan: Plan) -> Handover | None:
+    def _of(cls, staged: Staged, plan: TilePlan) -> Handover | None:
         (tile, _), graph = staged, plan.graph
         is_alone = [*plan.slots.values()].count(plan.slots[staged]) == 1
         if tile in plan.never_held or not (is_alone and plan.is_made_between_products(tile)):

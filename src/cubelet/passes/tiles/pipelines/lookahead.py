@@ -19,14 +19,14 @@ from cubelet.lang.dtypes import bool_, index
 from cubelet.lang.memory import sync_cube
 from cubelet.lang.values import Value
 from cubelet.passes.tiles import exchanges, shares, slots, staging, windows
-from cubelet.passes.tiles.control import Variable, counted, when
+from cubelet.passes.tiles.barriers import GLOBAL
+from cubelet.passes.tiles.control import Variable, counted_loop, when
 from cubelet.passes.tiles.graph import rebuilt
 from cubelet.passes.tiles.lowering import Lowering
 from cubelet.passes.tiles.multipliers.planes import PlaneMultiplier
-from cubelet.passes.tiles.ordering import GLOBAL
 from cubelet.passes.tiles.pipelines import overlap, slices
 from cubelet.passes.tiles.pipelines.straight_loads import StraightLoad
-from cubelet.passes.tiles.planning import Plan
+from cubelet.passes.tiles.planning import TilePlan
 from cubelet.passes.tiles.windows import Window
 
 _USUAL_STAGES = 4
@@ -34,7 +34,7 @@ _SMALL_CUBE_UNITS = 128
 _MOST_WAITING_BYTES = 128  # of one load, in a unit's registers
 
 
-def obstacle(plan: Plan, load: ir.Op) -> str | None:
+def obstacle(plan: TilePlan, load: ir.Op) -> str | None:
     """For a load in a loop."""
     loop = plan.graph.parent[load]
     if loop.opcode is not opcodes.LOOP or ir.leaves([loop]):
@@ -98,7 +98,7 @@ def look_ahead(lowering: Lowering, loop: ir.Op, loads: list[ir.Op], stages: int)
     own = [plan.slots[staged] for load in loads for staged in plan.stages_of(load)]
     running = overlap.summed_products(lowering, loop, loads)
     wanted = stages or _usual_stages(plan, own) + bool(running)
-    if can_copy and (count := slots.deepen(own, wanted, plan.spare_bytes)) > 1:
+    if can_copy and (count := slots.add_stages(own, wanted, plan.spare_bytes)) > 1:
         _ThroughStages(lowering, loop, loads, count, running if count > 2 else [])
         return
     if can_copy and stages != 1:
@@ -112,7 +112,7 @@ def look_ahead(lowering: Lowering, loop: ir.Op, loads: list[ir.Op], stages: int)
     _ThroughRegisters(lowering, loop, loads)
 
 
-def _usual_stages(plan: Plan, own: list[slots.Slot]) -> int:
+def _usual_stages(plan: TilePlan, own: list[slots.SharedSlot]) -> int:
     """One fewer, if a multiprocessor then holds two small cubes, which hide each other's waits."""
     step_bytes = sum(slot.form.bytes for slot in set(own))
     fitting = (
@@ -165,7 +165,7 @@ class _ThroughStages:
     def _start(self) -> None:
         self._lowering.team.touch(reads=[GLOBAL], writes=self._buffers)
         self._scout.start()
-        for stage in counted(self._lead, unrolls=False):
+        for stage in counted_loop(self._lead, unrolls=False):
             self._copy(stage)
         self._free = Variable(index, self._lead)
         if self._refills_midway:
@@ -210,7 +210,7 @@ class _ThroughStages:
 class _ThroughRegisters:
     def __init__(self, lowering: Lowering, loop: ir.Op, loads: list[ir.Op]) -> None:
         self._lowering, self._scout, team = lowering, _Scout(lowering, loop, loads), lowering.team
-        self._arrivals: dict[ir.Op, windows.Arrival] = {}
+        self._arrivals: dict[ir.Op, windows.PendingLoad] = {}
         self._straight: dict[ir.Op, StraightLoad] = {}
         for op in loads:
             self._plan(op)
@@ -236,9 +236,9 @@ class _ThroughRegisters:
                 self._straight[op] = load
                 lowering.instead[op] = partial(lowering.fill_own_stage, staged[0], load.finish)
                 return
-        layout = shares.spread(window.shape, team.units, window.fastest, width)
+        layout = shares.blocked_layout(window.shape, team.units, window.fastest, width)
         share = team.share(window.shape, plan.layouts.get(op.result, layout), op.result.type)
-        self._arrivals[op] = windows.Arrival(team, window, share)
+        self._arrivals[op] = windows.PendingLoad(team, window, share)
         lowering.instead[op] = partial(self._arrive, op)
 
     def _pass_barrier(self, staged: list[slots.Staged]) -> None:

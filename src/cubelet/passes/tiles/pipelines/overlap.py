@@ -11,7 +11,7 @@ from cubelet.lang.dtypes import i32
 from cubelet.passes.tiles.control import Variable, when
 from cubelet.passes.tiles.graph import tiles_of
 from cubelet.passes.tiles.lowering import Lowering
-from cubelet.passes.tiles.pipelines.rings import Feed, Passage
+from cubelet.passes.tiles.pipelines.rings import ProducerLoad, RingOperand
 from cubelet.passes.tiles.slots import Staged
 
 _MOST_RUNNING = 7  # products that a wait can leave running
@@ -48,7 +48,7 @@ def summed_products(lowering: Lowering, loop: ir.Op, loads: list[ir.Op]) -> list
     return products if is_straight(loop, first, products[-1]) else []
 
 
-def overlap_steps(lowering: Lowering, loop: ir.Op, feeds: list[Feed]) -> bool:
+def overlap_steps(lowering: Lowering, loop: ir.Op, feeds: list[ProducerLoad]) -> bool:
     """Says whether it could. Each stage is then released a step late."""
     products = summed_products(lowering, loop, [feed.load for feed in feeds])
     if not products or min(feed.stages for feed in feeds) < 2:
@@ -68,7 +68,7 @@ def overlap_steps(lowering: Lowering, loop: ir.Op, feeds: list[Feed]) -> bool:
     return True
 
 
-def finish_late(lowering: Lowering, region: ir.Region, passages: list[Passage]) -> None:
+def finish_late(lowering: Lowering, region: ir.Region, passages: list[RingOperand]) -> None:
     """Each product runs until something needs it. Its stages are released only then."""
     running: list[ir.Op] = []
 

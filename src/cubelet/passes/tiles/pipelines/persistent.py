@@ -11,8 +11,8 @@ from cubelet.lang.dtypes import index
 from cubelet.lang.topology import CUBE_COUNT_X, CUBE_POS_X
 from cubelet.lang.values import Value
 from cubelet.passes.rewriting import rewrite
-from cubelet.passes.tiles import ordering
-from cubelet.passes.tiles.pipelines import cube_orders, dividing
+from cubelet.passes.tiles import barriers
+from cubelet.passes.tiles.pipelines import cube_orders, reciprocals
 
 
 def repeat_for_each_cube(kernel: ir.Kernel, loads: Collection[ir.Op]) -> list[ir.Param]:
@@ -41,11 +41,11 @@ def repeat_for_each_cube(kernel: ir.Kernel, loads: Collection[ir.Op]) -> list[ir
                     [answers[op.opcode][op.attributes["axis"]].ir] if op.opcode in answers else None
                 ),
             )
-            ordering.mark_new_cube()
+            barriers.mark_new_cube()
             builder.region += kernel.body
             builder.jump(opcodes.REPEAT, loop, [(wave + 1).ir])
     kernel.body = wrapped
-    dividing.use_reciprocals(kernel)
+    reciprocals.use_reciprocals(kernel)
     return params
 
 

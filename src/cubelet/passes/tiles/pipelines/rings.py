@@ -13,7 +13,7 @@ from cubelet.lang.dtypes import i32
 from cubelet.lang.memory import sync_plane
 from cubelet.lang.planes import plane_broadcast
 from cubelet.passes.tiles import staging
-from cubelet.passes.tiles.control import Variable, sides, when
+from cubelet.passes.tiles.control import Variable, both_branches, when
 from cubelet.passes.tiles.lowering import Lowering
 from cubelet.passes.tiles.multipliers.matrices import MatrixForm, MatrixStage
 from cubelet.passes.tiles.pipelines.boxes import Boxes
@@ -43,7 +43,7 @@ class Cursor:
 
 
 @dataclass(eq=False)
-class Passage:
+class RingOperand:
     """A tile's way through a ring."""
 
     staged: Staged
@@ -71,7 +71,7 @@ class Passage:
 
 
 @dataclass(eq=False)
-class Feed(Passage):
+class ProducerLoad(RingOperand):
     """A load, which the producer makes."""
 
     load: ir.Op
@@ -89,7 +89,7 @@ class Feed(Passage):
     def load_either_way(self, window: Window, team: Team, width: int, has_maps: Any) -> None:
         """A whole group does this. It loads by itself a tile that no map serves."""
         with self.cursor.step() as stage:
-            for by_map in sides(has_maps and self.boxes.is_cut(window) == 0):
+            for by_map in both_branches(has_maps and self.boxes.is_cut(window) == 0):
                 if not by_map:
                     self._by_units(window, stage, team, width)
                     continue

@@ -9,10 +9,10 @@ from cubelet.ir import opcodes
 from cubelet.ir.cloning import Cloner
 from cubelet.ir.nodes import written
 from cubelet.passes import dead_code
-from cubelet.passes.tiles.graph import Graph
-from cubelet.passes.tiles.ordering import GLOBAL, memory_of
-from cubelet.passes.tiles.planning import Plan
-from cubelet.passes.tiles.summing import adds
+from cubelet.passes.tiles.adding_stores import adds
+from cubelet.passes.tiles.barriers import GLOBAL, memory_of
+from cubelet.passes.tiles.graph import DefUseGraph
+from cubelet.passes.tiles.planning import TilePlan
 
 _MASKS = opcodes.CHECK_BOUNDS, opcodes.AND
 
@@ -21,7 +21,7 @@ def writes_global_memory(op: ir.Op) -> bool:
     return not op.regions and GLOBAL in memory_of(written([op]))
 
 
-def obstacle(plan: Plan, scope: ir.Region, load: ir.Op) -> str | None:
+def obstacle(plan: TilePlan, scope: ir.Region, load: ir.Op) -> str | None:
     """Why the load cannot be made early, anywhere in `scope`."""
     graph, inside = plan.graph, list(ir.walk(scope))
     if load.buffer.space is not ir.Space.GLOBAL:
@@ -73,7 +73,7 @@ class Slice:
         body = cloner.region(self.body)
         return body, {cloner.targets[copy]: op for copy, op in self.originals.items()}
 
-    def taken_over(self, graph: Graph) -> set[ir.Op]:
+    def taken_over(self, graph: DefUseGraph) -> set[ir.Op]:
         """The loads, with the checks and masks that only they need. The copy reports faults."""
         found = set(self._loads)
         for op in reversed(self.originals.values()):

@@ -17,7 +17,7 @@ from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import Value, line
 from cubelet.passes.tiles import shares, staging
 from cubelet.passes.tiles.control import Variable
-from cubelet.passes.tiles.multipliers.parts import Form, Stage
+from cubelet.passes.tiles.multipliers.parts import Stage, StageForm
 from cubelet.passes.tiles.shares import Cell
 from cubelet.passes.tiles.team import Team
 from cubelet.passes.tiles.windows import Window, lanes
@@ -27,7 +27,7 @@ _IS_VALID = 1  # among a load's operands. It is false until a step aims the load
 
 
 class StraightLoad:
-    def __init__(self, team: Team, load: ir.Op, form: Form, width: int) -> None:
+    def __init__(self, team: Team, load: ir.Op, form: StageForm, width: int) -> None:
         self._team, self._load, self._axis = team.spelling_out(), load, Window.of(load).fastest
         self._width = math.gcd(width, form.shape[self._axis])
         self._layout = staging.line_layout(team, form, self._axis, self._width)

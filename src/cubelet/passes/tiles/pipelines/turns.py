@@ -14,7 +14,7 @@ from cubelet.passes.simplify import CHEAP
 from cubelet.passes.tiles.control import when
 from cubelet.passes.tiles.lowering import Lowering
 from cubelet.passes.tiles.pipelines.overlap import group_products, is_straight
-from cubelet.passes.tiles.pipelines.rings import Feed
+from cubelet.passes.tiles.pipelines.rings import ProducerLoad
 
 _FIRST_TURN_BARRIER = 3  # and one more for each further group
 _DEAR = 4  # times an addition's cost
@@ -40,7 +40,7 @@ class Turns:
         self._barrier(maths.select(self._group == self._count - 1, 0, self._group + 1)).arrive()
 
     @staticmethod
-    def suit(lowering: Lowering, loop: ir.Op, feeds: list[Feed]) -> bool:
+    def suit(lowering: Lowering, loop: ir.Op, feeds: list[ProducerLoad]) -> bool:
         products = group_products(lowering, loop)
         return (
             lowering.team.units > hw.GROUP_DIM

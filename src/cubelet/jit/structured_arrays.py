@@ -8,7 +8,7 @@ import numpy as np
 from cubelet.ir.types import BY_NUMPY_NAME
 from cubelet.jit.foreign import DATA_OFFSET, word_at
 from cubelet.lang import dtypes
-from cubelet.lang.records import FieldLayout, Records
+from cubelet.lang.structured_arrays import FieldLayout, Records
 
 
 def is_structured(value: Any) -> bool:

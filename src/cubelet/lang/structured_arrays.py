@@ -12,7 +12,7 @@ from cubelet.lang.maths import bitcast
 from cubelet.lang.rows import Rows
 from cubelet.lang.sequences import DeviceSequence
 from cubelet.lang.tensors import Tensor, as_entries, is_position
-from cubelet.lang.values import DType, Line, describe, description, has_tiles, line
+from cubelet.lang.values import DType, Line, describe, guarded_repr, has_tiles, line
 
 
 class FieldLayout(NamedTuple):
@@ -102,7 +102,7 @@ class Records(DeviceSequence):
 
     def __repr__(self) -> str:
         kind = f"{self.ndim}-axis tensor of records" if self.ndim else "record"
-        return description(f"a {kind} with fields {', '.join(self.fields)}")
+        return guarded_repr(f"a {kind} with fields {', '.join(self.fields)}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -151,4 +151,4 @@ class Unaligned(Rows):
             self[position] = lane
 
     def __repr__(self) -> str:
-        return description(f"the unaligned {self.dtype.name} field `{self.words.buffer.name}`")
+        return guarded_repr(f"the unaligned {self.dtype.name} field `{self.words.buffer.name}`")

@@ -13,26 +13,26 @@ from cubelet.lang import hardware as hw
 from cubelet.lang import tracing
 from cubelet.lang.memory import sync_cube
 from cubelet.lang.tensors import Tensor
-from cubelet.passes.tiles import ordering, shares
-from cubelet.passes.tiles.control import all_of, sides, when
+from cubelet.passes.tiles import barriers, shares
+from cubelet.passes.tiles.control import all_of, both_branches, when
 from cubelet.passes.tiles.graph import rebuilt
 from cubelet.passes.tiles.lowering import Lowering
 from cubelet.passes.tiles.multipliers.groups import MOST_GROUPS_WITH_PRODUCER
 from cubelet.passes.tiles.notes import Notes
 from cubelet.passes.tiles.pipelines import boxes, overlap, registers, slices
+from cubelet.passes.tiles.pipelines.box_stores import BoxStore, attach_writers
 from cubelet.passes.tiles.pipelines.feeding import Feeding
 from cubelet.passes.tiles.pipelines.handovers import Handover
-from cubelet.passes.tiles.pipelines.rings import Cursor, Feed
+from cubelet.passes.tiles.pipelines.rings import Cursor, ProducerLoad
 from cubelet.passes.tiles.pipelines.turns import Turns
-from cubelet.passes.tiles.pipelines.writing import BoxStore, attach_writers
-from cubelet.passes.tiles.planning import Plan
+from cubelet.passes.tiles.planning import TilePlan
 from cubelet.passes.tiles.windows import Window
 
 _CONSUMERS_BARRIER = 1
 
 
 class Specialised:
-    def __init__(self, plan: Plan, feeds: list[Feed], stores: list[BoxStore]) -> None:
+    def __init__(self, plan: TilePlan, feeds: list[ProducerLoad], stores: list[BoxStore]) -> None:
         self._plan, self._feeds, self._stores = plan, feeds, stores
         self._handovers = Handover.find_all(plan)
         self.loads = [feed.load for feed in feeds]
@@ -45,7 +45,7 @@ class Specialised:
 
     @classmethod
     def find(
-        cls, kernel: ir.Kernel, plan: Plan, arguments: Mapping[ir.Buffer, Tensor], notes: Notes
+        cls, kernel: ir.Kernel, plan: TilePlan, arguments: Mapping[ir.Buffer, Tensor], notes: Notes
     ) -> Specialised | None:
         has_room = plan.units // hw.GROUP_DIM <= MOST_GROUPS_WITH_PRODUCER
         if not (kernel.hints and plan.has_groups and has_room):
@@ -73,7 +73,7 @@ class Specialised:
                 handover.ring.init(planes, arrivals=planes)
             hw.fence_barrier_init()
         sync_cube()
-        for is_producer in sides(team.group == team.units // hw.GROUP_DIM):
+        for is_producer in both_branches(team.group == team.units // hw.GROUP_DIM):
             if self._registers and is_producer:
                 hw.set_registers(shrink_to=self._registers.producer)
             elif self._registers:
@@ -87,11 +87,11 @@ class Specialised:
         team = lowering.team.next_group()
         described = [feed.boxes for feed in self._feeds]
 
-        def either_way(feed: Feed, window: Window, has_maps: bool) -> None:
+        def either_way(feed: ProducerLoad, window: Window, has_maps: bool) -> None:
             width = Window.of(feed.load).widest(self._plan.factors, team.target)
             feed.load_either_way(window, team, width if has_maps else 1, has_maps)
 
-        for has_maps in sides(all_of(*(each.is_valid for each in described))):
+        for has_maps in both_branches(all_of(*(each.is_valid for each in described))):
             with when(has_maps and team.unit == 0):
                 for each in described:
                     each.map.prefetch()
@@ -99,9 +99,9 @@ class Specialised:
                 self._run(ahead, partial(either_way, has_maps=has_maps))
                 continue
             with when(team.unit == 0):
-                self._run(ahead, Feed.load_boxes)
+                self._run(ahead, ProducerLoad.load_boxes)
 
-    def _run(self, ahead: slices.Slice, fill: Callable[[Feed, Window], None]) -> None:
+    def _run(self, ahead: slices.Slice, fill: Callable[[ProducerLoad, Window], None]) -> None:
         body, originals = ahead.instance(Cloner())
         feeds = {feed.load: feed for feed in self._feeds}
 
@@ -138,7 +138,7 @@ class Specialised:
         for writer in writers:
             writer.finish()
         region = tracing.current().builder.region
-        ordering.place_barriers(region)
+        barriers.place_barriers(region)
         if turns:
             turns.finish(region)
         for op in ir.walk(region):

@@ -16,8 +16,8 @@ from cubelet.interop import tracers
 from cubelet.jit import foreign, specs
 from cubelet.jit.array import Array, borrow
 from cubelet.jit.binding import Binding
-from cubelet.jit.records import as_records, is_structured
-from cubelet.jit.writing import Writer
+from cubelet.jit.code_writer import CodeWriter
+from cubelet.jit.structured_arrays import as_records, is_structured
 from cubelet.lang.values import DType
 from cubelet.runtime import settings
 from cubelet.runtime.device import entered
@@ -48,7 +48,7 @@ class Leaf(NamedTuple):
     path: tuple[Any, ...]  # the keys that lead to it
 
 
-class Reader(Writer):
+class CallReader(CodeWriter):
     def __init__(self, binding: Binding, *parameters: str) -> None:
         super().__init__(*parameters)
         self._samples, self._follows_device = iter(binding.arrays), binding.follows_device
@@ -165,7 +165,7 @@ def _has_slots(kind: type) -> bool:
 
 def _like(sample: Any) -> Callable[[Any], bool]:
     """Whether a value compiles as `sample` does. The key of a large constant takes longer than a
-    launch, and a kernel's variants each see the others' constants, so verdicts are kept.
+    launch, and a kernel's instances each see the others' constants, so verdicts are kept.
     """
     key, verdicts = constant_key(sample), dict[int, tuple[bool, Any]]()
 

@@ -4,8 +4,8 @@ from cubelet import ir
 from cubelet.ir import opcodes
 from cubelet.lang import tracing
 from cubelet.lang.values import Value
+from cubelet.passes.tiles.barriers import memory_of
 from cubelet.passes.tiles.control import truth, when
-from cubelet.passes.tiles.ordering import memory_of
 from cubelet.passes.tiles.team import Team
 
 _ACCESSES = opcodes.LOAD, opcodes.STORE, opcodes.ATOMIC, opcodes.ATOMIC_LOAD

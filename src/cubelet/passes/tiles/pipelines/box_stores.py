@@ -13,14 +13,14 @@ from cubelet.lang.dtypes import index
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.values import DType
 from cubelet.passes.tiles import windows
-from cubelet.passes.tiles.control import Variable, sides, when
-from cubelet.passes.tiles.graph import Graph
+from cubelet.passes.tiles.adding_stores import adds
+from cubelet.passes.tiles.barriers import GLOBAL, memory_of
+from cubelet.passes.tiles.control import Variable, both_branches, when
+from cubelet.passes.tiles.graph import DefUseGraph
 from cubelet.passes.tiles.lowering import Lowering
 from cubelet.passes.tiles.multipliers.groups import GroupMultiplier, planes_boxes
-from cubelet.passes.tiles.ordering import GLOBAL, memory_of
 from cubelet.passes.tiles.pipelines import boxes, slices
-from cubelet.passes.tiles.planning import Plan
-from cubelet.passes.tiles.summing import adds
+from cubelet.passes.tiles.planning import TilePlan
 from cubelet.passes.tiles.windows import Window
 
 
@@ -32,7 +32,7 @@ class BoxStore:
         self.bytes = planes * hw.BoxWriter.BUFFERS * layout.bytes
 
     @classmethod
-    def find_all(cls, plan: Plan, arguments: Mapping[ir.Buffer, Tensor]) -> list[BoxStore]:
+    def find_all(cls, plan: TilePlan, arguments: Mapping[ir.Buffer, Tensor]) -> list[BoxStore]:
         """Nothing orders such a store with later accesses, so none may meet it."""
         stores = list(filter(slices.writes_global_memory, plan.graph.ops))
         ops = [op for op in stores if _meets_nothing(plan, op)]
@@ -40,7 +40,9 @@ class BoxStore:
         return list(filter(None, (cls._of(op, plan, arguments) for op in ops)))
 
     @classmethod
-    def _of(cls, op: ir.Op, plan: Plan, arguments: Mapping[ir.Buffer, Tensor]) -> BoxStore | None:
+    def _of(
+        cls, op: ir.Op, plan: TilePlan, arguments: Mapping[ir.Buffer, Tensor]
+    ) -> BoxStore | None:
         tile, ways = op.operands[0], plan.multipliers.values()
         layout, row_bytes = plan.layouts[tile], tile.shape[-1] * tile.type.bytes
         is_sums = any(isinstance(x, GroupMultiplier) and x.layout == layout for x in ways)
@@ -65,7 +67,7 @@ class BoxStore:
             if sum(map(slices.writes_global_memory, graph.ops)) > 1:
                 tracing.emit(opcodes.FENCE_ASYNC, covers_global=True)
             team.touch(writes=[GLOBAL])
-        for has_map in sides(self.boxes.is_valid & (self.boxes.is_cut(window) == 0)):
+        for has_map in both_branches(self.boxes.is_valid & (self.boxes.is_cut(window) == 0)):
             if not has_map:
                 windows.store(team, window, share, is_sum)
                 continue
@@ -89,14 +91,14 @@ def attach_writers(stores: list[BoxStore], lowering: Lowering) -> list[hw.BoxWri
     return [writer for writer, _ in writers.values()]
 
 
-def _ends_its_cube(graph: Graph, op: ir.Op) -> bool:
+def _ends_its_cube(graph: DefUseGraph, op: ir.Op) -> bool:
     is_read_later = any(
         GLOBAL in memory_of(_read(x)) and graph.may_precede(op, x) for x in graph.ops
     )
     return op.opcode is opcodes.TILE_STORE and not (is_read_later or graph.loops_around(op))
 
 
-def _meets_nothing(plan: Plan, store: ir.Op) -> bool:
+def _meets_nothing(plan: TilePlan, store: ir.Op) -> bool:
     """Whether its order with the cube's other accesses makes no difference."""
     graph = plan.graph
     if store.opcode is not opcodes.TILE_STORE or not (plan.restrict or adds(store)):

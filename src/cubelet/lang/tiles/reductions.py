@@ -21,7 +21,7 @@ _Combine = Callable[[Any, Any], Any]
 
 def widened(tile: Tile) -> Any:
     """In the type of a sum."""
-    return DType.of(promotion.widened(tile.ir.type, 0))(tile)
+    return DType.of(promotion.accumulator_type(tile.ir.type, 0))(tile)
 
 
 def folded(tile: Tile, combine: _Combine, axis: Any, keepdims: bool) -> Any:

@@ -12,10 +12,10 @@ from cubelet.passes.shaders import (
     fragments,
     halves,
     jumps,
+    narrow_values,
     parameters,
     planes,
     rejoining,
-    widening,
     words,
 )
 from cubelet.passes.simplify import simplify
@@ -60,7 +60,7 @@ def lower_shader(
         parameters.split_dispatch,
         access_words,
         parameters.read_arguments,
-        widening.widen_narrow_values,
+        narrow_values.widen_narrow_values,
         simplify,
         rejoining.rejoin_words,
         protect_floats,

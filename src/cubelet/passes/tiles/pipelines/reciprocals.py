@@ -14,7 +14,7 @@ from cubelet.lang import bits, maths, tracing
 from cubelet.lang.dtypes import u32
 from cubelet.lang.values import Value
 from cubelet.passes.rewriting import rewrite
-from cubelet.passes.tiles.control import chosen
+from cubelet.passes.tiles.control import computed_if
 
 
 def use_reciprocals(kernel: ir.Kernel) -> None:
@@ -69,4 +69,4 @@ def _divided(op: ir.Op, reciprocal: Value) -> ir.Value:
     def slowly() -> list[Value]:
         return [Value.of(builder.compute(op.opcode, *op.operands))]
 
-    return chosen(divisor <= 0, slowly, [result])[0].ir
+    return computed_if(divisor <= 0, slowly, [result])[0].ir

@@ -6,12 +6,12 @@ Such a store can go through a tensor map, and does not hold back the loads of ot
 from cubelet import ir
 from cubelet.ir import opcodes
 from cubelet.passes.dead_code import remove_dead_code
-from cubelet.passes.tiles.graph import Graph
+from cubelet.passes.tiles.graph import DefUseGraph
 
 
 def find_sums(kernel: ir.Kernel) -> None:
     remove_dead_code(kernel)
-    graph = Graph(kernel.body)
+    graph = DefUseGraph(kernel.body)
     for op in graph.of_kind(opcodes.TILE_VISIT):
         buffer, count = op.attributes.pop("sums_into", (None, 0))
         if buffer and not graph.uses[op.result]:

@@ -9,7 +9,7 @@ from cubelet.runtime.memory import ALLOCATION_ALIGNMENT, View, merged_spans
 from cubelet.runtime.pools import Allocation
 
 
-class _Span(NamedTuple):
+class _CopiedRange(NamedTuple):
     start: int
     end: int
     allocation: Allocation
@@ -20,13 +20,15 @@ class _Span(NamedTuple):
         return self.allocation.address + self.start % ALLOCATION_ALIGNMENT - self.start
 
 
-class Staging:
+class HostArrayCopies:
     """Arrays that overlap are copied as one span, so that they still act as one memory."""
 
     def __init__(self, device: Device, views: list[View], stream: int) -> None:
         self._device, self._stream = device, stream
         self._spans = [
-            _Span(start, end, device.pool.allocate(start % ALLOCATION_ALIGNMENT + end - start))
+            _CopiedRange(
+                start, end, device.pool.allocate(start % ALLOCATION_ALIGNMENT + end - start)
+            )
             for start, end in merged_spans(views)
         ]
         for span in self._spans:

@@ -17,7 +17,7 @@ from cubelet.lang.planes import plane_shuffle_xor
 from cubelet.lang.tensors import unravelled
 from cubelet.lang.values import Value
 from cubelet.passes.tiles import shares
-from cubelet.passes.tiles.control import all_of, chosen, counted, when
+from cubelet.passes.tiles.control import all_of, computed_if, counted_loop, when
 from cubelet.passes.tiles.graph import scalars_of
 from cubelet.passes.tiles.shares import Share
 from cubelet.passes.tiles.team import SCRATCH, Team
@@ -72,7 +72,9 @@ class Combination:
     def _combined(self, is_wanted: Any, a: _Values, b: _Values, otherwise: _Values) -> _Values:
         scalars = map(Value.of, scalars_of(self._op.operands))
         function = self._op.attributes["function"]
-        return chosen(is_wanted, lambda: self._team.call(function, *a, *b, *scalars), otherwise)
+        return computed_if(
+            is_wanted, lambda: self._team.call(function, *a, *b, *scalars), otherwise
+        )
 
     def _at(self, row: Sequence[Any], register: Any) -> tuple[Any, ...]:
         return (*row[: self._number], register, *row[self._number + 1 :])
@@ -81,7 +83,7 @@ class Combination:
         total = _read(self._sources, row)
         if self._is_scan:
             _write(self._results, row, total)
-        for register in counted(self._axis.registers, self._unrolls, total, first=1):
+        for register in counted_loop(self._axis.registers, self._unrolls, total, first=1):
             exists = self._exists(row, self._start + self._axis.step(register))
             following = _read(self._sources, self._at(row, register))
             total[:] = self._combined(exists, total, following, total)
@@ -110,7 +112,7 @@ class Combination:
 
     def _prepend(self, row: Sequence[Any], before: _Values, has_before: Any) -> None:
         with when(has_before):
-            for register in counted(self._axis.registers, self._unrolls):
+            for register in counted_loop(self._axis.registers, self._unrolls):
                 exists = self._exists(row, self._start + self._axis.step(register))
                 own = _read(self._results, at := self._at(row, register))
                 _write(self._results, at, self._combined(exists, before, own, own))
@@ -127,20 +129,20 @@ class Combination:
         slots = at_once, parts.size, others.size
         memory = team.scratch(*((slots, total.dtype.element) for total in self._totals))
         part, other = parts.start(team.unit), others.start(team.unit)
-        for batch in counted(rows // at_once, self._unrolls):
+        for batch in counted_loop(rows // at_once, self._unrolls):
             team.touch(writes=[SCRATCH])
             with when(team.is_first_holder((parts, others))):
-                for n in counted(at_once, self._unrolls):
+                for n in counted_loop(at_once, self._unrolls):
                     row = unravelled(batch * at_once + n, counts)
                     _write(memory, (n, part, other), _read(self._totals, row))
             team.touch(reads=[SCRATCH])
-            for n in counted(at_once, self._unrolls):
+            for n in counted_loop(at_once, self._unrolls):
                 row = unravelled(batch * at_once + n, counts)
                 self._across_parts(row, [x[n, :, other] for x in memory], part)
 
     def _across_parts(self, row: Sequence[Any], partials: Sequence[Any], own: Any) -> None:
         total, count = _read(partials, 0), len(partials[0])
-        for part in counted(count, self._unrolls and count <= 32, total, first=1):
+        for part in counted_loop(count, self._unrolls and count <= 32, total, first=1):
             start, rest = 0, part
             for digit, weight in self._across:
                 start, rest = start + rest % digit.size * weight, rest // digit.size

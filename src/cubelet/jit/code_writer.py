@@ -15,7 +15,7 @@ from cubelet.jit.inputs import Formula, Input
 MISS = object()  # what a function returns for a call that is not its own
 
 
-class Writer:
+class CodeWriter:
     """A function's checks change nothing, and return `MISS` at any doubt. Its actions follow them.
 
     No value becomes source text. Each is given a name instead, so that the text is compiled once
