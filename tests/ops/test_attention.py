@@ -189,7 +189,7 @@ def test_split_keys_with_empty_splits(product_device, monkeypatch, name, queries
 @only_in_all
 def test_few_queries_split_their_keys_and_repeat_bit_for_bit(fast_device):
     q, k, v = operands(batch=1, lengths=(1, 5000))
-    assert plans.splits(fast_device, plans.Tiling(16, 64, 32, 16), cubes=2, keys=5000) > 1
+    assert plans.splits(fast_device, plans.AttentionTiling(16, 64, 32, 16), cubes=2, keys=5000) > 1
     out = check(q, k, v, backward=False)["out"]
     assert_same(ops.attention(q, k, v), out)
 

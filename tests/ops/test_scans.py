@@ -8,7 +8,7 @@ import pytest
 
 import cubelet as cl
 from cubelet import ops
-from cubelet.ops.bands import Tiling
+from cubelet.ops.bands import BandTiling
 from cubelet.ops.reductions.rules import Ordered
 from cubelet.ops.scans import lookback
 
@@ -79,7 +79,7 @@ def test_a_tree_of_three_levels():
     x = maps(1, 8 * 1060)
     with cl.device("sim"):
         source, out = cl.view(x), cl.view(np.empty_like(x))
-        lookback.scan(source, out, Ordered(composed, cl.u32), Tiling.with_shape(source, 1, 8))
+        lookback.scan(source, out, Ordered(composed, cl.u32), BandTiling.with_shape(source, 1, 8))
         assert_same(out.numpy(), accumulated(x, 1))
 
 

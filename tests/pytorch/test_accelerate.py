@@ -156,7 +156,9 @@ def test_by_default_a_gpu_takes_what_runs_on_group_mma(cuda):
 
 def test_a_layer_that_was_left_follows_the_switch_for_tf32(monkeypatch):
     rules = sys.modules["cubelet.torch.rules"]
-    monkeypatch.setattr(rules, "_of_place_and_type", lambda *_: rules.AS_F32)  # as on an H100
+    monkeypatch.setattr(
+        rules, "_device_or_type_objection", lambda *_: rules.AS_F32
+    )  # as on an H100
     model, x = ct.accelerate(nn.Linear(3, 2)), torch.ones(2, 3)
     switch = torch.backends.cuda.matmul
     before = switch.fp32_precision
@@ -169,7 +171,7 @@ def test_a_layer_that_was_left_follows_the_switch_for_tf32(monkeypatch):
 
 
 def test_by_default_only_dense_channels_last_convolutions_are_taken(place, monkeypatch):
-    monkeypatch.setattr("cubelet.torch.rules._of_place_and_type", lambda *_: None)
+    monkeypatch.setattr("cubelet.torch.rules._device_or_type_objection", lambda *_: None)
     layers = nn.Sequential(nn.Conv2d(2, 2, 2), nn.Conv2d(2, 2, 1, groups=2)).to(place).double()
     model, x = ct.accelerate(layers), torch.randn(1, 2, 3, 3, device=place).double()
     for _ in "before a call", "after one":

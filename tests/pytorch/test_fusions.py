@@ -138,7 +138,7 @@ def test_by_default_small_inputs_stay_with_pytorchs_own_norms(monkeypatch):
     model, x = ct.accelerate(nn.Sequential(nn.LayerNorm(16), RMSNorm())), torch.randn(2, 16)
     model(x)
     assert ["faster on the CPU" in why for why in ct.coverage(model).values()] == [True, True]
-    monkeypatch.setattr("cubelet.torch.rules._of_place_and_type", lambda *_: None)
+    monkeypatch.setattr("cubelet.torch.rules._device_or_type_objection", lambda *_: None)
     ct.accelerate(model)[0](x)
     assert "so small an input" in ct.coverage(model)["0"]
 

@@ -196,7 +196,9 @@ def test_a_choice_is_remembered_under_autocast_and_ends_with_it(monkeypatch):
         asked.append(dtype)
         return None if dtype is torch.bfloat16 else "too wide"
 
-    monkeypatch.setattr(sys.modules["cubelet.torch.rules"], "_of_place_and_type", only_narrow)
+    monkeypatch.setattr(
+        sys.modules["cubelet.torch.rules"], "_device_or_type_objection", only_narrow
+    )
     layer, x = ct.accelerate(nn.Linear(4, 4)), torch.ones(4, 4)
     types = [torch.float16, torch.bfloat16, torch.float32, torch.bfloat16]
     for dtype in types:

@@ -10,7 +10,7 @@ import cubelet as cl
 from cubelet import ops
 from cubelet.jax.batching import Batching, LongerBatch, each_item
 from cubelet.jax.calls import foreign_call, is_array
-from cubelet.jax.gradients import differentiable, like, summed_to
+from cubelet.jax.gradients import differentiable, shape_and_type, summed_to
 from cubelet.jax.operands import promoted
 
 _OPTIONS = frozenset(inspect.signature(ops.attention).parameters) - {"q", "k", "v", "out"}
@@ -63,7 +63,7 @@ def _backward(arguments: Any, kept: Any, given: Any, wanted: Any) -> Any:
         raise cl.UnsupportedError(
             f"attention has no gradient for `{name}`; pass it through jax.lax.stop_gradient"
         )
-    results = {name: like(arguments[name]) for name in {*"qkv", *names}}
+    results = {name: shape_and_type(arguments[name]) for name in {*"qkv", *names}}
     if "mask" in results:  # which may repeat along any axis
         shape, mask = (*kept[1].shape, arguments["k"].shape[2]), arguments["mask"]
         dtype = mask.dtype if mask.shape == shape else jnp.promote_types(mask.dtype, jnp.float32)

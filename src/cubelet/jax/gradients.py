@@ -31,7 +31,9 @@ def differentiable(
         given = jax.tree.map(_unless_absent, gradients)
         if not places or not jax.tree.leaves(given):
             return (None,) * len(arrays)
-        marked = outline.filled([like(x) if n in places else None for n, x in enumerate(arrays)])
+        marked = outline.filled(
+            [shape_and_type(x) if n in places else None for n, x in enumerate(arrays)]
+        )
         wanted = jax.tree.map(lambda x: x if is_array(x) else None, marked)
         found = jax.tree.leaves(backward(outline.filled(arrays), kept, given, wanted))
         return tuple(map(dict(zip(places, found, strict=True)).get, range(len(arrays))))
@@ -41,7 +43,7 @@ def differentiable(
     return call(*map(jax.numpy.asarray, operands))
 
 
-def like(array: Any) -> Any:
+def shape_and_type(array: Any) -> Any:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 

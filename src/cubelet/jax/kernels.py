@@ -10,7 +10,7 @@ import jax
 import cubelet as cl
 from cubelet.jax.backward import ByHand, Derived
 from cubelet.jax.calls import foreign_call, is_array
-from cubelet.jax.gradients import differentiable, like
+from cubelet.jax.gradients import differentiable, shape_and_type
 from cubelet.jax.passes import Named, Pass, parameters
 from cubelet.jit.backward.kernel import AUTO
 from cubelet.jit.backward.signatures import is_no_tensor
@@ -65,7 +65,7 @@ class _Operator:
         outlines = self._new_outputs(inputs)
         # An output's initial value is an argument, to learn whether a gradient is wanted for it.
         initial = {n: x for n, x in outlines.items() if not isinstance(x, jax.ShapeDtypeStruct)}
-        outlines = {name: like(x) for name, x in outlines.items()}
+        outlines = {name: shape_and_type(x) for name, x in outlines.items()}
         units = outlines[self._outputs[0]].size
         self._forward.require_enough_units(units, outlines)
 
@@ -111,7 +111,7 @@ class _Operator:
             made = list(made) if isinstance(made, (tuple, list)) else [made]
         else:
             first = next(filter(is_array, jax.tree.leaves([*inputs.values()])), None)
-            made = [] if first is None else [like(first)] * len(self._outputs)
+            made = [] if first is None else [shape_and_type(first)] * len(self._outputs)
         if len(made) != len(self._outputs) or not all(map(is_array, made)):
             raise cl.ArgumentError(
                 "`allocate` must return a jax.ShapeDtypeStruct or an array for each of "

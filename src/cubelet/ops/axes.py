@@ -13,7 +13,7 @@ def in_memory_order(model: cl.Array, axes: Iterable[int]) -> list[int]:
     return sorted(axes, key=lambda axis: -(abs(strides[axis]) or math.inf))
 
 
-def forwards(arrays: Sequence[cl.Array], axes: Iterable[int]) -> list[cl.Array]:
+def with_positive_strides(arrays: Sequence[cl.Array], axes: Iterable[int]) -> list[cl.Array]:
     """Reverses, in all arrays, those of `axes` that run backwards in the first."""
     backwards = {axis for axis in axes if arrays[0].strides[axis] < 0}
     if not backwards:
@@ -54,7 +54,7 @@ def unravelled(position: Any, shape: Sequence[Any]) -> tuple[Any, ...]:
     return (position, *reversed(coordinates))[: len(shape)]
 
 
-def covering(extent: int, most: int = 2**63) -> int:
+def next_power_of_two(extent: int, most: int = 2**63) -> int:
     """The least power of two that reaches `extent`, or else `most`."""
     return min(1 << max(extent - 1, 0).bit_length(), most)
 

@@ -56,7 +56,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class BandTiling:
     rows: int
     width: int
     holds_rows: bool  # a band is one tile
@@ -73,7 +73,7 @@ class Tiling:
         share: int = 16,
         splits: bool = True,
         least_units: int = _LEAST_UNITS,
-    ) -> Tiling:
+    ) -> BandTiling:
         """Tiles of about `size` elements, or of one row of up to `longest`. A unit holds `share`.
 
         If rows lie side by side in memory, a tile takes a piece of many, unless `splits` is false.
@@ -81,12 +81,14 @@ class Tiling:
         (count, length), strides = x.shape[-2:], x.strides
         width = _width_for(length) if length <= max(longest, size) else size
         if splits and count > 1 and 0 < abs(strides[-2]) < abs(strides[-1]):
-            width = min(width, size // axes.covering(count, _ROWS_SIDE_BY_SIDE))
-        rows = axes.covering(count, max(size // axes.covering(width), 1))
+            width = min(width, size // axes.next_power_of_two(count, _ROWS_SIDE_BY_SIDE))
+        rows = axes.next_power_of_two(count, max(size // axes.next_power_of_two(width), 1))
         return cls.with_shape(x, rows, width, share, least_units)
 
     @classmethod
-    def streaming(cls, x: cl.Array, least_steps: int = _LEAST_STREAMED_VECTORS) -> Tiling | None:
+    def streaming(
+        cls, x: cl.Array, least_steps: int = _LEAST_STREAMED_VECTORS
+    ) -> BandTiling | None:
         """For long rows on a CPU: tiles so small that they never leave its vector registers."""
         target = x.device.target
         is_long = x.shape[-1] >= least_steps * target.plane_dim
@@ -97,9 +99,9 @@ class Tiling:
     @classmethod
     def with_shape(
         cls, x: cl.Array, rows: int, width: int, share: int = 16, least_units: int = _LEAST_UNITS
-    ) -> Tiling:
+    ) -> BandTiling:
         target, length = x.device.target, x.shape[-1]
-        units = axes.covering(max(rows * width // share, least_units), _MOST_UNITS)
+        units = axes.next_power_of_two(max(rows * width // share, least_units), _MOST_UNITS)
         planes = None if target.vector_bytes else max(units // target.plane_dim, 1)
         has_whole_lines = bool(planes and length % _LINE_WIDTH == 0)
         return interned(cls(int(rows), int(width), bool(length <= width), planes, has_whole_lines))
@@ -207,5 +209,5 @@ class Tiling:
 
 def _width_for(length: int) -> int:
     """Few widths keep compilations few. Long rows get four in each octave, to waste less."""
-    power = axes.covering(max(length, _LEAST_WIDTH))
+    power = axes.next_power_of_two(max(length, _LEAST_WIDTH))
     return power if power <= 512 else axes.rounded_up(length, power // 8)

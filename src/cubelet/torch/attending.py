@@ -8,7 +8,7 @@ import torch
 import cubelet as cl
 from cubelet import ops
 from cubelet.torch import attention_operators, autocast, functions
-from cubelet.torch.attention_operators import Rare
+from cubelet.torch.attention_operators import RareArguments
 from cubelet.torch.eager import is_watched
 
 _Paged = ops.Paged
@@ -56,7 +56,7 @@ def attention(
         rare.update(_functions(score, score_args, function, mask_args))
     before, after = (None, None) if window is None else _pair("window", window)
     operands = q, k, v, mask if function is None else None, sinks
-    last = Rare(**rare) if rare else ()
+    last = RareArguments(**rare) if rare else ()
     out, lse = _attend(*operands, scale, causal, before, after, return_lse, *last)
     return (out, lse) if return_lse else out
 
@@ -84,7 +84,7 @@ def scaled_dot_product_attention(
     elif is_causal and queries < keys == of_v[-2]:
         k, v = k[:, :, :queries], v[:, :, :queries]
         mask = mask[..., :queries] if mask is not None and mask.shape[-1:] == (keys,) else mask
-    rare = Rare(dropout=dropout_p, seed=_seed(None, q)) if dropout_p else ()
+    rare = RareArguments(dropout=dropout_p, seed=_seed(None, q)) if dropout_p else ()
     out, _ = _attend(q, k, v, mask, None, scale, is_causal, None, after, False, *rare)
     return out if leading is None else out.reshape(*leading, *out.shape[2:])
 
@@ -130,7 +130,7 @@ def _functions(score: Any, score_args: Any, mask: Any, mask_args: Any) -> dict[s
             raise cl.ArgumentError(f"argument `{name}` is no tuple of tensors and numbers")
     if score is not None and not callable(score):
         raise cl.ArgumentError(f"argument `score` is a {type(score).__name__}; expected a function")
-    tensors, numbers, kinds = functions.parted([*score_args, *mask_args])
+    tensors, numbers, kinds = functions.split_arguments([*score_args, *mask_args])
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         raise cl.UnsupportedError(
             "`score_args` and `mask_args` get no gradient. Detach them, or pass a learned bias as "

@@ -25,7 +25,7 @@ _RARE = (
 )
 
 
-class Rare(NamedTuple):
+class RareArguments(NamedTuple):
     """The last arguments of both operators. A usual call leaves them out, and so costs less."""
 
     softcap: Any = None
@@ -46,8 +46,8 @@ class Rare(NamedTuple):
 
 def _options(mask: Any, rare: Sequence[Any]) -> tuple[Any, dict[str, Any]]:
     """The mask, and the rare ones as `ops` takes them."""
-    x = Rare(*rare)
-    arguments = functions.joined(x.tensors or (), x.numbers or (), x.kinds or "")
+    x = RareArguments(*rare)
+    arguments = functions.join_arguments(x.tensors or (), x.numbers or (), x.kinds or "")
     return mask if x.mask_function is None else functions.named(x.mask_function), {
         "softcap": x.softcap,
         "key_lengths": x.key_lengths,
@@ -91,7 +91,7 @@ def _run(
     if {*map(type, rare)} <= {NoneType}:
         found = _forward(q, k, v, mask, sinks, scale, causal, before, after, has_lse)
     else:
-        (mask, options), tables = _options(mask, rare), Rare(*rare)[4:6]
+        (mask, options), tables = _options(mask, rare), RareArguments(*rare)[4:6]
         common = scale, causal, before, after, has_lse
         found = _forward(q, k, v, mask, sinks, *common, *tables, **options)
     # An operator cannot return None, so a result that is not wanted is empty.
@@ -197,11 +197,11 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ctx.save_for_backward(*output, *inputs[:3])
         ctx.options = inputs[5:9]
         return
-    rare = Rare(*inputs[10:])
+    rare = RareArguments(*inputs[10:])
     ctx.others = given = [*inputs[:9], *rare]
     ctx.places = [n for n, x in enumerate(given) if x is not None and isinstance(x, torch.Tensor)]
     ctx.save_for_backward(*output, *[given[n] for n in ctx.places], *rare.tensors or ())
-    for place in *ctx.places, 9 + Rare._fields.index("tensors"):
+    for place in *ctx.places, 9 + RareArguments._fields.index("tensors"):
         given[place] = None
     ctx.has_lse = inputs[9]
     ctx.kept_alive = functions.named(rare.score), functions.named(rare.mask_function)
@@ -226,7 +226,8 @@ def _differentiate(ctx: Any, grad: Any, grad_lse: Any) -> tuple[Any, ...]:
     (out, lse, *saved), given, needs = ctx.saved_tensors, [*ctx.others], ctx.needs_input_grad
     for place, x in zip(ctx.places, saved, strict=False):
         given[place] = x
-    common, rare = given[:9], Rare(*given[9:])._replace(tensors=saved[len(ctx.places) :] or None)
+    common = given[:9]
+    rare = RareArguments(*given[9:])._replace(tensors=saved[len(ctx.places) :] or None)
     if rare.key_table is not None or rare.value_table is not None:
         raise cl.UnsupportedError("attention to Paged keys and values has no gradient")
     if not ctx.has_lse:

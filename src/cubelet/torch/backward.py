@@ -10,7 +10,7 @@ import cubelet as cl
 from cubelet.interop.narrow_sums import NarrowSumError
 from cubelet.torch import python_passes, schemas
 from cubelet.torch.eager import Rule
-from cubelet.torch.forward import Forward, listed, returned
+from cubelet.torch.forward import Forward, as_list, as_return_value
 from cubelet.torch.guarded import GuardedKernel
 from cubelet.torch.registry import register
 from cubelet.torch.schemas import REQUIRED, Parameter
@@ -61,7 +61,7 @@ class Backward:
     def save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         forward = self.forward
         given = dict.fromkeys(forward.inputs) | dict(zip(forward.inputs, inputs, strict=False))
-        results = zip(forward.outputs, listed(output), strict=True)
+        results = zip(forward.outputs, as_list(output), strict=True)
         ctx.save_for_backward(
             *(self._kept(name, given.pop(name)) for name in forward.tensors),
             *(x if name in self.needed else None for name, x in results),
@@ -69,11 +69,11 @@ class Backward:
         ctx.scalars = given
         if self.saved:
             ctx.mark_non_differentiable(
-                *(listed(output)[forward.outputs.index(x)] for x in self.saved)
+                *(as_list(output)[forward.outputs.index(x)] for x in self.saved)
             )
         if self.ignored:  # to tell a gradient that never arrived from one of zeros
             ctx.set_materialize_grads(False)
-            ctx.outlines = [(x.shape, x.dtype, x.device) for x in listed(output)]
+            ctx.outlines = [(x.shape, x.dtype, x.device) for x in as_list(output)]
 
     def _kept(self, name: str, x: Any) -> Any:
         """Only the shape of an input that nothing reads, so that it can be freed or overwritten."""
@@ -92,7 +92,7 @@ class Backward:
         known = dict(zip(tensors, (*ctx.saved_tensors, *grads), strict=True)) | ctx.scalars
         if self.ignored:
             self._fill_in(known, ctx.outlines)
-        found = listed(self.operator(*(known[name] for name in self.given)))
+        found = as_list(self.operator(*(known[name] for name in self.given)))
         by_input = dict(zip(self.differentiated, found, strict=True))
         return tuple(None if known[x] is None else by_input.get(x) for x in forward.inputs)
 
@@ -122,10 +122,12 @@ class Backward:
         inputs = self.forward.named(arguments)
         first, like = inputs[self.forward.first_tensor], map(inputs.get, self.differentiated)
         # An operator cannot return None.
-        return returned([first.new_empty(0) if x is None else x.new_zeros(x.shape) for x in like])
+        return as_return_value(
+            [first.new_empty(0) if x is None else x.new_zeros(x.shape) for x in like]
+        )
 
     def run(self, *arguments: Any) -> Any:
-        forward, made = self.forward, listed(self.fake(*arguments))
+        forward, made = self.forward, as_list(self.fake(*arguments))
         inputs = forward.named(arguments)
         given = dict(zip_longest(self.given, arguments))  # the dispatcher leaves out a last None
         for name in self.ignored:
@@ -138,7 +140,7 @@ class Backward:
         read = {name: x for name, x in (given | inputs).items() if name in self.needed}
         if self.guarded is None:
             python_passes.call(self.kernel, read, gradients)
-            return returned(made)
+            return as_return_value(made)
         first = forward.outputs[0]
         like_first = given[first] if given[_grad(first)] is None else given[_grad(first)]
         units = like_first.numel()
@@ -148,7 +150,7 @@ class Backward:
             self.guarded.launch(launcher, is_own, read, gradients)
         except NarrowSumError:
             return self.run(*arguments)
-        return returned(made)
+        return as_return_value(made)
 
 
 def _grad(name: str) -> str:

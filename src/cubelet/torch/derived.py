@@ -9,12 +9,12 @@ import cubelet as cl
 from cubelet.jit.backward.kernel import AUTO, Backward
 from cubelet.torch import schemas
 from cubelet.torch.eager import Rule
-from cubelet.torch.forward import Forward, listed, returned
+from cubelet.torch.forward import Forward, as_list, as_return_value
 from cubelet.torch.registry import register
 from cubelet.torch.schemas import Parameter
 
 
-class Derived:
+class DerivedBackward:
     """A second operator. It takes the first's inputs, and a tensor like each of its outputs.
 
     Those at the places `given` are gradients. It returns those of the inputs that are `wanted`.
@@ -44,7 +44,7 @@ class Derived:
         return Rule(self._save, self._differentiate)
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        forward, outputs = self._forward, listed(output)
+        forward, outputs = self._forward, as_list(output)
         ctx.inputs = dict.fromkeys(self._names) | dict(zip(self._names, inputs, strict=False))
         ctx.save_for_backward(*(ctx.inputs.pop(name) for name in forward.tensors))
         ctx.outlines = [(x.shape, x.dtype, x.device) for x in outputs]
@@ -65,7 +65,7 @@ class Derived:
         if not given:
             return (None,) * len(self._names)
         found = self.operator(*map(inputs.get, self._names), *outputs, given, wanted)
-        by_name = dict(zip(forward.tensors, listed(found), strict=True))
+        by_name = dict(zip(forward.tensors, as_list(found), strict=True))
         return tuple(by_name[x] if n in wanted else None for n, x in enumerate(self._names))
 
     def _fake(self, *arguments: Any) -> Any:
@@ -75,7 +75,7 @@ class Derived:
         made = [
             torch.empty_like(arguments[n]) if n in wanted else output.new_empty(0) for n in places
         ]
-        return returned(made)
+        return as_return_value(made)
 
     def _run(self, *arguments: Any) -> Any:
         forward, names, made = self._forward, self._names, self._fake(*arguments)
@@ -83,7 +83,7 @@ class Derived:
         *outputs, given, wanted = arguments[len(names) :]
         if forward.allocate and tuple(wanted) not in self._allocates_constants:
             self._require_constant_outputs(inputs, wanted)
-        gradients = dict(zip(forward.tensors, listed(made), strict=True))
+        gradients = dict(zip(forward.tensors, as_list(made), strict=True))
         named = dict(zip([*names, *forward.outputs], [*inputs, *outputs], strict=True))
         named |= {f"grad_{forward.outputs[n]}": outputs[n] for n in given}
         named |= {f"grad_{names[n]}": gradients[names[n]] for n in wanted}

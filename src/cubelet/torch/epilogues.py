@@ -46,7 +46,7 @@ def for_operator(epilogue: Any, arguments: Any, x: Any, weight: Any, bias: Any) 
         isinstance(y, (torch.Tensor, Real)) for y in arguments
     ):
         raise cl.ArgumentError("argument `epilogue_args` must be a tuple of tensors and numbers")
-    tensors, numbers, kinds = functions.parted(arguments)
+    tensors, numbers, kinds = functions.split_arguments(arguments)
     inputs = [y for y in (x, weight, bias, *tensors) if y is not None]
     keeps_sums = torch.is_grad_enabled() and any(y.requires_grad for y in inputs)
     return tensors, numbers, kinds, functions.name_of(epilogue), keeps_sums
@@ -68,7 +68,7 @@ def _run(
 ) -> tuple[Any, Any]:
     """The result, and the sums that the epilogue was given if it `keeps` those."""
     result, sums = _fake(x, weight, bias, keeps)
-    arguments, outs = functions.joined(tensors, numbers, kinds), (result, sums)[: 1 + keeps]
+    arguments, outs = functions.join_arguments(tensors, numbers, kinds), (result, sums)[: 1 + keeps]
     _multiply(x, weight, bias, functions.named(name), arguments, outs, precision(x, "matmul"))
     return result, sums
 
@@ -127,7 +127,8 @@ def _run_slopes(
     """The gradient of the sums, and at each element that of the `wanted` tensors."""
     outs = _fake_slopes(grad, sums, tensors, wanted)
     places = [n for n, kind in enumerate(kinds, 1) if kind == "t"]
-    arguments, varied = functions.joined(tensors, numbers, kinds), [places[n] for n in wanted]
+    arguments = functions.join_arguments(tensors, numbers, kinds)
+    varied = [places[n] for n in wanted]
     _map_slopes(functions.named(name), grad, (sums, *arguments), (0, *varied), tuple(outs))
     return outs
 

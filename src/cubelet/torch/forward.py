@@ -106,7 +106,7 @@ class Forward:
             for _ in self.outputs:
                 made.append(torch.empty_like(inputs[self._first], memory_format=_ROW_MAJOR))
             return made
-        made = listed(self.allocate(*inputs))
+        made = as_list(self.allocate(*inputs))
         tensors = filter(torch.is_tensor, inputs)
         pairs = itertools.chain(itertools.product(made, tensors), itertools.combinations(made, 2))
         if (
@@ -120,14 +120,14 @@ class Forward:
         return made
 
     def fake(self, *arguments: Any) -> Any:
-        return returned(self.new_outputs(self.completed(arguments)))
+        return as_return_value(self.new_outputs(self.completed(arguments)))
 
     def run(self, *arguments: Any) -> Any:
         inputs = self.completed(arguments) if self._optional else arguments
         made, guarded = self.new_outputs(inputs), self._guarded
         if guarded is None:
             python_passes.call(self.kernel, *self._read_and_written(arguments, made))
-            return returned(made)
+            return as_return_value(made)
         units = made[0].numel() if made else 0
         if self.allocate and len(made) > 1:
             self.require_enough_units(units, dict(zip(self.outputs, made, strict=True)))
@@ -139,7 +139,7 @@ class Forward:
                 guarded.launch(launcher, is_own, *self._read_and_written(arguments, made))
         except NarrowSumError:
             return self.run(*arguments)
-        return returned(made)
+        return as_return_value(made)
 
     def _read_and_written(
         self, arguments: Sequence[Any], made: list[Any]
@@ -154,9 +154,9 @@ class Forward:
         return read, written | dict(zip(self.outputs, made, strict=True))
 
 
-def listed(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (tuple, list)) else [value]
 
 
-def returned(values: list[Any]) -> Any:
+def as_return_value(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else tuple(values) or None

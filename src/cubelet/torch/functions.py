@@ -68,7 +68,7 @@ def named(name: str | None) -> Any:
     return name and _NAMED[name]
 
 
-def parted(arguments: Sequence[Any]) -> tuple[list[Any], list[Any], str]:
+def split_arguments(arguments: Sequence[Any]) -> tuple[list[Any], list[Any], str]:
     """The tensors, the numbers, and a letter for each argument that says which it is."""
     tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
     numbers = [x for x in arguments if not isinstance(x, torch.Tensor)]
@@ -79,6 +79,6 @@ def parted(arguments: Sequence[Any]) -> tuple[list[Any], list[Any], str]:
     )
 
 
-def joined(tensors: Sequence[Any], numbers: Sequence[Any], kinds: str) -> tuple[Any, ...]:
+def join_arguments(tensors: Sequence[Any], numbers: Sequence[Any], kinds: str) -> tuple[Any, ...]:
     remaining = {"t": iter(tensors), "n": iter(numbers)}
     return tuple(next(remaining[kind]) for kind in kinds)

@@ -48,7 +48,8 @@ def _run(x: Any, weight: Any, bias: Any, *others: Any) -> tuple[Any, Any]:
     """The result, and the sums that the epilogue was given if it keeps those."""
     *geometry, tensors, numbers, kinds, name, keeps_sums = others
     convolutions.require_bias(bias, weight.shape[0])
-    outs, arguments = _fake(x, weight, bias, *others), functions.joined(tensors, numbers, kinds)
+    outs = _fake(x, weight, bias, *others)
+    arguments = functions.join_arguments(tensors, numbers, kinds)
     options = precision(x, "conv"), *geometry
     _convolve(x, weight, bias, functions.named(name), arguments, outs[: 1 + keeps_sums], *options)
     return outs

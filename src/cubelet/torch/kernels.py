@@ -14,7 +14,7 @@ from cubelet.jit.backward.kernel import AUTO
 from cubelet.jit.tuning.digests import digest
 from cubelet.torch import schemas
 from cubelet.torch.backward import Backward
-from cubelet.torch.derived import Derived
+from cubelet.torch.derived import DerivedBackward
 from cubelet.torch.forward import Forward
 from cubelet.torch.registry import register, register_composite, register_writing
 
@@ -87,10 +87,12 @@ def _make(recipe: _Recipe, module: str) -> Any:
     kernel, backward, outputs, allocate, launch, autocast, writes, saved = recipe
     names = list(outputs)
     forward = Forward(kernel, names, allocate, launch, writes)
-    gradient: Backward | Derived | None = None
+    gradient: Backward | DerivedBackward | None = None
     if backward is not None:
         is_auto = isinstance(backward, str) and backward == AUTO
-        gradient = Derived(forward, saved) if is_auto else Backward(forward, backward, saved)
+        gradient = (
+            DerivedBackward(forward, saved) if is_auto else Backward(forward, backward, saved)
+        )
     # `torch.compile` keeps graphs on disk by operators' names, so the name says what they assume.
     # Exported models hold that name too, so it must stay the same from one release to the next.
     assumed = forward.inputs, names, allocate, not launch, autocast, gradient and gradient.needed
@@ -106,7 +108,7 @@ def _make(recipe: _Recipe, module: str) -> Any:
         made = register(schema, forward.run, forward.fake, rule, autocast=autocast)
     made.__reduce_ex__ = partial(_reduce, made, recipe, module)
     _made.append((recipe, made))
-    if writes or saved or isinstance(gradient, Derived):  # which Cubelet 0.1 did not have
+    if writes or saved or isinstance(gradient, DerivedBackward):  # which Cubelet 0.1 did not have
         return made
     _codes_by_stem[stem].add(code)
     released_name = schemas.unused_name(stem)

@@ -199,7 +199,7 @@ def _backward_of_linear(ctx: Any, grad: Any, *_: Any) -> tuple[Any, ...]:
 def _run_linear_backward(grad: Any, x: Any, *others: Any) -> Any:
     arguments, needs = (grad, x, *others[:-3]), others[-3:]
     found = _linear_gradients(*arguments, needs, precision(x, "matmul"))  # type: ignore[call-arg]
-    return operands.filled_in(found, needs, x)
+    return operands.with_placeholders(found, needs, x)
 
 
 @cl.replayed
@@ -242,7 +242,9 @@ def _run_both_ways(x: Any, weight: Any, bias: Any, labels: Any, scale: Any, *oth
     losses, *found = _losses_and_gradients(
         x, weight, bias, labels, scale, options, needs, precision(x, "matmul")
     )
-    return losses.sum() * scale, *[y.to(x.dtype) for y in operands.filled_in(found, needs, x)]
+    return losses.sum() * scale, *[
+        y.to(x.dtype) for y in operands.with_placeholders(found, needs, x)
+    ]
 
 
 @cl.replayed

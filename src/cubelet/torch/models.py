@@ -106,14 +106,16 @@ def switch_layer(layer: Any, everywhere: bool) -> None:
 
 def _fuse(layer: Any, kind: Any, everywhere: bool) -> None:
     name, owner = _forward_attribute(layer), marking.owner_of_forward(layer)
-    fusion = vars(layer)[ATTRIBUTE] = marking.mark(layer, kind, everywhere, _of_own_forward(layer))
+    fusion = vars(layer)[ATTRIBUTE] = marking.mark(
+        layer, kind, everywhere, _own_forward_objection(layer)
+    )
     if fusion.stock_class and name in vars(layer):
         vars(layer)[name] = MethodType(owner.forward, layer)
     if fusion.difference:
         log_once(fusion.difference)
 
 
-def _of_own_forward(layer: Any) -> str | None:
+def _own_forward_objection(layer: Any) -> str | None:
     forward = getattr(layer, _forward_attribute(layer))
     function = stock_of(getattr(forward, "__func__", None))
     is_usual = getattr(forward, "__self__", None) is layer
@@ -131,7 +133,7 @@ def _why_left(layer: Any, switch: Switch | Fusion | None, expects_call: bool) ->
         return _NEVER_CALLED if is_missed else switch.why_left(layer)
     if not is_switching(forward):
         return "something has put PyTorch's own `forward` back; call `accelerate` again"
-    if reason := switch.of_patches(layer):
+    if reason := switch.patch_objection(layer):
         return reason
     if switch.was_called:
         return switch.reason
@@ -141,11 +143,11 @@ def _why_left(layer: Any, switch: Switch | Fusion | None, expects_call: bool) ->
     weight, kind = parameters.get("weight"), switch.kind
     if weight is None or weight.is_meta or nn.parameter.is_lazy(weight):  # only a call can tell
         return None
-    reason = rules.of_classes(None, weight, parameters.get("bias"))
-    reason = reason or rules.of_speed(weight.device, weight.dtype, kind, switch.everywhere)
+    reason = rules.subclass_objection(None, weight, parameters.get("bias"))
+    reason = reason or rules.speed_objection(weight.device, weight.dtype, kind, switch.everywhere)
     if reason or switch.everywhere or kind != "conv":
         return reason
-    return rules.of_convolution(layer, weight, weight.ndim)  # inputs tend to lie as it does
+    return rules.convolution_objection(layer, weight, weight.ndim)  # inputs tend to lie as it does
 
 
 def _layers(model: Any) -> Iterator[tuple[str, Any, str | None]]:

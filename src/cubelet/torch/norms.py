@@ -95,7 +95,7 @@ def _run_backward(
 ) -> Any:
     """`bias` is given only if its gradient is needed."""
     found = _gradients(grad, x, weight, bias, statistics, needs_weight)
-    return operands.filled_in(found, (True, needs_weight, bias is not None), x)
+    return operands.with_placeholders(found, (True, needs_weight, bias is not None), x)
 
 
 @cl.replayed(any_length=True)

@@ -44,7 +44,7 @@ def views(*tensors: Any) -> list[Any]:
     return [None if x is None else cl.view(x) for x in tensors]
 
 
-def filled_in(found: Any, wanted: Any, model: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def with_placeholders(found: Any, wanted: Any, model: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """An operator gives a fixed number of tensors, so an empty one stands for each not wanted."""
     rest = iter(found)
     return tuple(next(rest) if is_wanted else model.new_empty(0) for is_wanted in wanted)

@@ -30,12 +30,12 @@ _IN_GROUPS = f"the gradients of convolutions in groups are not known to gain; {_
 _CHANNELS_FIRST = f"PyTorch is often faster unless the input is channels-last; {_OVERRIDE}"
 
 
-def of_speed(place: Any, dtype: Any, kind: str, everywhere: bool) -> str | None:
+def speed_objection(place: Any, dtype: Any, kind: str, everywhere: bool) -> str | None:
     """Cubelet is level with PyTorch where it multiplies by group MMA (`wgmma`), and not elsewhere.
 
     `kind` is "rows", "attention", or the name of PyTorch's switch for tf32.
     """
-    reason = _of_place_and_type(place, dtype, everywhere)
+    reason = _device_or_type_objection(place, dtype, everywhere)
     if reason is not AS_F32:
         return reason
     if kind == "attention":
@@ -43,11 +43,11 @@ def of_speed(place: Any, dtype: Any, kind: str, everywhere: bool) -> str | None:
     return None if kind == "rows" or allows_tf32(kind) else reason
 
 
-of_speed._dynamo_marked_constant = True  # type: ignore[attr-defined]  # called, and never traced
+speed_objection._dynamo_marked_constant = True  # type: ignore[attr-defined]  # called, and never traced
 
 
 @functools.cache
-def _of_place_and_type(place: Any, dtype: Any, everywhere: bool) -> str | None:
+def _device_or_type_objection(place: Any, dtype: Any, everywhere: bool) -> str | None:
     if place.type not in ("cpu", "cuda"):
         return f"Cubelet takes no tensors on {place.type}"
     if dtype not in _TYPES:
@@ -67,7 +67,7 @@ def _of_place_and_type(place: Any, dtype: Any, everywhere: bool) -> str | None:
     return None if dtype in _NARROW else f"PyTorch is as fast or faster in {dtype}; {_OVERRIDE}"
 
 
-def of_convolution(layer: Any, x: Any, rank: int) -> str | None:
+def convolution_objection(layer: Any, x: Any, rank: int) -> str | None:
     """Of speed again. `rank` counts all the weight's axes."""
     if layer.groups != 1:
         return _IN_GROUPS
@@ -82,7 +82,7 @@ def _cuts_patches(layer: Any) -> bool:
     return bool(is_of_image and layer.stride == layer.kernel_size and min(layer.stride) >= 4)
 
 
-def of_classes(x: Any, weight: Any, bias: Any) -> str | None:
+def subclass_objection(x: Any, weight: Any, bias: Any) -> str | None:
     """A subclass knows PyTorch's operators, and not ours."""
     known = _TRACED if torch.compiler.is_compiling() else PLAIN
     for name, value in ("weight", weight), ("bias", bias), ("input", x):
@@ -91,7 +91,7 @@ def of_classes(x: Any, weight: Any, bias: Any) -> str | None:
     return None
 
 
-def of_transforms() -> str | None:
+def transform_objection() -> str | None:
     if torch._C._are_functorch_transforms_active():
         return "it ran under a transform of torch.func"
     if torch.autograd.forward_ad._current_level >= 0:
@@ -99,9 +99,9 @@ def of_transforms() -> str | None:
     return None
 
 
-def of_watchers() -> str | None:
+def watcher_objection() -> str | None:
     """Only `torch.compile` and `torch.export` are shown Cubelet's operators."""
-    if reason := of_transforms():
+    if reason := transform_objection():
         return reason
     if torch.compiler.is_dynamo_compiling():
         return None

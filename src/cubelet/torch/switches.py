@@ -26,7 +26,7 @@ _LINEAR, _ADDMM = torch._C._nn.linear, _BUILT_IN.addmm
 class _ProductSwitch(Switch):
     is_linear: ClassVar[bool]  # whether the weight's last axis is the one that is summed
 
-    def _again(
+    def _repeat_on_cubelet(
         self, layer: Any, x: Any, weight: Any, bias: Any, is_autocast: bool, circumstances: Any
     ) -> Any:
         """Decoding is bound by the host, so this goes straight to the replay."""
@@ -43,9 +43,9 @@ class _ProductSwitch(Switch):
                 raise
             except (cl.Error, RuntimeError):  # the longer way has an answer to each
                 pass
-        return self._offer(layer, x, weight, bias, circumstances)
+        return self._try_cubelet(layer, x, weight, bias, circumstances)
 
-    def saving_alike(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
+    def by_cubelet_under_hooks(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
         """PyTorch makes one `addmm` or `mm` of plain rows. For other inputs it has several ways."""
         if bias is not None and (bias.ndim != 1 or not bias.is_contiguous()):
             return None
@@ -134,10 +134,10 @@ class ConvSwitch(Switch):
             or getattr(functional, self._name) is not self._function
         )
 
-    def of_input(self, layer: Any, x: Any, weight: Any) -> str | None:
-        return None if self.everywhere else rules.of_convolution(layer, x, weight.ndim)
+    def input_objection(self, layer: Any, x: Any, weight: Any) -> str | None:
+        return None if self.everywhere else rules.convolution_objection(layer, x, weight.ndim)
 
-    def saving_alike(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
+    def by_cubelet_under_hooks(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
         """PyTorch splits a complex convolution, and saves a padded copy where margins differ."""
         margins = layer._reversed_padding_repeated_twice
         if x.is_complex() or (layer.padding_mode == "zeros" and margins[::2] != margins[1::2]):
@@ -156,7 +156,7 @@ class ConvSwitch(Switch):
 
 
 class TransposedConvSwitch(Switch):
-    kind, of_input = "conv", ConvSwitch.of_input
+    kind, input_objection = "conv", ConvSwitch.input_objection
 
     def __init__(self, stock_class: Any, everywhere: bool) -> None:
         super().__init__(stock_class, everywhere)
@@ -190,7 +190,7 @@ class TransposedConvSwitch(Switch):
     def is_patched(self, layer: Any) -> bool:
         return getattr(functional, self._name) is not self._function
 
-    def saving_alike(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
+    def by_cubelet_under_hooks(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
         """PyTorch splits a complex convolution, and never saves a padded copy."""
         if x.is_complex() or any(map(operator.ge, layer.output_padding, layer.stride)):
             return None

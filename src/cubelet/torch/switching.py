@@ -74,7 +74,7 @@ class Switch:
         """Whether `by_pytorch` would call something that `by_cubelet` does not stand for."""
         raise NotImplementedError
 
-    def saving_alike(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
+    def by_cubelet_under_hooks(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
         """`by_cubelet`, saving for the backward pass just what `by_pytorch` would, or else None.
 
         A checkpoint runs a layer twice, and gives what the second call saved to the first call's
@@ -82,7 +82,7 @@ class Switch:
         """
         raise NotImplementedError
 
-    def of_input(self, layer: Any, x: Any, weight: Any) -> str | None:
+    def input_objection(self, layer: Any, x: Any, weight: Any) -> str | None:
         """Why PyTorch is faster for this input, where it is not for all."""
         return None
 
@@ -90,7 +90,7 @@ class Switch:
         """Whether Cubelet is, although the CPU is mostly left to PyTorch."""
         return False
 
-    def of_patches(self, layer: Any) -> str | None:
+    def patch_objection(self, layer: Any) -> str | None:
         return PATCHED if self.is_patched(layer) else None
 
     def call(self, layer: Any, x: Any) -> Any:
@@ -114,56 +114,56 @@ class Switch:
             return self._decide(layer, x)
         if is_left:
             return self.by_pytorch(layer, x, weight, bias)
-        return self._again(layer, x, weight, bias, is_autocast, settled)
+        return self._repeat_on_cubelet(layer, x, weight, bias, is_autocast, settled)
 
     def _circumstances(self, x: Any, weight: Any, bias: Any, is_autocast: bool) -> Any:
-        """All that `_of_weight` depends on, and last whether the CPU makes an exception."""
+        """All that `_weight_objection` depends on, and last whether the CPU makes an exception."""
         dtype = autocast.target_type(weight) if is_autocast else weight.dtype
         is_excepted = weight.is_cpu and not is_autocast and self.is_faster_on_cpu(x, weight, bias)
         return dtype, weight.device, dtype is torch.float32 and allows_tf32(self.kind), is_excepted
 
-    def _again(
+    def _repeat_on_cubelet(
         self, layer: Any, x: Any, weight: Any, bias: Any, is_autocast: bool, circumstances: Any
     ) -> Any:
         """After a call that Cubelet took."""
-        return self._offer(layer, x, weight, bias, circumstances)
+        return self._try_cubelet(layer, x, weight, bias, circumstances)
 
     def _decide(self, layer: Any, x: Any) -> Any:
         weight, bias = layer.weight, layer.bias
         if x is not None and type(x) in PLAIN and type(weight) in PLAIN and type(bias) in PLAIN:
             if not is_watched():
-                return self._weigh(layer, x, weight, bias)
+                return self._decide_eagerly(layer, x, weight, bias)
             if rules.is_default_device_set():
                 with torch._C.DisableTorchFunction():  # its mode slows each look at a tensor
                     if not is_watched():
-                        return self._weigh(layer, x, weight, bias)
-        reason = rules.of_classes(x, weight, bias) or rules.of_watchers()
+                        return self._decide_eagerly(layer, x, weight, bias)
+        reason = rules.subclass_objection(x, weight, bias) or rules.watcher_objection()
         if is_compiling():  # a compiled graph must not depend on earlier calls, or note its own
-            reason = reason or self._of_weight(weight) or self.of_patches(layer)
-            is_ours = not (reason or self.of_input(layer, x, weight))
+            reason = reason or self._weight_objection(weight) or self.patch_objection(layer)
+            is_ours = not (reason or self.input_objection(layer, x, weight))
             return (self.by_cubelet if is_ours else self.by_pytorch)(layer, x, weight, bias)
         return self._leave(reason, layer, x, weight, bias)
 
-    def _weigh(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
+    def _decide_eagerly(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
         """An eager call on plain tensors."""
         circumstances = self._circumstances(x, weight, bias, _is_any_autocast_enabled())
-        reason = None if circumstances[-1] else self._of_weight(weight)
+        reason = None if circumstances[-1] else self._weight_objection(weight)
         if not (reason := reason or self._failure):
-            return self._offer(layer, x, weight, bias, circumstances)
+            return self._try_cubelet(layer, x, weight, bias, circumstances)
         log_once(reason)
         result = self._leave(reason, layer, x, weight, bias)
         self._settled_for = circumstances
         return result
 
-    def _offer(self, layer: Any, x: Any, weight: Any, bias: Any, circumstances: Any) -> Any:
+    def _try_cubelet(self, layer: Any, x: Any, weight: Any, bias: Any, circumstances: Any) -> Any:
         """One whose weight suits Cubelet."""
         if x.is_nested or x.layout is not torch.strided or not x.numel():
             return self._leave(rules.IRREGULAR, layer, x, weight, bias)
-        if reason := self.of_patches(layer) or self.of_input(layer, x, weight):
+        if reason := self.patch_objection(layer) or self.input_objection(layer, x, weight):
             log_once(reason)
             return self._leave(reason, layer, x, weight, bias)
         is_hooked = is_grad_enabled() and saving_hooks() and _any_requires_grad(x, weight, bias)
-        run = self.saving_alike if is_hooked else self.by_cubelet
+        run = self.by_cubelet_under_hooks if is_hooked else self.by_cubelet
         if circumstances[-1]:
             run = functools.partial(on_the_cpu.on_pytorchs_threads, run)
         try:
@@ -180,9 +180,9 @@ class Switch:
             log_once(reason := _UNLIKE)
         return self._leave(reason, layer, x, weight, bias)
 
-    def _of_weight(self, weight: Any) -> str | None:
+    def _weight_objection(self, weight: Any) -> str | None:
         dtype = autocast.target_type(weight) if _is_any_autocast_enabled() else weight.dtype
-        return rules.of_speed(weight.device, dtype, self.kind, self.everywhere)
+        return rules.speed_objection(weight.device, dtype, self.kind, self.everywhere)
 
     def note_left(self, reason: str | None) -> None:
         self.was_called, self.reason, self._settled_for = True, reason, None

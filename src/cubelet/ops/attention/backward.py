@@ -10,8 +10,8 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.attention.dropout import Dropout
 from cubelet.ops.attention.forward import plus_product, sums_of
-from cubelet.ops.attention.plans import Tiling
-from cubelet.ops.attention.scoring import HIDDEN, MASKED, Cover, Patch, Scoring, scores_of
+from cubelet.ops.attention.plans import AttentionTiling
+from cubelet.ops.attention.scoring import HIDDEN, MASKED, MaskCover, Patch, Scoring, scores_of
 from cubelet.ops.attention.sequences import Batch, Sequence
 from cubelet.ops.attention.walks import walk
 from cubelet.ops.axes import unravelled
@@ -22,7 +22,7 @@ _EXACT_LEVELS = {16: 2.0**13, 32: 2.0**8, 64: 2.0**8}  # by the bits of the inpu
 
 
 @record
-class Rows:
+class QueryStatistics:
     """Two numbers for each query, as (batch, heads, rows).
 
     Each sequence has whole slots of its own, so that the main loops load these with no edge tests.
@@ -51,10 +51,10 @@ class QuerySums:
     """
 
     array: Any  # (batch, heads, slots * rows, columns)
-    tiling: cl.Const[Tiling]
+    tiling: cl.Const[AttentionTiling]
 
     @staticmethod
-    def shape_for(tiling: Tiling) -> tuple[int, int]:
+    def shape_for(tiling: AttentionTiling) -> tuple[int, int]:
         return max(tiling.queries, tiling.depth), min(tiling.queries, tiling.depth)
 
     def slots(self, entry: Any, head: Any) -> Any:
@@ -77,11 +77,11 @@ def prepare(
     out: cl.Tensor,
     lse: cl.Tensor,
     grad_lse: cl.Tensor | None,
-    rows: Rows,
+    rows: QueryStatistics,
     query_sums: QuerySums | None,
     batch: Batch,
     unit: cl.Const[float],
-    tiling: cl.Const[Tiling],
+    tiling: cl.Const[AttentionTiling],
 ) -> None:
     entry, head, slot = unravelled(cl.CUBE_POS_X, (*out.shape[:2], batch.slots(tiling)))
     block, wide = batch.block(entry, slot, tiling), rows.means.dtype
@@ -129,7 +129,7 @@ class _Weights:
         products: Any,
         levels: Any,
         patch: Patch,
-        cover: Cover,
+        cover: MaskCover,
         scoring: Scoring,
         dropout: Dropout | None,
     ) -> "_Weights":
@@ -161,11 +161,11 @@ def renormalise(
     q: cl.Tensor,
     k: cl.Tensor,
     sinks: cl.Tensor | None,
-    rows: Rows,
+    rows: QueryStatistics,
     scaled: cl.Tensor,
     batch: Batch,
     scoring: Scoring,
-    tiling: cl.Const[Tiling],
+    tiling: cl.Const[AttentionTiling],
 ) -> None:
     """Mends the rows whose level is too large to be exact, as when a mask of -1e9 covers all keys.
 
@@ -189,7 +189,7 @@ def renormalise(
         for j in range(steps.first, steps.end):
             patch = Patch(sequence, head, i, j, tiling)
             logits = scoring.logits(queries @ keys[j, 0].T, patch)
-            logits = scoring.hide(logits, patch, Cover(MASKED))
+            logits = scoring.hide(logits, patch, MaskCover(MASKED))
             total += scoring.weights(logits, levels[:, None]).sum(axis=1)
         gains = cl.select(is_coarse & (total > 0), 1 / total, 1)
         means = rows.means[entry, head].tiles(count)
@@ -203,14 +203,14 @@ def of_queries(
     q: cl.Tensor,
     k: cl.Tensor,
     v: cl.Tensor,
-    rows: Rows,
+    rows: QueryStatistics,
     grad_q: cl.Tensor,
     grad_mask: cl.Tensor | None,
     batch: Batch,
     scoring: Scoring,
     dropout: Dropout | None,
     survey: cl.Tensor | None,
-    tiling: cl.Const[Tiling],
+    tiling: cl.Const[AttentionTiling],
 ) -> None:
     """A cube keeps a tile of queries, as in the forward pass."""
     slots, wide = batch.slots(tiling), sums_of(q.dtype)
@@ -246,7 +246,7 @@ def of_keys(
     q: cl.Tensor,
     k: cl.Tensor,
     v: cl.Tensor,
-    rows: Rows,
+    rows: QueryStatistics,
     grad_k: cl.Tensor | None,
     grad_v: cl.Tensor | None,
     query_sums: QuerySums | None,
@@ -254,7 +254,7 @@ def of_keys(
     scoring: Scoring,
     dropout: Dropout | None,
     survey: cl.Tensor | None,
-    tiling: cl.Const[Tiling],
+    tiling: cl.Const[AttentionTiling],
 ) -> None:
     """A cube keeps a tile of keys. Scores are transposed, so that they multiply from registers."""
     group, wide = q.shape[1] // k.shape[1], sums_of(q.dtype)
@@ -300,7 +300,9 @@ def of_keys(
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def of_sinks(sinks: cl.Tensor, rows: Rows, grad_sinks: cl.Tensor, unit: cl.Const[float]) -> None:
+def of_sinks(
+    sinks: cl.Tensor, rows: QueryStatistics, grad_sinks: cl.Tensor, unit: cl.Const[float]
+) -> None:
     """A cube takes a head."""
     head, wide = cl.CUBE_POS_X, rows.means.dtype
     total = cl.tile(_SUMMED_ROWS, wide)

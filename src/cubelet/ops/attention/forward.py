@@ -4,7 +4,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.attention.dropout import Dropout
-from cubelet.ops.attention.plans import LINE, Tiling
+from cubelet.ops.attention.plans import LINE, AttentionTiling
 from cubelet.ops.attention.scoring import HIDDEN, Patch, Scoring
 from cubelet.ops.attention.sequences import Batch
 from cubelet.ops.attention.walks import walk
@@ -33,7 +33,7 @@ def attend(
     scoring: Scoring,
     dropout: Dropout | None,
     survey: cl.Tensor | None,
-    tiling: cl.Const[Tiling],
+    tiling: cl.Const[AttentionTiling],
 ) -> None:
     """A cube takes a tile of queries. With `splits`, the results have a batch for each split."""
     rows, stacked, wide = tiling.queries, tiling.stacked, sums_of(q.dtype)

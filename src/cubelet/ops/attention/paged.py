@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.attention.plans import Tiling
+from cubelet.ops.attention.plans import AttentionTiling
 from cubelet.ops.records import record
 
 
@@ -32,7 +32,7 @@ class PagedGrid:
     table: cl.Tensor
     length: Any
     depth: cl.Const[int]
-    tiling: cl.Const[Tiling]
+    tiling: cl.Const[AttentionTiling]
 
     def __getitem__(self, cell: tuple[Any, Any]) -> Any:
         shape = self.tiling.keys, self.depth

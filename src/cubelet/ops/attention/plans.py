@@ -22,7 +22,7 @@ _RESIDENT_PLANES = 4  # of a multiprocessor. Their stages then fill its shared m
 
 
 @dataclass(frozen=True)
-class Tiling:
+class AttentionTiling:
     """A cube keeps one tile of queries and walks along the keys, or the other way round."""
 
     queries: int
@@ -86,7 +86,7 @@ def _rounded(depth: int) -> int:
     return 16 if depth <= 16 else 32 * next(n for n in range(1, 9) if depth <= 32 * n)
 
 
-def forward(problem: Problem) -> Tiling:
+def forward(problem: Problem) -> AttentionTiling:
     target, (depth, value_depth) = problem.target, problem.depths
     if target.vector_bytes:
         rows, keys = 256, 256
@@ -98,9 +98,11 @@ def forward(problem: Problem) -> Tiling:
         rows, keys = _fitted(problem, *_plain_shape(problem))
     stacked = int(problem.group) if problem.queries <= _MOST_STACKED_QUERIES else 1
     least = 1 if target.vector_bytes else _PLANE_ROWS
-    rows = min(max(axes.covering(problem.queries * stacked, rows), least), rows)
+    rows = min(max(axes.next_power_of_two(problem.queries * stacked, rows), least), rows)
     has_one = stacked > 1 and not problem.is_packed and bool(problem.queries == 1)
-    tiling = Tiling(rows, keys, depth, value_depth, stacked, has_one, planes=_planes(problem, rows))
+    tiling = AttentionTiling(
+        rows, keys, depth, value_depth, stacked, has_one, planes=_planes(problem, rows)
+    )
     if problem.has_groups and rows >= _GROUP_ROWS and not _gains_by_delay(problem, keys):
         tiling = replace(tiling, delays_products=False)
     if problem.has_matrix_unit and problem.depth % LINE == problem.value_depth % LINE == 0:
@@ -118,11 +120,11 @@ def _gains_by_delay(problem: Problem, keys: int) -> bool:
     return not problem.has_functions and twice_those_seen > 2 * _MOST_STEPS_OF_A_SHORT_WALK * keys
 
 
-def _for_decoding(tiling: Tiling, problem: Problem) -> Tiling:
+def _for_decoding(tiling: AttentionTiling, problem: Problem) -> AttentionTiling:
     """Memory is the limit. Where a tile of keys can be long, four planes share it."""
     bytes_of_a_key = (tiling.depth + tiling.value_depth) * problem.dtype.itemsize
     fitting = problem.target.max_shared_bytes // (_DECODING_STAGES * bytes_of_a_key)
-    keys = math.gcd(min(axes.covering(fitting + 1, 512) // 2, 128), *problem.page_lengths)
+    keys = math.gcd(min(axes.next_power_of_two(fitting + 1, 512) // 2, 128), *problem.page_lengths)
     if keys >= 4 * _PLANE_ROWS and problem.target.matrix_instructions:
         return replace(tiling, keys=keys, planes=4, stages=_DECODING_STAGES)
     # Each plane has whole rows, so none waits for another's scores.
@@ -138,7 +140,7 @@ def _group_rows(problem: Problem) -> int:
     return three if has_room and 10 * wasted <= problem.queries else two
 
 
-def _within_pages(tiling: Tiling, problem: Problem) -> Tiling:
+def _within_pages(tiling: AttentionTiling, problem: Problem) -> AttentionTiling:
     """A tile that lies in one page is a plain load, which is made ahead of its step."""
     keys, lengths = math.gcd(tiling.keys, *problem.page_lengths), set(problem.page_lengths)
     tiling = replace(tiling, page_length=lengths.pop() if len(lengths) == 1 else 0)
@@ -147,27 +149,29 @@ def _within_pages(tiling: Tiling, problem: Problem) -> Tiling:
     return replace(tiling, keys=keys, stages=min(tiling.stages * tiling.keys // keys, 6))
 
 
-def query_gradient(problem: Problem) -> Tiling:
+def query_gradient(problem: Problem) -> AttentionTiling:
     kept, walked = _backward_shape(problem, problem.depths[0])
-    return interned(Tiling(kept, walked, *problem.depths, planes=_planes(problem, kept)))
+    return interned(AttentionTiling(kept, walked, *problem.depths, planes=_planes(problem, kept)))
 
 
-def key_gradients(problem: Problem) -> tuple[Tiling, bool]:
+def key_gradients(problem: Problem) -> tuple[AttentionTiling, bool]:
     """Also whether one cube's registers hold the gradients of both keys and values."""
     sums = sum(problem.depths)
     is_one_pass = sums <= 256 or bool(problem.target.vector_bytes)
     kept, walked = _backward_shape(problem, sums if is_one_pass else max(problem.depths))
     walked = min(walked, query_gradient(problem).queries)  # see `backward.Rows`
-    tiling = Tiling(walked, kept, *problem.depths, keeps_keys=True, planes=_planes(problem, kept))
+    tiling = AttentionTiling(
+        walked, kept, *problem.depths, keeps_keys=True, planes=_planes(problem, kept)
+    )
     return interned(tiling), is_one_pass
 
 
-def all_gradients(problem: Problem) -> Tiling | None:
+def all_gradients(problem: Problem) -> AttentionTiling | None:
     """For one kernel that also adds to the queries' gradients, where registers and groups allow."""
     depth, value_depth = problem.depths
     if not problem.has_groups or depth not in (64, 128) or value_depth > depth:
         return None
-    return interned(Tiling(128 * 64 // depth, 128, depth, value_depth, keeps_keys=True))
+    return interned(AttentionTiling(128 * 64 // depth, 128, depth, value_depth, keeps_keys=True))
 
 
 def _backward_shape(problem: Problem, sums: int) -> tuple[int, int]:
@@ -212,7 +216,7 @@ def _fitted(problem: Problem, kept: int, walked: int, keeps_both: bool = False) 
     return kept, walked
 
 
-def splits(device: cl.Device, tiling: Tiling, cubes: Any, keys: Any) -> Any:
+def splits(device: cl.Device, tiling: AttentionTiling, cubes: Any, keys: Any) -> Any:
     """Among how many cubes to share the keys of a tile of queries, so that the device is full."""
     wanted = device.multiprocessors
     if device.target.vector_bytes:

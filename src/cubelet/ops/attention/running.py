@@ -20,7 +20,7 @@ def _kernel(function: Callable[..., None], is_narrow: bool, **options: bool) -> 
     return cl.kernel(fast_math=is_narrow, dependent_launch=True, restrict=True, **options)(function)
 
 
-def _launcher(function: Any, stated: Statement, tiling: plans.Tiling, rows: Any) -> Any:
+def _launcher(function: Any, stated: Statement, tiling: plans.AttentionTiling, rows: Any) -> Any:
     """Each of so many rows of cubes takes one head, or one stack of them."""
     options = {"checked": stated.has_users_indices, "delays_products": tiling.delays_products}
     kernel = _kernel(function, stated.q.dtype.bits == 16, **options)
@@ -59,8 +59,8 @@ def attend(stated: Statement, out: cl.Array, lse: cl.Array | None) -> None:
     wide = forward.sums_of(q.dtype)
     parts = [cl.empty((splits * entries, heads, length, n), wide, like=q) for n in (depth, 1)]
     launch(parts[0], parts[1], splits)
-    height = max(axes.covering(splits, plans.MOST_SPLITS), 8)
-    width = min(axes.covering(depth, _TILE_ELEMENTS), _TILE_ELEMENTS // height)
+    height = max(axes.next_power_of_two(splits, plans.MOST_SPLITS), 8)
+    width = min(axes.next_power_of_two(depth, _TILE_ELEMENTS), _TILE_ELEMENTS // height)
     by_split = (x.reshape((splits, entries, *x.shape[1:])) for x in parts)
     cubes = entries * heads * length * axes.pieces(depth, width)
     forward.merge.cubes(cubes)(*by_split, out, lse, (height, width))
@@ -88,7 +88,7 @@ def differentiate(
     )
     slots, query_sums = batch.slots(by_queries), None
     both = cl.empty((2, entries, heads, slots * by_queries.queries), wide, like=q)
-    rows = backward.Rows(both[0], both[1], by_queries.queries)
+    rows = backward.QueryStatistics(both[0], both[1], by_queries.queries)
     if at_once:
         height, width = backward.QuerySums.shape_for(at_once)
         array = cl.empty((entries, heads, slots * height, width), wide, like=q)
@@ -106,7 +106,9 @@ def differentiate(
     if "grad_mask" in results:  # of which hidden tiles are never visited
         fill(results["grad_mask"], 0.0)
 
-    def launch(function: Any, tiling: plans.Tiling, heads: Any, *passes: tuple[Any, ...]) -> None:
+    def launch(
+        function: Any, tiling: plans.AttentionTiling, heads: Any, *passes: tuple[Any, ...]
+    ) -> None:
         survey = surveys.survey(q, batch, scoring, tiling)
         for written in passes:
             _launcher(function, stated, tiling, entries * heads)(

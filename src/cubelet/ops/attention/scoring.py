@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.attention.plans import Tiling
+from cubelet.ops.attention.plans import AttentionTiling
 from cubelet.ops.attention.sequences import Sequence
 from cubelet.ops.records import record
 
@@ -22,7 +22,7 @@ class Patch:
     head: Any  # the first, if they are stacked
     query_tile: Any
     key_tile: Any
-    tiling: cl.Const[Tiling]
+    tiling: cl.Const[AttentionTiling]
 
     def columns(self) -> Any:
         tiling = self.tiling
@@ -47,7 +47,7 @@ class Patch:
 
 
 @record
-class Cover:
+class MaskCover:
     """What the survey found out about a patch.
 
     With most masks, such as padding and documents, each row sees one run of columns, its span.
@@ -73,7 +73,7 @@ class Cover:
 
 
 @record
-class Band:
+class KeyWindow:
     """`causal` and `window`: how far a query sees before and after its own key, or None."""
 
     before: Any
@@ -91,7 +91,7 @@ class Band:
         return first, last if self.before is None else cl.minimum(own + self.before, last)
 
     @cl.func
-    def hide(self, logits: Any, patch: Patch, cover: Cover) -> Any:
+    def hide(self, logits: Any, patch: Patch, cover: MaskCover) -> Any:
         """Only a tile on the edge of the band, or of a span, pays for this."""
         sequence, tiling = patch.sequence, patch.tiling
         top, left = patch.query_tile * tiling.queries, patch.key_tile * tiling.keys
@@ -101,7 +101,7 @@ class Band:
             logits = cl.select(self._is_seen(patch, cover), logits, HIDDEN)
         return logits
 
-    def _is_seen(self, patch: Patch, cover: Cover) -> Any:
+    def _is_seen(self, patch: Patch, cover: MaskCover) -> Any:
         """The bounds are found for each row, since a unit holds few rows and many columns."""
         sequence, (_, i, j), columns = patch.sequence, patch.positions(), patch.columns()
         if patch.tiling.keeps_keys:
@@ -155,7 +155,7 @@ class Scoring:
     score: cl.Const[Callable[..., Any] | None]
     score_args: tuple[Any, ...]
     mask: Mask | None
-    band: Band
+    band: KeyWindow
     # Logits then lack a last positive factor, which joins the exponential's own multiply-add.
     # That is for logits of modest size: the product's rounding error must stay well under 1.
     defers_factor: cl.Const[bool]
@@ -181,7 +181,7 @@ class Scoring:
         return of_score if slopes is None else of_score * slopes
 
     @cl.func
-    def hide(self, logits: Any, patch: Patch, cover: Cover) -> Any:
+    def hide(self, logits: Any, patch: Patch, cover: MaskCover) -> Any:
         if self.mask is not None and cover.state == MASKED:
             logits = self.mask.apply(logits, patch)
         return self.band.hide(logits, patch, cover)

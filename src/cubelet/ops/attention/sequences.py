@@ -4,7 +4,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.attention.paged import Paged, PagedGrid, signed
-from cubelet.ops.attention.plans import Tiling
+from cubelet.ops.attention.plans import AttentionTiling
 from cubelet.ops.records import record
 
 
@@ -23,7 +23,7 @@ class Sequence:
         """The matrix of one head."""
         return self._heads(x, self.entry)[head]
 
-    def stack(self, x: cl.Tensor, entry: Any, head: Any, tiling: Tiling) -> Any:
+    def stack(self, x: cl.Tensor, entry: Any, head: Any, tiling: AttentionTiling) -> Any:
         """A matrix whose rows take `tiling.stacked` heads in turn."""
         heads, stacked = self._heads(x, entry), tiling.stacked
         if stacked == 1:
@@ -33,7 +33,7 @@ class Sequence:
         shape = self.query_count * stacked, x.shape[3]
         return heads.view(shape, lambda row, n: (head + row % stacked, row // stacked, n))
 
-    def query_tile(self, q: cl.Tensor, head: Any, i: Any, tiling: Tiling) -> Any:
+    def query_tile(self, q: cl.Tensor, head: Any, i: Any, tiling: AttentionTiling) -> Any:
         shape, stacked = (tiling.queries, tiling.depth), tiling.stacked
         if stacked == 1 or tiling.has_one_query:
             return self.stack(q, self.entry, head, tiling).tiles(shape)[i, 0]
@@ -48,7 +48,7 @@ class Sequence:
     def keys(self, x: cl.Tensor, head: Any) -> Any:
         return x[self.entry, head] if self.key_rows is None else x[self.entry, head, self.key_rows]
 
-    def key_tiles(self, x: Any, head: Any, depth: int, tiling: Tiling) -> Any:
+    def key_tiles(self, x: Any, head: Any, depth: int, tiling: AttentionTiling) -> Any:
         """A grid, which has zeros past the real keys whatever the memory holds."""
         shape = tiling.keys, depth
         if isinstance(x, Paged):
@@ -59,7 +59,7 @@ class Sequence:
 
 
 @record
-class Block:
+class KeptTile:
     """The tile of queries, or of keys, that a cube keeps."""
 
     sequence: Sequence
@@ -79,7 +79,7 @@ class Batch:
     key_starts: Any
     is_paged: cl.Const[bool]
 
-    def slots(self, tiling: Tiling) -> Any:
+    def slots(self, tiling: AttentionTiling) -> Any:
         """How many tiles to keep for each entry and head. It works on the host too."""
         rows = self.key_count if tiling.keeps_keys else self.query_count * tiling.stacked
         if self.query_starts is None:
@@ -87,9 +87,9 @@ class Batch:
         return rows // tiling.kept + self.query_starts.shape[0]
 
     @cl.func
-    def block(self, entry: Any, slot: Any, tiling: Tiling) -> Block:
+    def block(self, entry: Any, slot: Any, tiling: AttentionTiling) -> KeptTile:
         if self.query_starts is None:
-            return Block(self._sequence(entry, entry, None, None), slot, slot, True)
+            return KeptTile(self._sequence(entry, entry, None, None), slot, slot, True)
         # Sequence n begins at this slot or before. One more, with no keys, has the rows left over.
         starts = self.key_starts if tiling.keeps_keys else self.query_starts
 
@@ -113,7 +113,7 @@ class Batch:
         rows: Any = key_rows if tiling.keeps_keys else query_rows
         tile = slot - first_slot(number)
         is_real = 0 <= tile * tiling.kept < (rows.stop - rows.start) * tiling.stacked
-        return Block(sequence, tile, slot, is_real)
+        return KeptTile(sequence, tile, slot, is_real)
 
     @cl.func
     def _sequence(

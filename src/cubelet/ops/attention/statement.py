@@ -16,7 +16,7 @@ from cubelet.ops import operands
 from cubelet.ops.attention.dropout import Dropout
 from cubelet.ops.attention.paged import Paged
 from cubelet.ops.attention.plans import Problem
-from cubelet.ops.attention.scoring import Band, Mask, Scoring
+from cubelet.ops.attention.scoring import KeyWindow, Mask, Scoring
 from cubelet.ops.attention.sequences import Batch
 
 MOST_DEPTH = 256
@@ -162,7 +162,7 @@ class Statement:
             return starts, None
         return starts, self.array("offsets[1]", offsets[1], _INDICES, starts.shape)
 
-    def _band(self, causal: Any, window: Any) -> Band:
+    def _band(self, causal: Any, window: Any) -> KeyWindow:
         operands.require_choice("causal", causal, [False, True])
         sides = (None, None) if window is None else window
         is_pair = isinstance(sides, (tuple, list)) and len(sides) == 2
@@ -170,7 +170,7 @@ class Statement:
             raise _refusal("window", window, "(before, after), each None or an integer from 0")
         most = self.batch.query_count + self.batch.key_count  # which keeps indices narrow
         before, after = (None if x is None else min(int(x), most) for x in sides)
-        return Band(before, 0 if causal else after)
+        return KeyWindow(before, 0 if causal else after)
 
     def _mask(self, mask: Any, arguments: Any) -> Mask | None:
         is_function = callable(mask)
@@ -206,7 +206,13 @@ class Statement:
         )
 
     def _scoring(
-        self, scale: Any, softcap: Any, score: Any, arguments: Any, mask: Mask | None, band: Band
+        self,
+        scale: Any,
+        softcap: Any,
+        score: Any,
+        arguments: Any,
+        mask: Mask | None,
+        band: KeyWindow,
     ) -> Scoring:
         if scale is None:
             scale = int(self.q.shape[3]) ** -0.5

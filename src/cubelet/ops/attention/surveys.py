@@ -6,7 +6,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.attention.forward import sums_of
-from cubelet.ops.attention.plans import Tiling
+from cubelet.ops.attention.plans import AttentionTiling
 from cubelet.ops.attention.scoring import (
     CLEAR,
     HIDDEN,
@@ -14,13 +14,13 @@ from cubelet.ops.attention.scoring import (
     SKIPPED,
     SPANNED,
     STATES,
-    Band,
+    KeyWindow,
     Mask,
     Patch,
     Scoring,
     scores_of,
 )
-from cubelet.ops.attention.sequences import Batch, Block
+from cubelet.ops.attention.sequences import Batch, KeptTile
 from cubelet.ops.attention.walks import in_band, span_words
 from cubelet.ops.axes import pieces, unravelled
 
@@ -29,7 +29,7 @@ _SCORES_AT_ONCE = 2048
 _FAR = cl.i32.max
 
 
-def survey(q: cl.Array, batch: Batch, scoring: Scoring, tiling: Tiling) -> Any:
+def survey(q: cl.Array, batch: Batch, scoring: Scoring, tiling: AttentionTiling) -> Any:
     """A row for each entry, head and kept tile, or None if there is no mask.
 
     It has any spans, how many tiles to visit, and then `STATES` times each of those plus its state.
@@ -66,8 +66,8 @@ def _classify(
     spans: cl.Tensor | None,
     batch: Batch,
     mask: Mask,
-    band: Band,
-    tiling: cl.Const[Tiling],
+    band: KeyWindow,
+    tiling: cl.Const[AttentionTiling],
     wide: cl.Const[cl.DType],
 ) -> None:
     """A row's span gathers `_FAR` less its first column, its end, and its untouched scores."""
@@ -101,7 +101,13 @@ def _classify(
 
 
 def _terms(
-    mask: Mask, block: Block, head: Any, strip: Any, width: int, tiling: Tiling, wide: cl.DType
+    mask: Mask,
+    block: KeptTile,
+    head: Any,
+    strip: Any,
+    width: int,
+    tiling: AttentionTiling,
+    wide: cl.DType,
 ) -> Any:
     """What the mask adds to some columns. It is transposed, so that each unit has a whole row."""
     if mask.array is not None and not tiling.keeps_keys and tiling.stacked == 1:

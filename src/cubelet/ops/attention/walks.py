@@ -3,9 +3,9 @@
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.attention.plans import Tiling
-from cubelet.ops.attention.scoring import CLEAR, STATES, Band, Cover
-from cubelet.ops.attention.sequences import Block
+from cubelet.ops.attention.plans import AttentionTiling
+from cubelet.ops.attention.scoring import CLEAR, STATES, KeyWindow, MaskCover
+from cubelet.ops.attention.sequences import KeptTile
 from cubelet.ops.records import record
 
 _LEAST_ROWS_WITH_SPANS = 64
@@ -20,12 +20,12 @@ class Walk:
     survey: Any = None  # with a mask, the kept tile's row of what `surveys` found
     has_spans: cl.Const[bool] = False
 
-    def __getitem__(self, step: Any) -> tuple[Any, Cover]:
+    def __getitem__(self, step: Any) -> tuple[Any, MaskCover]:
         """A step's tile, and what the mask does to it."""
         if self.survey is None:
-            return step, Cover(CLEAR)
+            return step, MaskCover(CLEAR)
         tile, state = divmod(cl.u32(self.survey.get(step)), STATES)
-        return cl.index(tile), Cover(state, self.survey if self.has_spans else None)
+        return cl.index(tile), MaskCover(state, self.survey if self.has_spans else None)
 
     def part(self, number: Any, count: Any) -> "Walk":
         """One of `count` nearly equal parts. It may be empty."""
@@ -34,7 +34,7 @@ class Walk:
         return Walk(first, first + each + cl.index(number < rest), self.survey, self.has_spans)
 
 
-def walk(block: Block, head: Any, band: Band, survey: Any, tiling: Tiling) -> Walk:
+def walk(block: KeptTile, head: Any, band: KeyWindow, survey: Any, tiling: AttentionTiling) -> Walk:
     if survey is None:
         return Walk(*in_band(block, band, tiling))
     own = survey[block.sequence.entry, head // tiling.stacked, block.slot]
@@ -42,12 +42,12 @@ def walk(block: Block, head: Any, band: Band, survey: Any, tiling: Tiling) -> Wa
     return Walk(first, first + cl.index(own.get(first - 1)), own, first > 1)
 
 
-def span_words(tiling: Tiling) -> int:
+def span_words(tiling: AttentionTiling) -> int:
     """Three for each kept row. For few rows, one more launch would cost more than the mask."""
     return 3 * tiling.kept if tiling.kept >= _LEAST_ROWS_WITH_SPANS else 0
 
 
-def in_band(block: Block, band: Band, tiling: Tiling) -> tuple[Any, Any]:
+def in_band(block: KeptTile, band: KeyWindow, tiling: AttentionTiling) -> tuple[Any, Any]:
     sequence, top = block.sequence, block.number * tiling.kept
     reach = band.queries_seeing if tiling.keeps_keys else band.keys_seen
     count = sequence.key_count if tiling.keeps_keys else sequence.query_count

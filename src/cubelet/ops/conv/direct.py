@@ -18,9 +18,9 @@ from cubelet.ops.conv.windows import Window
 from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.lists import is_k_major
 from cubelet.ops.matmul.running import join, plan_log
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.task import Task
-from cubelet.ops.matmul.tiles.sums import Run
+from cubelet.ops.matmul.tiles.sums import SumRun
 from cubelet.ops.matmul.writers.lines import LineWriter, store_runs
 from cubelet.ops.radix import Divisor, Radix
 from cubelet.ops.records import record
@@ -38,13 +38,13 @@ def is_depthwise(filters: cl.Array) -> bool:
     return groups > 1 and 1 in (count, channels) and count * channels <= _MOST_PAIRS
 
 
-def across(array: cl.Array) -> cl.Array:
+def swap_groups_and_channels(array: cl.Array) -> cl.Array:
     """Groups and channels change places."""
     return array.transpose(-1, *range(1, array.ndim - 1), 0)
 
 
 @record
-class _Sweep:
+class _UnitLines:
     """Gives each unit one line, in each of a few neighbouring rows of a matrix."""
 
     teams: Radix  # where planes are vector registers a team is one, and elsewhere it is a unit
@@ -54,7 +54,7 @@ class _Sweep:
     outer_axes: cl.Const[int]  # of the batch, that are further apart in memory than the slow axis
 
     @classmethod
-    def of(cls, matrices: cl.Array, rows: int, width: int) -> _Sweep:
+    def of(cls, matrices: cl.Array, rows: int, width: int) -> _UnitLines:
         *batch, m, n = matrices.shape
         runs_down, blocks, lines = not is_k_major(matrices), pieces(m, rows), n // width
         slow, fast = (lines, blocks) if runs_down else (blocks, lines)
@@ -69,14 +69,16 @@ class _Sweep:
         cube_dim = target.plane_dim if target.vector_bytes else _CUBE_DIM
         kernel[pieces(self.teams.count * _team_dim(target), cube_dim), cube_dim](self, *arguments)
 
-    def place(self) -> tuple[Any, Place]:
+    def place(self) -> tuple[Any, TilePlace]:
         """Whether this unit's team has any work, and where it starts."""
         team_dim = _team_dim(cl.target())
         team, lane = (cl.CUBE_POS, cl.UNIT_POS) if team_dim > 1 else (cl.ABSOLUTE_POS, 0)
         *batch, fast = self.teams.digits(team)
         slow, fast = batch.pop(self.outer_axes), fast * team_dim + lane
         block, line = (fast, slow) if self.runs_down else (slow, fast)
-        return team < self.teams.count, Place(tuple(batch), block * self.rows, line * self.width)
+        return team < self.teams.count, TilePlace(
+            tuple(batch), block * self.rows, line * self.width
+        )
 
 
 def _team_dim(target: cl.Target) -> int:
@@ -124,20 +126,23 @@ def _added(arithmetic: Arithmetic, totals: list[Any], a: Any, b: Any) -> list[An
 
 def correlate(task: Task, windows: Sequence[Window]) -> None:
     plan_log.info("direct")
-    task, images, filters = task.with_results(across), across(task.a), across(task.b)
+    images = swap_groups_and_channels(task.a)
+    filters = swap_groups_and_channels(task.b)
+    task = task.with_results(swap_groups_and_channels)
     writer = LineWriter.of(task, _line_width(images, filters))
     strips = _Strips.of(images, windows)
     extents = len(images), *filters.shape[2:-2], filters.shape[-2] // strips.taps
     # With no lines, only the loads of all strips together keep a unit busy.
     is_unrolled = writer.width == 1 and math.prod(extents) <= _MOST_STRIP_TAPS
     known = extents if is_unrolled and not task.target.vector_bytes else None
-    sweep, arguments = _Sweep.of(task.outs[0], _PLACES, writer.width), (Radix.of(extents), known)
+    sweep = _UnitLines.of(task.outs[0], _PLACES, writer.width)
+    arguments = (Radix.of(extents), known)
     sweep.launch(_correlate, task.target, strips, filters, *arguments, task.arithmetic, writer)
 
 
 @cl.kernel(checked=False, dependent_launch=True)
 def _correlate(
-    sweep: _Sweep,
+    sweep: _UnitLines,
     strips: _Strips,
     filters: cl.Tensor,
     terms: Radix,
@@ -160,13 +165,15 @@ def _correlate(
                 weights = filters.lines(width)[(channel, number, *taps, first + tap, ...)].get(line)
                 for n, by_tap in enumerate(pixels):
                     totals[n] = _added(arithmetic, totals[n], by_tap[tap], weights)
-        writer.write_runs(place, [Run(row, 0, sums) for row, sums in enumerate(totals)])
+        writer.write_runs(place, [SumRun(row, 0, sums) for row, sums in enumerate(totals)])
 
 
 def weight_gradient(task: Task, windows: Sequence[Window]) -> None:
     """Each unit sums a strip's taps over a slice of the pixels, and then the slices are joined."""
     plan_log.info("direct")
-    task, gradients, images = task.with_results(across), across(task.a), across(task.b)
+    gradients = swap_groups_and_channels(task.a)
+    images = swap_groups_and_channels(task.b)
+    task = task.with_results(swap_groups_and_channels)
     target, out, strips = task.target, task.outs[0], _Strips.of(images, windows)
     blocks = Radix.of([*gradients.shape[1:-2], pieces(gradients.shape[-2], _PLACES)])
     width = _line_width(gradients, images)
@@ -177,13 +184,13 @@ def weight_gradient(task: Task, windows: Sequence[Window]) -> None:
     depth = max(pieces(blocks.count, min(filling, _MOST_SLICES)), _LEAST_SLICE_BLOCKS)
     sums = cl.empty((pieces(blocks.count, depth), *out.shape), task.accumulator, like=images)
     arguments = gradients, strips, blocks, depth, task.arithmetic, sums
-    _Sweep.of(sums, strips.taps, width).launch(_sum_slices, target, *arguments)
+    _UnitLines.of(sums, strips.taps, width).launch(_sum_slices, target, *arguments)
     join(sums, LineWriter.of(task))
 
 
 @cl.kernel(checked=False, dependent_launch=True)
 def _sum_slices(
-    sweep: _Sweep,
+    sweep: _UnitLines,
     gradients: cl.Tensor,
     strips: _Strips,
     blocks: Radix,
@@ -209,7 +216,9 @@ def _sum_slices(
                 if first + n < gradients.shape[-2]:  # or an infinite pixel would meet a zero
                     for tap, pixel in enumerate(by_tap):
                         totals[tap] = _added(arithmetic, totals[tap], lines[n], pixel)
-        store_runs(sums[(*place.batch, ...)], place, [Run(n, 0, x) for n, x in enumerate(totals)])
+        store_runs(
+            sums[(*place.batch, ...)], place, [SumRun(n, 0, x) for n, x in enumerate(totals)]
+        )
 
 
 @record
@@ -240,15 +249,15 @@ def finish_unreached(task: Task, gaps: Sequence[Window | None] = ()) -> None:
     """Writes the epilogue of zero: to all pixels, or to those that the windows in `gaps` miss."""
     groups, _, *sizes, channels = task.outs[0].shape
     if channels < min(groups, _WIDEST_LINE):
-        task = task.with_results(across)
+        task = task.with_results(swap_groups_and_channels)
     writer, zero = LineWriter.of(task, _WIDEST_LINE), task.accumulator(0)
     reaches = [gap and _Reach.of(gap, size) for gap, size in zip(gaps, sizes, strict=False)]
-    sweep = _Sweep.of(task.outs[0], _PLACES, writer.width)
+    sweep = _UnitLines.of(task.outs[0], _PLACES, writer.width)
     sweep.launch(_finish_unreached, task.target, reaches, zero, writer)
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def _finish_unreached(sweep: _Sweep, reaches: Any, zero: Any, writer: LineWriter) -> None:
+def _finish_unreached(sweep: _UnitLines, reaches: Any, zero: Any, writer: LineWriter) -> None:
     has_work, place = sweep.place()
     for row in cl.unroll(range(sweep.rows)):
         is_reached = bool(reaches)
@@ -256,4 +265,4 @@ def _finish_unreached(sweep: _Sweep, reaches: Any, zero: Any, writer: LineWriter
             if reach is not None:
                 is_reached &= reach.holds(position)
         if has_work and not is_reached:
-            writer.write_runs(place, [Run(row, 0, [zero] * sweep.width)])
+            writer.write_runs(place, [SumRun(row, 0, [zero] * sweep.width)])

@@ -79,13 +79,13 @@ class Layout:
         array: cl.Array,
         *,
         is_read: bool = True,
-        is_turned: bool = False,
+        is_transposed: bool = False,
         is_flipped: bool = False,
         widens: bool = True,
     ) -> cl.Array:
         """With one axis of channels: a view, or else new memory.
 
-        That has neighbouring filters if `is_turned`, and its taps backwards if `is_flipped`.
+        That has neighbouring filters if `is_transposed`, and its taps backwards if `is_flipped`.
         """
         viewed, dtype = (
             array.transpose(self.axes),
@@ -96,7 +96,7 @@ class Layout:
         source, leading = operands.distinct(viewed, 1 + self.rank), viewed.shape[: 1 + self.rank]
         shape = *source.shape[:-1], source.shape[-1] * array.dtype.lanes // dtype.lanes
         order = *range(1 + self.rank, len(shape)), *range(1, 1 + self.rank), 0
-        fresh: cl.Array = cl.empty(shape, dtype, like=array, order=order if is_turned else None)
+        fresh: cl.Array = cl.empty(shape, dtype, like=array, order=order if is_transposed else None)
         fresh = fresh[:, *[slice(None, None, -1 if is_flipped else 1)] * self.rank]
         if is_read:
             copy(source, fresh)

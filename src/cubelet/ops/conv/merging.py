@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import cubelet as cl
 from cubelet.ops.matmul.loaders.boxes import box_side
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
-from cubelet.ops.matmul.schedule import Place, divided
+from cubelet.ops.matmul.schedule import TilePlace, unsigned_divmod
 from cubelet.ops.matmul.task import Task
-from cubelet.ops.matmul.tiles.sums import Run
+from cubelet.ops.matmul.tiles.sums import SumRun
 from cubelet.ops.radix import Radix
 from cubelet.ops.records import record
 
@@ -73,14 +73,14 @@ class Mender:
     a: Any
     b: Any
     merger: Merger
-    is_turned: cl.Const[bool] = False
+    is_transposed: cl.Const[bool] = False
 
     @property
     def T(self) -> Mender:  # noqa: N802
-        return replace(self, is_turned=not self.is_turned)
+        return replace(self, is_transposed=not self.is_transposed)
 
     @cl.func
-    def mended(self, place: Place, runs: list[Run]) -> list[Run]:
+    def mended(self, place: TilePlace, runs: list[SumRun]) -> list[SumRun]:
         values = [value for run in runs for value in run.values]
         if cl.isnan(sum(values)):
             cells = [(run.row, run.column + n) for run in runs for n in range(len(run.values))]
@@ -93,16 +93,16 @@ class Mender:
             for n in range(len(sums)):
                 if cl.isnan(sums[n]):
                     at = place.row + corners[n, 0], place.column + corners[n, 1]
-                    row, column = at[:: -1 if self.is_turned else 1]
+                    row, column = at[:: -1 if self.is_transposed else 1]
                     sums[n] = self._own_sum(place.batch, row, column, sums.dtype)
             values = [sums[n] for n in range(len(values))]
         width = len(runs[0].values)
-        return [Run(*run[:2], values[n * width :][:width]) for n, run in enumerate(runs)]
+        return [SumRun(*run[:2], values[n * width :][:width]) for n, run in enumerate(runs)]
 
     @cl.func
     def _own_sum(self, batch: tuple[Any, ...], row: Any, column: Any, dtype: cl.DType) -> Any:
         (count, channels, filters), total = self.merger, dtype(0)
-        first = divided(column, filters)[0] * channels
+        first = unsigned_divmod(column, filters)[0] * channels
         for start in range(first, self.b.shape[-1], cl.maximum(count * channels, 1)):
             for k in range(start, start + channels):
                 total += dtype(self.a.get((*batch, row, k))) * dtype(

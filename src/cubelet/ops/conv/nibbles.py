@@ -12,7 +12,7 @@ from cubelet.ops.matmul.task import Task
 _IN_A_WORD = 8
 
 
-def go_in_words(arrays: dict[str, cl.Array], shapes: Shapes, task: Task) -> bool:
+def can_multiply_in_words(arrays: dict[str, cl.Array], shapes: Shapes, task: Task) -> bool:
     """Not for a weight's gradient, which sums over pixels."""
     return (
         all(x.dtype.part in (cl.i4, cl.u4) for x in arrays.values())
@@ -23,7 +23,7 @@ def go_in_words(arrays: dict[str, cl.Array], shapes: Shapes, task: Task) -> bool
     )
 
 
-def stay_packed(role: str, shapes: Shapes) -> bool:
+def can_stay_packed(role: str, shapes: Shapes) -> bool:
     """Whether an operand's own bytes each hold channels that one sum takes."""
     return (role, shapes.result) != ("w", "x") and _summed_channels(shapes) % 2 == 0
 

@@ -112,7 +112,7 @@ class _PatchBoxes(Boxes):
     windows: tuple[Window, ...]
     taps: Divisor  # that a box of channels meets before the next box does
 
-    def in_turn(self, k: Any) -> Any:
+    def reordered_k(self, k: Any) -> Any:
         box, tap = self.taps.divide(k // self.map.box[-1])
         return tap * self.inner.last_extent + box * self.map.box[-1]
 

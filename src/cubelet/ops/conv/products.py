@@ -12,10 +12,10 @@ from cubelet.ops.axes import rounded_up
 from cubelet.ops.conv import direct
 from cubelet.ops.conv.merging import Mender, Merger
 from cubelet.ops.conv.patches import patches
-from cubelet.ops.conv.staging import Staging
+from cubelet.ops.conv.staging import OperandCopies
 from cubelet.ops.conv.windows import Window
 from cubelet.ops.matmul.folded import Folded
-from cubelet.ops.matmul.lists import is_k_major, turned
+from cubelet.ops.matmul.lists import is_k_major, transposed
 from cubelet.ops.matmul.loaders.boxes import array_obstacle, box_side
 from cubelet.ops.matmul.running import Tactics
 from cubelet.ops.matmul.task import Task
@@ -27,7 +27,7 @@ _LEAST_PIXELS = 256  # of an image, for tiles that do not span images to be near
 class Solver(NamedTuple):
     windows: tuple[Window, ...]
     tactics: Tactics
-    staging: Staging
+    staging: OperandCopies
     merger: Merger | None = None  # that the task has been through
 
     def forward(self, task: Task) -> None:
@@ -99,12 +99,12 @@ class Solver(NamedTuple):
             channels = rounded_up(runs.length if runs else images.shape[-1], multiple)
             extents = (channels // runs.channels, runs.channels) if runs else (channels,)
             return task.with_results(lambda x: _matrices(x, 1, extents))._replace(
-                a=turned(
+                a=transposed(
                     patches(
                         _ungrouped(gradients), places, rounded_up(gradients.shape[-1], multiple)
                     )
                 ),
-                b=turned(patches(_ungrouped(images[..., :channels]), windows, channels)),
+                b=transposed(patches(_ungrouped(images[..., :channels]), windows, channels)),
             )
 
         self._solve(restated)
@@ -119,7 +119,7 @@ class Solver(NamedTuple):
             images, filters = task.a[..., :channels], task.b[..., :channels]
             if filters.strides[1] == 1 and filters.shape[1] > 1:
                 by_taps = filters.transpose(0, *range(2, filters.ndim), 1)
-                b = turned(_matrices(by_taps, 1 + rank, (channels, filters.shape[1])))
+                b = transposed(_matrices(by_taps, 1 + rank, (channels, filters.shape[1])))
             else:
                 b = _matrices(filters, 1, (channels,))
             return results._replace(
@@ -139,7 +139,7 @@ class Solver(NamedTuple):
         self.tactics.solve(task, False, in_boxes, self.staging.spare_bytes)
 
     def _has_vectors(self, task: Task) -> bool:
-        return bool(task.target.vector_bytes) and self._is_free
+        return bool(task.target.vector_bytes) and self._may_choose_freely
 
     def _solved_in_vectors(self, task: Task, windows: Sequence[Window]) -> bool:
         """Runs a CPU's own kernels, and says whether they could take the task."""
@@ -151,12 +151,12 @@ class Solver(NamedTuple):
         return bool(kind.correlate(task, windows, self.staging))
 
     def _is_direct(self, filters: cl.Array) -> bool:
-        return self._is_free and direct.is_depthwise(filters)
+        return self._may_choose_freely and direct.is_depthwise(filters)
 
     def _is_plain_product(self, task: Task) -> bool:
         """Whether one tap meets channels-first images, which are then best read as they lie."""
         images, sizes = task.a, task.a.shape[2:-1]
-        if self.windows != tuple(map(Window.pointwise, sizes)) or not self._is_free:
+        if self.windows != tuple(map(Window.pointwise, sizes)) or not self._may_choose_freely:
             return False
         if images.dtype.itemsize != 2 or not task.target.matrix_instructions:
             return False
@@ -170,11 +170,11 @@ class Solver(NamedTuple):
         return is_tiny or (has_boxes and stated.sizes[1] >= _LEAST_PIXELS)
 
     def _merger(self, task: Task) -> Merger | None:
-        merger = Merger.of(task) if self._is_free else None
+        merger = Merger.of(task) if self._may_choose_freely else None
         return merger if merger and self.staging.reserve(merger.groups * task.b.size) else None
 
     @property
-    def _is_free(self) -> bool:
+    def _may_choose_freely(self) -> bool:
         return self.tactics.wanted is None and self.tactics.split_k is None
 
     def _staged(self, task: Task) -> Task:
@@ -183,12 +183,12 @@ class Solver(NamedTuple):
         return task._replace(a=a, b=b)
 
     def _staged_for_direct(self, task: Task) -> Task:
-        images, across = self.staging.disjoint(task.a), direct.across(task.b)
+        images, across = self.staging.disjoint(task.a), direct.swap_groups_and_channels(task.b)
         products = task.outs[0].size * task.b[0, 0].size
         is_quick = products <= _FEW_PRODUCTS and not task.target.vector_bytes  # a copy is not
         if is_quick or images.strides[0] != 1:  # then nothing is read in lines
             return task._replace(a=images, b=self.staging.disjoint(task.b))
-        filters = direct.across(self.staging.images(across, across.shape[-1]))
+        filters = direct.swap_groups_and_channels(self.staging.images(across, across.shape[-1]))
         return task._replace(a=images, b=filters)
 
 

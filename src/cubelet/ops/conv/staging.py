@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.axes import covering, rounded_up
+from cubelet.ops.axes import next_power_of_two, rounded_up
 from cubelet.ops.conv.windows import Window
 from cubelet.ops.matmul.loaders.boxes import box_side
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
@@ -20,7 +20,7 @@ _FEW_CHANNEL_BYTES, _HALF_BOX_BYTES = 32, 64
 _LEAST_COPIED_BYTES = 2**21  # with less, the launches of two copies cost more than runs save
 
 
-class Runs(NamedTuple):
+class TapsAsChannels(NamedTuple):
     """Restates the last spatial axis as places, whose channels are those of all the taps.
 
     Runs overlap in memory, so that only padding makes the copy larger.
@@ -43,7 +43,7 @@ class Runs(NamedTuple):
         return runs[..., :: window.stride * self.channels, :][..., : window.places, :]
 
 
-class Staging:
+class OperandCopies:
     """Scratch may be as large as the operands and the result, which limits padding.
 
     `room` is the bytes that are left if both operands are copied, and `spare_bytes` those that
@@ -78,28 +78,32 @@ class Staging:
 
     def filters(self, filters: cl.Array, channels: int) -> cl.Array:
         """Neighbouring filters serve too, unless a matrix unit needs this type along K."""
-        may_turn = self._size == 2 or not self._target.matrix_instructions
-        turned = filters.transpose(0, *range(2, filters.ndim), 1)
-        count = turned.shape[-1]
+        may_transpose = self._size == 2 or not self._target.matrix_instructions
+        filters_last = filters.transpose(0, *range(2, filters.ndim), 1)
+        count = filters_last.shape[-1]
         is_whole = count > 1 and count % self._width == 0 and filters.shape[-1] == channels
         if self._is_fit(filters, channels) or (
-            may_turn and is_whole and self._is_fit(turned, count)
+            may_transpose and is_whole and self._is_fit(filters_last, count)
         ):
             return filters
         return self._copy(filters, (*filters.shape[:-1], channels))
 
-    def runs(self, images: cl.Array, window: Window, filters: cl.Array | None) -> Runs | None:
+    def runs(
+        self, images: cl.Array, window: Window, filters: cl.Array | None
+    ) -> TapsAsChannels | None:
         """If there are so few channels that those pay, and there is room for them."""
         channels = images.shape[-1]
         if window.taps == 1 or window.step != 1 or not self._has_few_channels(images):
             return None
         if self._width > 1:  # every run has to start on a line
-            channels = max(covering(channels), self._width // math.gcd(self._width, window.stride))
+            channels = max(
+                next_power_of_two(channels), self._width // math.gcd(self._width, window.stride)
+            )
         arrays = [(images, window), *([] if filters is None else [(filters, window.of_filter)])]
         length = window.taps * channels
         # The copy engine takes twice as long over a row that it has to fill up with zeros.
         for reach in max(length, box_side(images.dtype) * self._takes_boxes), length:
-            runs = Runs(channels, length, reach, self._width)
+            runs = TapsAsChannels(channels, length, reach, self._width)
             added = (math.prod(x.shape[:-2]) * runs.row_length(at) - x.size for x, at in arrays)
             if self.reserve(sum(added)):
                 self.spare_bytes = 0

@@ -11,12 +11,12 @@ from cubelet.ops import operands
 from cubelet.ops.conv import direct, layouts, nibbles
 from cubelet.ops.conv.products import Solver
 from cubelet.ops.conv.shapes import Geometry, Shapes
-from cubelet.ops.conv.staging import Staging
+from cubelet.ops.conv.staging import OperandCopies
 from cubelet.ops.matmul.factors import Factor, Planar, term, unconjugated
 from cubelet.ops.matmul.running import Tactics
 from cubelet.ops.matmul.statement import (
     Statement,
-    known_as,
+    renaming_arguments,
     require_conjugates,
     with_disjoint_terms,
 )
@@ -49,7 +49,7 @@ def convolve(
     factors = _factors(given, conjugate)
     arrays = {role: factor.matrices for role, factor in factors.items()}
     shapes = Shapes(arrays, shape, geometry)
-    with known_as(**dict(zip("ab", given, strict=True))):
+    with renaming_arguments(**dict(zip("ab", given, strict=True))):
         stated = _statement(factors, shapes, terms)
         return stated.solved(
             lambda task: _run(solve, task, arrays, shapes, tactics), out, out_dtype
@@ -97,14 +97,14 @@ def _run(
     layout, outs = shapes.layouts[shapes.result], task.outs
     task = with_disjoint_terms(task, task.overwrites).with_terms(layout.channels_last)
     results = tuple(layout.channels_last(out, is_read=False) for out in outs)
-    in_words = nibbles.go_in_words(arrays, shapes, task)
+    in_words = nibbles.can_multiply_in_words(arrays, shapes, task)
     a, b = (_normal(role, array, shapes, in_words) for role, array in arrays.items())
     task = task._replace(a=a, b=b, outs=results)
     task = task.with_results(lambda x: shapes.grouped(shapes.result, x))
     if a.size and b.size:
         room = -_bytes([a, b]) if layout.grain else _bytes(outs)  # interleaved ones are copies
         task = nibbles.in_words(task, arrays, shapes) if in_words else task
-        solve(Solver(shapes.windows, tactics, Staging(task, room)), task)
+        solve(Solver(shapes.windows, tactics, OperandCopies(task, room)), task)
     else:
         direct.finish_unreached(task)
     for result, out in zip(results, outs, strict=True):
@@ -114,10 +114,10 @@ def _run(
 def _normal(role: str, array: cl.Array, shapes: Shapes, in_words: bool) -> Any:
     """A filter that has to be copied is laid out as its product will read it."""
     is_filter = role == "w"
-    is_turned, is_flipped = is_filter and shapes.result == "x", is_filter and shapes.flip
-    widens = not (in_words and nibbles.stay_packed(role, shapes))
+    is_transposed, is_flipped = is_filter and shapes.result == "x", is_filter and shapes.flip
+    widens = not (in_words and nibbles.can_stay_packed(role, shapes))
     arranged = shapes.layouts[role].channels_last(
-        array, is_turned=is_turned, is_flipped=is_flipped, widens=widens
+        array, is_transposed=is_transposed, is_flipped=is_flipped, widens=widens
     )
     return shapes.grouped(role, arranged)
 

@@ -55,7 +55,7 @@ def transpose_tiles(
 ) -> None:
     """For matrices that `source` holds by columns and `out` by rows. `tile` counts elements.
 
-    A unit turns a small block in its registers, so that all memory is accessed in lines.
+    A unit transposes a small block in its registers, so that all memory is accessed in lines.
     """
     (height, width), rows, (batch, top, left) = widths, out.shape[-2], _place(out, tile)
     down, across = tile[0] // height, tile[1] // width

@@ -28,7 +28,7 @@ def copy(source: cl.Array, out: cl.Array) -> None:
         _copy_rows(*(x.reshape(*leading, -1) for x in (source, out)))
         return
     order = axes.in_memory_order(out, range(out.ndim))
-    arrays = axes.forwards([out, source], order)
+    arrays = axes.with_positive_strides([out, source], order)
     shape = axes.merged_shape(arrays, order)
     out, source = (axes.rearranged(x, order, shape) for x in arrays)
     *others, nearest = axes.in_memory_order(source, range(out.ndim))
@@ -45,19 +45,21 @@ def _copy_rows(source: cl.Array, out: cl.Array) -> None:
     width = least = max(x.dtype.lanes for x in arrays)
     if not out.device.target.vector_bytes and length >= 16:
         # Cut to a whole number of the widest lines, they show what their strides allow.
-        width = max(least, min(operands.line_width(_whole(x)) * x.dtype.lanes for x in arrays))
+        width = max(
+            least, min(operands.line_width(_whole_lines(x)) * x.dtype.lanes for x in arrays)
+        )
     whole = length - length % width
     for start, stop, step in (0, whole, width), (whole, length, least):
         if start < stop:
             parts = [_stretch(x, start // x.dtype.lanes, stop // x.dtype.lanes) for x in arrays]
             lines = (stop - start) // step
-            columns = axes.covering(lines, most := _CUBE_DIM * _LOADS_AHEAD)
+            columns = axes.next_power_of_two(lines, most := _CUBE_DIM * _LOADS_AHEAD)
             tile, widths = (most // columns, columns), tuple(step // x.dtype.lanes for x in arrays)
             count = axes.pieces(math.prod(out.shape[:-1]), tile[0]) * axes.pieces(lines, columns)
             kernels.copy_rows[count, _CUBE_DIM](*parts, tile, widths)
 
 
-def _whole(array: cl.Array) -> cl.Array:
+def _whole_lines(array: cl.Array) -> cl.Array:
     return _stretch(array, 0, array.shape[-1] // 16 * 16 or array.shape[-1])
 
 
@@ -84,7 +86,9 @@ def _transpose(source: cl.Array, out: cl.Array) -> None:
         height, width, area = 1, 1, _CUBE_DIM * _LOADS_AHEAD
     area = min(area, target.max_shared_bytes // out.dtype.itemsize)
     area = 1 << area.bit_length() - 1
-    tile_rows = axes.covering(rows, max(_TILE_SIDE, area // axes.covering(columns, area)))
+    tile_rows = axes.next_power_of_two(
+        rows, max(_TILE_SIDE, area // axes.next_power_of_two(columns, area))
+    )
     tile = tile_rows, area // tile_rows
     cube_dim = min(_CUBE_DIM, area // (height * width))
     kernels.transpose_tiles[count(tile), cube_dim](source, out, tile, (height, width))

@@ -15,7 +15,7 @@ def duplicate(x: cl.Array) -> cl.Array:
     return made
 
 
-def apart(x: Any, *results: cl.Array | None, may_coincide: bool = True) -> Any:
+def unaliased(x: Any, *results: cl.Array | None, may_coincide: bool = True) -> Any:
     """`x`, or a copy if writing the results could change it before it is read. None stays None."""
     for out in results:
         is_shared = x is not None and out is not None and out.overlaps(x)
@@ -24,7 +24,7 @@ def apart(x: Any, *results: cl.Array | None, may_coincide: bool = True) -> Any:
     return x
 
 
-def joined(x: cl.Array, first: int = 0) -> cl.Array:
+def flattened_from(x: cl.Array, first: int = 0) -> cl.Array:
     """With the axes from `first` on as one, in row-major order."""
     extents = axes.merged_shape([x], range(first, x.ndim))
     return (duplicate(x) if extents[1:] else x).reshape((*x.shape[:first], math.prod(extents)))

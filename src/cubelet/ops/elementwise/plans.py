@@ -6,8 +6,8 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import axes
-from cubelet.ops.bands import Tiling
-from cubelet.ops.copies.views import apart
+from cubelet.ops.bands import BandTiling
+from cubelet.ops.copies.views import unaliased
 from cubelet.ops.interning import interned
 
 _TILE_SIZE = 4096
@@ -20,8 +20,8 @@ def map_tiles(
     f: cl.Const[Any],
     inputs: tuple[Any, ...],
     results: tuple[Any, ...],
-    tiling: cl.Const[Tiling],
-    own_tilings: cl.Const[tuple[Tiling, ...]],
+    tiling: cl.Const[BandTiling],
+    own_tilings: cl.Const[tuple[BandTiling, ...]],
 ) -> None:
     """An input's own tiles have one row or one column, if it only repeats along that axis."""
     tensors = [x for x in inputs if isinstance(x, cl.Tensor)]
@@ -45,22 +45,22 @@ def apply(f: Callable[..., Any], inputs: Sequence[Any], results: Sequence[cl.Arr
     """Each input is a number, or an array of the results' shape that may overlap them."""
     if not results[0].size:
         return
-    sources = [apart(x, *results) for x in inputs if isinstance(x, cl.Array)]
+    sources = [unaliased(x, *results) for x in inputs if isinstance(x, cl.Array)]
     arrays, is_transposed = _arranged([*results, *sources])
     first, rest = arrays[0], arrays[len(results) :]
     if is_transposed:
-        width = axes.covering(first.shape[-1], _SQUARE_SIDE)
-        rows = axes.covering(first.shape[-2], _TILE_SIZE // width)
-        tiling = Tiling.with_shape(first, rows, width)
+        width = axes.next_power_of_two(first.shape[-1], _SQUARE_SIDE)
+        rows = axes.next_power_of_two(first.shape[-2], _TILE_SIZE // width)
+        tiling = BandTiling.with_shape(first, rows, width)
     else:
-        tiling = Tiling.of(first, size=_TILE_SIZE)
+        tiling = BandTiling.of(first, size=_TILE_SIZE)
     own_tilings = tuple([_without_repeats(tiling, x) for x in rest])
     placed = tuple([rest.pop(0) if isinstance(x, cl.Array) else x for x in inputs])
     launch = map_tiles.cubes(tiling.bands(first) * tiling.steps(first), planes=tiling.planes)
     launch(f, placed, tuple(arrays[: len(results)]), tiling, own_tilings)
 
 
-def _without_repeats(tiling: Tiling, x: cl.Array) -> Tiling:
+def _without_repeats(tiling: BandTiling, x: cl.Array) -> BandTiling:
     """Copies of an element would take a register each, and leave room for fewer cubes."""
     rows = tiling.rows if x.strides[-2] else 1
     width = tiling.width if x.strides[-1] else 1
@@ -78,7 +78,7 @@ def _same(value: Any) -> Any:
 def _arranged(arrays: list[cl.Array]) -> tuple[list[cl.Array], bool]:
     """With few axes. The last is the first array's nearest, and the one before it another's."""
     order = axes.in_memory_order(arrays[0], range(arrays[0].ndim))
-    arrays = axes.forwards(arrays, order)
+    arrays = axes.with_positive_strides(arrays, order)
     shape = axes.merged_shape(arrays, order)
     shape = shape if shape[1:] else [1, *shape]
     arrays = [axes.rearranged(x, order, shape) for x in arrays]

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.bands import Band, Part, Tiling
+from cubelet.ops.bands import Band, BandTiling, Part
 from cubelet.ops.records import record
 
 # A row's statistics: its greatest logit, the logarithm of its sum of exponentials under that peak,
@@ -37,7 +37,7 @@ class Targets:
             return cl.index(-1), dtype(0)
         return cl.index(label), dtype(1 if self.weights is None else self.weights[label])
 
-    def of_band(self, tiling: Tiling, band: Band, dtype: cl.DType) -> Any:
+    def of_band(self, tiling: BandTiling, band: Band, dtype: cl.DType) -> Any:
         labels = tiling.repeating_column(self.labels, band, 0)
         return labels.map(lambda label: self.of_label(label, dtype))
 
@@ -53,7 +53,7 @@ def _merged(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...]:
     return peak, total, *[x + y for x, y in zip(a[2:], b[2:], strict=True)]
 
 
-def _summary(tiling: Tiling, part: Part, of_step: Any, count: int, wide: cl.DType) -> Any:
+def _summary(tiling: BandTiling, part: Part, of_step: Any, count: int, wide: cl.DType) -> Any:
     """Each row's peak, and `count` sums. The first is of exponentials, under that peak.
 
     `of_step(step)` gives a tile of exponents, the factors of their exponentials, and other terms.
@@ -69,7 +69,7 @@ def _summary(tiling: Tiling, part: Part, of_step: Any, count: int, wide: cl.DTyp
 
 
 def _summary_of_logits(
-    logits: cl.Tensor, targets: Targets, tiling: Tiling, band: Band, part: Part, wide: cl.DType
+    logits: cl.Tensor, targets: Targets, tiling: BandTiling, band: Band, part: Part, wide: cl.DType
 ) -> Any:
     """With smoothing, it ends with the sums of weights and of weighted logits."""
 
@@ -90,7 +90,7 @@ def summarise_parts(
     targets: Targets,
     summaries: tuple[cl.Tensor, ...],  # each has a column for each part
     part_steps: int,
-    tiling: cl.Const[Tiling],
+    tiling: cl.Const[BandTiling],
 ) -> None:
     tiling.promise_lengths(logits, targets.weights)
     number, part = tiling.place(logits, part_steps)
@@ -108,7 +108,7 @@ def cross_entropy(
     losses: cl.Tensor,
     label_weights: cl.Tensor,
     statistics: cl.Tensor,
-    tiling: cl.Const[Tiling],
+    tiling: cl.Const[BandTiling],
 ) -> None:
     tiling.promise_lengths(logits, targets.weights)
     band, wide, smoothing = tiling.band(logits, cl.CUBE_POS), statistics.dtype, targets.smoothing
@@ -140,7 +140,7 @@ def differentiate(
     statistics: cl.Tensor,
     out: cl.Tensor,
     first: int,
-    tiling: cl.Const[Tiling],
+    tiling: cl.Const[BandTiling],
 ) -> None:
     """`logits` and `out` have the classes from `first` on, and may be one array."""
     tiling.promise_lengths(logits, out)

@@ -9,7 +9,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import axes
-from cubelet.ops.bands import Tiling, as_rows
+from cubelet.ops.bands import BandTiling, as_rows
 from cubelet.ops.elementwise.plans import fill
 from cubelet.ops.losses import kernels
 from cubelet.ops.losses.kernels import Targets
@@ -32,7 +32,7 @@ def forward(
         return
     columns = [x[..., None] for x in (targets.labels, losses, label_weights)]
     logits, statistics, labels, losses, label_weights = as_rows([logits, statistics, *columns])
-    tiling = Tiling.of(logits, size=_FORWARD_TILE_SIZE, share=32)
+    tiling = BandTiling.of(logits, size=_FORWARD_TILE_SIZE, share=32)
     targets, bands, summaries = replace(targets, labels=labels), tiling.bands(logits), None
     part_steps, parts = tiling.cut(logits)
     if parts > 1 and tiling.steps(logits) >= _LEAST_STEPS_TO_CUT:
@@ -57,7 +57,7 @@ def backward(
         return
     columns = [x[..., None] for x in (targets.labels, grad)]
     logits, statistics, out, labels, grad = as_rows([logits, statistics, out, *columns])
-    tiling = Tiling.of(logits, share=32)
+    tiling = BandTiling.of(logits, share=32)
     cubes = tiling.bands(logits) * tiling.steps(logits)
     launch = kernels.differentiate.cubes(cubes, planes=tiling.planes)
     launch(grad, logits, replace(targets, labels=labels), statistics, out, first, tiling)

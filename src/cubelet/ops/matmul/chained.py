@@ -10,7 +10,7 @@ from cubelet.ops.matmul import outputs, repacking, running
 from cubelet.ops.matmul.algorithms.choice import choose
 from cubelet.ops.matmul.algorithms.settings import Algorithm, algorithm_of
 from cubelet.ops.matmul.describing import described
-from cubelet.ops.matmul.statement import Product, disjoint, known_as
+from cubelet.ops.matmul.statement import Product, disjoint, renaming_arguments
 from cubelet.ops.matmul.task import Task
 
 _LEAST_BAND_ROWS = 128
@@ -40,7 +40,7 @@ def chained_matmul(
             raise cl.ArgumentError(f"argument `{name}` has shape {viewed.shape}; expected matrices")
     if (dtype := cl.view(a).dtype).bits < 8 or dtype.lanes > 1:
         raise cl.ArgumentError(f"argument `a` is {dtype.name}; a chain takes 8 bits or more")
-    with known_as(bias="hidden_bias", epilogue="activation"):
+    with renaming_arguments(bias="hidden_bias", epilogue="activation"):
         first = Product(a, b, bias=hidden_bias, epilogue=activation)
     head = first.unstored(dtype)
     (hidden,) = head.outs
@@ -48,7 +48,7 @@ def chained_matmul(
         if outputs.likely_count(head) is not None and outputs.traced_count(head) is not None:
             raise cl.ArgumentError("argument `activation` must return one number")
         head = head._replace(terms=head.terms._replace(returns_tuple=False))
-    with known_as(a="a @ b", b="second"):
+    with renaming_arguments(a="a @ b", b="second"):
         last = Product(hidden, second, bias=bias, epilogue=epilogue, epilogue_args=epilogue_args)
     last.like = a
     if last.shape[:-2] != first.shape[:-2]:

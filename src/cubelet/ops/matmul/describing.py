@@ -11,7 +11,7 @@ from cubelet.ops.matmul.codings import Coding
 from cubelet.ops.matmul.lists import is_k_major
 from cubelet.ops.matmul.loaders import boxes
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
-from cubelet.ops.matmul.problem import Coded, Machine, Operand, Problem, Results, Storage
+from cubelet.ops.matmul.problem import Coded, Machine, Operand, Problem, ResultFormat, Storage
 from cubelet.ops.matmul.task import Task
 
 _FEW_VECTORS = 8
@@ -58,7 +58,7 @@ def described(task: Task, may_repack: bool = True, spare_bytes: int = 0) -> Prob
     )
 
 
-def _results(task: Task, are_large: bool) -> Results:
+def _results(task: Task, are_large: bool) -> ResultFormat:
     """How a few vectors lie decides nothing, and would only make more problems."""
     out, dtypes = task.outs[0], tuple([out.dtype for out in task.outs])
     order, grain = boxes.result_order(task.outs), 0
@@ -66,7 +66,7 @@ def _results(task: Task, are_large: bool) -> Results:
         pitch = out.strides[-2] * out.dtype.itemsize
         grain = 1 if pitch % LINE_BYTES else pitches.skew(pitch)
     grain = LINE_BYTES if order == "columns" else grain
-    return Results(dtypes, task.terms.are_read, order, grain, hasattr(out, "ends"))
+    return ResultFormat(dtypes, task.terms.are_read, order, grain, hasattr(out, "ends"))
 
 
 def _has_boxes(target: cl.Target) -> bool:
@@ -105,7 +105,7 @@ def _operand(matrices: Any, coding: Coding | None, k: int, fineness: tuple[int, 
     obstacle = boxes.array_obstacle(matrices, k_major)
     storage = Storage(
         k_major,
-        k_major != repacking.turns(shape[inner], shape[outer]),
+        k_major != repacking.copy_transposes(shape[inner], shape[outer]),
         strides[inner] == 1,
         pitches.skew(strides[outer] * size),
         count > 1,
@@ -142,7 +142,7 @@ def _indirect(matrices: Any, coded: Coded | None, read_bytes: int, is_padded: bo
 
 def _lines_obstacle(matrices: Any) -> str | None:
     """Why units cannot copy its rows in whole lines, in place of the copy engine."""
-    rows = matrices if is_k_major(matrices) else lists.turned(matrices)
+    rows = matrices if is_k_major(matrices) else lists.transposed(matrices)
     if lists.line_width(rows) * matrices.dtype.itemsize == LINE_BYTES:
         return None
     return "lists and gathered rows must lie in one order, in whole lines of 16 bytes"

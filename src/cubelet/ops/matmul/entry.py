@@ -14,8 +14,8 @@ from cubelet.ops.matmul.sparse.weights import Sparse, SparseTransposed
 from cubelet.ops.matmul.statement import (
     Product,
     disjoint,
-    for_units,
-    known_as,
+    in_instruction_types,
+    renaming_arguments,
     row_major,
 )
 from cubelet.ops.matmul.task import Task
@@ -68,7 +68,7 @@ def matmul(
             if sparsity.solved(task, tactics):
                 return
             task = sparsity.expanded(task)
-        task = for_units(row_major(task), tactics.wanted)
+        task = in_instruction_types(row_major(task), tactics.wanted)
         tactics.solve(task if out is None else disjoint(task, task.overwrites))
 
     return stated.solved(solve, out, out_dtype)
@@ -87,7 +87,7 @@ def matmul_algorithms(a: Any, b: Any, **options: Any) -> list[choice.Offer]:
     _, task = stated.task(out, out_dtype, stated.output_count(out, out_dtype))
     if sparsity and (problem := sparsity.problem(task, tactics)):
         return choice.offers(problem, task.sizes[2], wanted, split_k)
-    task = for_units(row_major(sparsity.expanded(task) if sparsity else task), wanted)
+    task = in_instruction_types(row_major(sparsity.expanded(task) if sparsity else task), wanted)
     return choice.offers(described(task), task.sizes[2], wanted, split_k)
 
 
@@ -113,7 +113,7 @@ def gemm(
         raise cl.ArgumentError("argument `out`, `conjugate` or `layout` is not for gemm")
     left, right = _transposed_if("a", a, trans_a), _transposed_if("b", b, trans_b)
     options |= {"c": c, "alpha": alpha, "beta": beta, "out": c}
-    with known_as(out="c"):
+    with renaming_arguments(out="c"):
         return matmul(
             left, right, conjugate=(trans_a in ("c", "C"), trans_b in ("c", "C")), **options
         )

@@ -8,9 +8,9 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.codings import Scales, scaled
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.task import Task
-from cubelet.ops.matmul.tiles.sums import Run
+from cubelet.ops.matmul.tiles.sums import SumRun
 from cubelet.ops.operands import Broadcast, line_width
 from cubelet.ops.records import record
 
@@ -50,7 +50,7 @@ class Epilogue:
             task.mender,
         )
 
-    def terms(self, place: Place, run: Run) -> list[Any]:
+    def terms(self, place: TilePlace, run: SumRun) -> list[Any]:
         """For each sum of a run: its two scales, and its `c`, `bias` and arguments."""
 
         row, first, count = place.row + run.row, place.column + run.column, len(run.values)
@@ -69,20 +69,22 @@ class Epilogue:
         return [list(terms) for terms in zip(*scales, *others, strict=True)]
 
     @cl.func
-    def of_runs(self, place: Place, runs: list[Run]) -> list[list[Run]]:
+    def of_runs(self, place: TilePlace, runs: list[SumRun]) -> list[list[SumRun]]:
         """The runs of each output. Terms are read first, so the reads need not wait in turn."""
         return self.finished(place, runs, [self.terms(place, run) for run in runs])
 
     @cl.func
-    def finished(self, place: Place, runs: list[Run], terms: list[Any]) -> list[list[Run]]:
+    def finished(
+        self, place: TilePlace, runs: list[SumRun], terms: list[Any]
+    ) -> list[list[SumRun]]:
         """`of_runs`, with `terms` that were read earlier."""
         if self.mender is not None:
             runs = self.mender.mended(place, runs)
-        outputs: list[list[Run]] = [[] for _ in self.out_dtypes]
+        outputs: list[list[SumRun]] = [[] for _ in self.out_dtypes]
         for run, read in zip(runs, terms, strict=True):
             results = [self._rounded(self.value(*x)) for x in zip(run.values, read, strict=True)]
             for output, values in zip(outputs, zip(*results, strict=True), strict=True):
-                output.append(Run(run.row, run.column, list(values)))
+                output.append(SumRun(run.row, run.column, list(values)))
         return outputs
 
     @cl.func

@@ -25,7 +25,7 @@ class Planar:
     imag: Any
 
 
-class Kind(NamedTuple):
+class FactorKind(NamedTuple):
     """All that decides how an operand is multiplied."""
 
     dtype: cl.DType
@@ -49,25 +49,27 @@ class Factor(NamedTuple):
     order: cl.Array | None = None  # of K, if that was changed
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> FactorKind:
         coding, floats = self.coding, False
         if coding:
             floats = coding.varies_along_k or coding.sizes[1] >= _MOST_BYTE_PRODUCTS
-        return Kind(self.dtype, self.is_conjugated, self.is_planar, bool(coding), floats)
+        return FactorKind(self.dtype, self.is_conjugated, self.is_planar, bool(coding), floats)
 
 
-def factor(name: str, value: Any, is_turned: bool, is_conjugated: bool) -> Factor:
-    """`is_turned` says that K is the last axis but one."""
+def factor(name: str, value: Any, is_transposed: bool, is_conjugated: bool) -> Factor:
+    """`is_transposed` says that K is the last axis but one."""
     if isinstance(value, (Quantised, Transposed)):
-        return _quantised(name, value, is_turned)
+        return _quantised(name, value, is_transposed)
     if isinstance(value, Planar):
-        real, imag = (_as_rows(name, x, is_turned) for x in planar_parts(name, value))
+        real, imag = (_as_rows(name, x, is_transposed) for x in planar_parts(name, value))
         joined = repacking.interleaved(real, imag)
         dtype = joined.dtype if joined.dtype.is_complex else real.dtype
         return Factor(joined, cl.view(value.real).shape, dtype, value.real, is_conjugated, True)
     value, is_conjugated = unconjugated(value, is_conjugated)
     array = operands.array(name, value)
-    return Factor(_as_rows(name, array, is_turned), array.shape, array.dtype, value, is_conjugated)
+    return Factor(
+        _as_rows(name, array, is_transposed), array.shape, array.dtype, value, is_conjugated
+    )
 
 
 def unconjugated(value: Any, is_conjugated: bool) -> tuple[Any, bool]:
@@ -97,24 +99,24 @@ def term(name: str, value: Any) -> cl.Array:
     return repacking.as_complex(real[None, None], imag[None, None])[0, 0]
 
 
-def _as_rows(name: str, array: cl.Array, is_turned: bool) -> cl.Array:
+def _as_rows(name: str, array: cl.Array, is_transposed: bool) -> cl.Array:
     if not (rank := array.ndim):
         raise cl.ArgumentError(f"argument `{name}` has no axes; expected a vector or matrices")
-    return array[None] if rank == 1 else transposed(array) if is_turned else array
+    return array[None] if rank == 1 else transposed(array) if is_transposed else array
 
 
-def _quantised(name: str, value: Quantised | Transposed, is_turned: bool) -> Factor:
+def _quantised(name: str, value: Quantised | Transposed, is_transposed: bool) -> Factor:
     stored = value if isinstance(value, Quantised) else value.T
     shape, is_matrix = stored.shape, len(stored.shape) > 1
     if stored is not value and is_matrix:
-        shape, is_turned = (*shape[:-2], shape[-1], shape[-2]), not is_turned
-    values, scales = (_as_rows(name, x, is_turned) for x in (stored.values, stored.scales))
+        shape, is_transposed = (*shape[:-2], shape[-1], shape[-2]), not is_transposed
+    values, scales = (_as_rows(name, x, is_transposed) for x in (stored.values, stored.scales))
     if any(count not in (1, n) for count, n in zip(scales.shape[:-2], shape, strict=False)):
         raise cl.ArgumentError(f"argument `{name}` has blocks that span only part of its batch")
-    zeros = None if stored.zeros is None else _as_rows(name, stored.zeros, is_turned)
+    zeros = None if stored.zeros is None else _as_rows(name, stored.zeros, is_transposed)
     if not scales.shape[-1]:  # with no K, the sums are 0 under any scale
         scales, zeros = cl.view(cl.zeros((*scales.shape[:-1], 1), cl.f32, like=values)), None
-    order = -1 if is_turned and is_matrix else 1
+    order = -1 if is_transposed and is_matrix else 1
     block, sizes = ((1, *x)[-2:][::order] for x in (stored.block, stored.shape))
     if stored.order is not None and order < 0:
         raise cl.ArgumentError(

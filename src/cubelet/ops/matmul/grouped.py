@@ -13,7 +13,7 @@ from cubelet.ops.matmul.lists import MatrixList, is_k_major
 from cubelet.ops.matmul.ragged import listed
 from cubelet.ops.matmul.ragged import running as ragged
 from cubelet.ops.matmul.running import Tactics
-from cubelet.ops.matmul.statement import Product, disjoint, known_as, worded
+from cubelet.ops.matmul.statement import Product, disjoint, packed_in_words, renaming_arguments
 from cubelet.ops.matmul.task import Task
 
 
@@ -68,12 +68,12 @@ def grouped_matmul(
     results, tasks = [], []
     for n in range(len(a)):
         arrays: Any = {name: members[n] for name, members in viewed.items() if name != "out"}
-        with known_as(**{name: f"{name}[{n}]" for name in lists}):
+        with renaming_arguments(**{name: f"{name}[{n}]" for name in lists}):
             stated = Product(**arrays, **options)
             stated.like = a[n]
             made, task = stated.task(out and out[n], out_dtype, None)
         results += made
-        tasks.append(worded(task, wanted))
+        tasks.append(packed_in_words(task, wanted))
     if tasks := [task for task in tasks if task.outs[0].size]:
         _solve(tasks if out is None else _apart(tasks), wanted)
     return results
@@ -137,14 +137,17 @@ def _spannable(matrices: list[cl.Array], is_read: bool = True) -> MatrixList:
     """Where a kernel cannot reach from one allocation to another, they move to a single one."""
     if (whole := MatrixList(tuple(matrices))).memory is not None:
         return whole
-    turned = [not is_k_major(x) for x in matrices]
+    are_transposed = [not is_k_major(x) for x in matrices]
     sources = [
-        operands.distinct(x.T if turns else x) for x, turns in zip(matrices, turned, strict=True)
+        operands.distinct(x.T if is_transposed else x)
+        for x, is_transposed in zip(matrices, are_transposed, strict=True)
     ]
     copies = cl.empty_together(*[(x.shape, x.dtype) for x in sources], device=matrices[0].device)
     for source, destination in zip(sources, copies, strict=True) if is_read else ():
         copy(source, destination)
-    restored = (x.T if turns else x for x, turns in zip(copies, turned, strict=True))
+    restored = (
+        x.T if is_transposed else x for x, is_transposed in zip(copies, are_transposed, strict=True)
+    )
     return MatrixList(
         tuple(x.broadcast_to(y.shape) for x, y in zip(restored, matrices, strict=True))
     )

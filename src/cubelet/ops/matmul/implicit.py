@@ -54,7 +54,7 @@ class Implicit(ABC):
 class Indexed(Implicit):
     """Each element is that of `tensor` at an index which is worked out, or zero outside it.
 
-    The `inner` axis of the matrices ends in the tensor's last axis. It is K, unless `is_turned`.
+    The matrices' `inner` axis ends in the tensor's last axis. It is K, unless `is_transposed`.
     """
 
     tensor: Any
@@ -62,7 +62,7 @@ class Indexed(Implicit):
     inner: Radix
     _: KW_ONLY
     batch_rank: cl.Const[int]
-    is_turned: cl.Const[bool] = False
+    is_transposed: cl.Const[bool] = False
     width: cl.Const[int] = 1  # how many elements along `inner` a line or word of the tensor holds
 
     @abstractmethod
@@ -85,15 +85,15 @@ class Indexed(Implicit):
 
     @property
     def is_k_major(self) -> bool:
-        return not self.is_turned
+        return not self.is_transposed
 
     @property
     def T(self) -> Self:  # noqa: N802
-        return replace(self, is_turned=not self.is_turned)
+        return replace(self, is_transposed=not self.is_transposed)
 
     def line_width(self, most: int) -> int:
         width = math.gcd(operands.line_width(self.tensor, most), self.inner.last_extent)
-        return 1 if self.is_turned else width
+        return 1 if self.is_transposed else width
 
     def view(self, dtype: cl.DType) -> Self:
         width = self.width * dtype.itemsize // self.dtype.itemsize
@@ -115,4 +115,4 @@ class Indexed(Implicit):
         return self.tensor.get(self.locate(coordinates))
 
     def _ordered(self, first: Any, second: Any) -> tuple[Any, Any]:
-        return (second, first) if self.is_turned else (first, second)
+        return (second, first) if self.is_transposed else (first, second)

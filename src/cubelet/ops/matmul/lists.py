@@ -72,13 +72,13 @@ def is_k_major(operand: Any) -> bool:
     return bool(operand.is_k_major)
 
 
-def changed(operand: Any, change: Callable[[Any], Any]) -> Any:
+def map_members(operand: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(operand, MatrixList):
         return MatrixList(tuple(map(change, operand.matrices)))
     return change(operand)
 
 
-def turned(operand: Any) -> Any:
+def transposed(operand: Any) -> Any:
     return operands.transposed(operand) if isinstance(operand, cl.Array) else operand.T
 
 

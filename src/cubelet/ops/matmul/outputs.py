@@ -8,16 +8,16 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.matmul.epilogue import Epilogue
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.task import Task
-from cubelet.ops.matmul.tiles.sums import Run
+from cubelet.ops.matmul.tiles.sums import SumRun
 
 
 def traced_count(task: Task) -> int | None:
     """The length of the tuple that the epilogue returns, or None if it returns one number."""
     returned: list[Any] = []
     if task.terms.function is not None:
-        origin = Place((0,) * len(task.batch_shape), 0, 0)
+        origin = TilePlace((0,) * len(task.batch_shape), 0, 0)
         _trace.compile(
             Epilogue.of(task), origin, task.accumulator(0), returned.append, target="sim"
         )
@@ -47,7 +47,7 @@ def _counts(code: object, arguments: int) -> set[int | None]:
 
 
 @cl.kernel
-def _trace(epilogue: Epilogue, place: Place, total: Any, note: Callable[[int], None]) -> None:
-    value = epilogue.value(total, *epilogue.terms(place, Run(0, 0, [total])))
+def _trace(epilogue: Epilogue, place: TilePlace, total: Any, note: Callable[[int], None]) -> None:
+    value = epilogue.value(total, *epilogue.terms(place, SumRun(0, 0, [total])))
     if isinstance(value, (tuple, list)) and value:
         note(len(value))

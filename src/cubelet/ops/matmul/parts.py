@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import cubelet as cl
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.tiles.sums import Tile
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Scheduler(Protocol):
 
     def numbers(self) -> Iterable[Any]: ...
 
-    def place(self, number: Any) -> Place: ...
+    def place(self, number: Any) -> TilePlace: ...
 
 
 class Pipeline(Protocol[_Writer_contra]):
@@ -71,9 +71,9 @@ class Tiling(Protocol):
 class GroupWriting(Protocol):
     """The part of a `Writer` that consumer groups use, for their own kind of tile."""
 
-    def primed(self, tile: GroupTile, place: Place) -> GroupWriting: ...
+    def with_first_terms(self, tile: GroupTile, place: TilePlace) -> GroupWriting: ...
 
-    def write(self, tile: GroupTile, place: Place) -> None: ...
+    def write(self, tile: GroupTile, place: TilePlace) -> None: ...
 
     def resume(self) -> None:
         """Goes on with the last tile's results, while a stage of the next is being multiplied."""

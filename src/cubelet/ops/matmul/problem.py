@@ -59,7 +59,7 @@ class Operand(NamedTuple):
     narrow_bytes: int  # those of them that cannot be read in whole lines
 
 
-class Results(NamedTuple):
+class ResultFormat(NamedTuple):
     dtypes: tuple[cl.DType, ...]
     has_terms: bool  # that the epilogue takes besides the sum
     order: Literal["rows", "columns"] | None = "rows"  # of neighbours; None if boxes cannot pass
@@ -73,7 +73,7 @@ class Problem(NamedTuple):
     sizes: tuple[int, int, int]  # M, N and K. In a product of lists, they are the largest.
     a: Operand
     b: Operand
-    results: Results
+    results: ResultFormat
     arithmetic: Arithmetic
     may_repack: bool  # else the scratch for that is spent, or an operand is implicit
     then: Problem | None  # takes the result as its `a`

@@ -36,7 +36,7 @@ def stored_bytes(operand: cl.Array) -> int:
     return stored_matrices(operand) * rows * depth * operand.dtype.itemsize
 
 
-def turns(along: int, across: int) -> bool:
+def copy_transposes(along: int, across: int) -> bool:
     """A copy keeps the operand's order, unless its rows of nearer neighbours are short."""
     return along < _SHORT_ROW and along < across
 
@@ -44,7 +44,9 @@ def turns(along: int, across: int) -> bool:
 def repacked(operand: cl.Array, k_major: bool = False) -> cl.Array:
     """Its axis of nearer neighbours is longer, by the zeros that fill the last line."""
     rows, depth = operand.shape[-2:]
-    k_major = k_major or (not turns(depth, rows) if is_k_major(operand) else turns(rows, depth))
+    k_major = k_major or (
+        not copy_transposes(depth, rows) if is_k_major(operand) else copy_transposes(rows, depth)
+    )
     source = operands.distinct(operand if k_major else transposed(operand), operand.ndim - 2)
     padded = _padded(source, source.shape[-1], source.dtype)
     copy_padded(source, padded)
@@ -60,10 +62,10 @@ def copy_padded(source: cl.Array, out: cl.Array, origin: tuple[int, ...] = ()) -
     width = LINE_BYTES // out.dtype.itemsize
     # A transpose needs tiles, which a copy has.
     needs_tiles = not is_k_major(source) and not origin and source.shape[:-1] == out.shape[:-1]
-    turned = source.shape[-1] // width * width * needs_tiles
-    if turned:
-        copy(source[..., :turned], out[..., :turned])
-    _rewrite([source[..., turned:]], out[..., turned:], 1, _same, origin)
+    transposed_length = source.shape[-1] // width * width * needs_tiles
+    if transposed_length:
+        copy(source[..., :transposed_length], out[..., :transposed_length])
+    _rewrite([source[..., transposed_length:]], out[..., transposed_length:], 1, _same, origin)
 
 
 def is_in_words(operand: Any) -> bool:

@@ -16,7 +16,7 @@ ORDERS = ("bands", "snake", "rows", "columns")
 _BAND_TILES = 16
 
 
-class Place(NamedTuple):
+class TilePlace(NamedTuple):
     """Where a tile starts in the result, and the stretch of K that it sums."""
 
     batch: tuple[Any, ...]
@@ -33,7 +33,7 @@ class Place(NamedTuple):
 
 
 @record
-class Order:
+class TileOrder:
     """Tiles are numbered down the columns of a band of rows.
 
     Those in flight together then share their operands in the cache.
@@ -43,21 +43,23 @@ class Order:
     turns_back: cl.Const[bool]  # a band starts at the columns where the last one ended
 
     @classmethod
-    def named(cls, name: str, rows: int, cluster_dim: int) -> Order:
+    def named(cls, name: str, rows: int, cluster_dim: int) -> TileOrder:
         band_rows = (
             1 if name == "rows" else rows if name == "columns" else _BAND_TILES // cluster_dim
         )
         return cls(band_rows, name == "snake")
 
     def row_and_column(self, number: Any, rows: Any, columns: Any) -> tuple[Any, Any]:
-        band, within = divided(number, self.band_rows * columns)
-        column, row = divided(within, cl.minimum(self.band_rows, rows - band * self.band_rows))
+        band, within = unsigned_divmod(number, self.band_rows * columns)
+        column, row = unsigned_divmod(
+            within, cl.minimum(self.band_rows, rows - band * self.band_rows)
+        )
         if self.turns_back:
             column = cl.select(band % 2 == 0, column, columns - 1 - column)
         return band * self.band_rows + row, column
 
 
-def divided(number: Any, divisor: Any) -> Any:
+def unsigned_divmod(number: Any, divisor: Any) -> Any:
     """The bounds change nothing, but spare the code for signs and for a divisor of 0."""
     return divmod(cl.maximum(number, 0), cl.maximum(divisor, 1))
 
@@ -94,7 +96,7 @@ class Schedule(_Numbered):
     rows: int  # of clusters' tiles
     columns: int
     k: int
-    order: Order
+    order: TileOrder
     tile_shape: cl.Const[tuple[int, int]]
     cluster: cl.Const[tuple[int, int]] = (1, 1)  # its cubes, along M and N
     slicing: tuple[int, int] | None = None  # the tiles and the depth of a slice
@@ -107,7 +109,7 @@ class Schedule(_Numbered):
         rows, columns = pieces(m, tile_shape[0] * cluster[0]), pieces(n, tile_shape[1] * cluster[1])
         count, ordered = (
             math.prod(batch_shape) * rows * columns,
-            Order.named(order, rows, cluster[0]),
+            TileOrder.named(order, rows, cluster[0]),
         )
         return cls(0, count, batch_shape, rows, columns, k, ordered, tile_shape, cluster)
 
@@ -115,19 +117,19 @@ class Schedule(_Numbered):
         grid = self.batch_shape, self.rows, self.columns, self.k, self.order, self.tile_shape
         return type(self)(self.first, self.count * slices, *grid, self.cluster, (self.count, depth))
 
-    def place(self, number: Any) -> Place:
+    def place(self, number: Any) -> TilePlace:
         batch, slice_, first_k, end_k = (), 0, 0, self.k
         if self.slicing is not None:
-            slice_, number = divided(number, self.slicing[0])
+            slice_, number = unsigned_divmod(number, self.slicing[0])
             first_k = slice_ * self.slicing[1]
             end_k = cl.minimum(first_k + self.slicing[1], self.k)
         tile = number * cl.CLUSTER_DIM + cl.CUBE_POS_CLUSTER
         if self.batch_shape:
-            matrix, number = divided(number, self.rows * self.columns)
+            matrix, number = unsigned_divmod(number, self.rows * self.columns)
             batch = unravelled(matrix, self.batch_shape)
         row, column = self.order.row_and_column(number, self.rows, self.columns)
         corner = own_corner((row, column), self.cluster, self.tile_shape)
-        return Place(batch, *corner, first_k, end_k, slice_, tile)
+        return TilePlace(batch, *corner, first_k, end_k, slice_, tile)
 
 
 @record
@@ -136,7 +138,7 @@ class ClusterSchedule(Schedule):
 
     depth: cl.Const[int] = 1  # of a step
 
-    def place(self, number: Any) -> Place:
+    def place(self, number: Any) -> TilePlace:
         steps, own = pieces(self.k, self.depth), cl.CUBE_POS_CLUSTER
         first_k, end_k = (steps * n // cl.CLUSTER_DIM * self.depth for n in (own, own + 1))
         return Schedule.place(self, number)._replace(first_k=first_k, end_k=end_k)
@@ -154,7 +156,7 @@ class ListSchedule(_Numbered):
     """The tiles of one product after those of another."""
 
     products: Any  # for each: its first tile's number, its rows and columns of tiles, and K
-    order: Order
+    order: TileOrder
     tile_shape: cl.Const[tuple[int, int]]
 
     @classmethod
@@ -169,11 +171,11 @@ class ListSchedule(_Numbered):
         ]
         *firsts, count = [0, *itertools.accumulate(rows * columns for rows, columns, _ in grids)]
         products = [(first, *grid) for first, grid in zip(firsts, grids, strict=True)]
-        ordered = Order.named(order, max(grid[0] for grid in grids), 1)
+        ordered = TileOrder.named(order, max(grid[0] for grid in grids), 1)
         return cls(0, count, lists.table(products, task.device), ordered, tile_shape)
 
     @cl.func
-    def place(self, number: Any) -> Place:
+    def place(self, number: Any) -> TilePlace:
         low, high = cl.index(0), len(self.products)
         while high - low > 1:
             middle = (low + high) // 2
@@ -183,7 +185,7 @@ class ListSchedule(_Numbered):
                 high = middle
         first, rows, columns, k = [cl.index(self.products[low, n]) for n in range(4)]
         row, column = self.order.row_and_column(number - first, rows, columns)
-        return Place((low,), row * self.tile_shape[0], column * self.tile_shape[1], 0, k)
+        return TilePlace((low,), row * self.tile_shape[0], column * self.tile_shape[1], 0, k)
 
 
 @record

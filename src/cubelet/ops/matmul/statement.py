@@ -222,22 +222,22 @@ def _batched(matrices: cl.Array, batch: tuple[int, ...]) -> cl.Array:
     return matrices if is_ready else matrices.broadcast_to((*batch, *shape[-2:]))
 
 
-def for_units(task: Task, wanted: Algorithm | None) -> Task:
+def in_instruction_types(task: Task, wanted: Algorithm | None) -> Task:
     """With operands in a form that some instruction multiplies."""
     is_narrow = task.a.dtype.itemsize == task.b.dtype.itemsize == 1
     if is_narrow and task.arithmetic.factors[0] in _WITHOUT_A_UNIT:
         from cubelet.ops.matmul.weights.operands import widened  # which few programs need
 
         task = widened(task)
-    return worded(task, wanted, is_listed=False)
+    return packed_in_words(task, wanted, is_listed=False)
 
 
-def worded(task: Task, wanted: Algorithm | None, is_listed: bool = True) -> Task:
+def packed_in_words(task: Task, wanted: Algorithm | None, is_listed: bool = True) -> Task:
     """Elements of under 8 bits are multiplied a word at a time, as are bytes by dot products."""
     arithmetic = task.arithmetic
     if arithmetic.factors[0] not in _SHORT_TYPES:
         return task
-    if arithmetic.factors[0].bits == 8 and not _takes_dots(task, wanted, is_listed):
+    if arithmetic.factors[0].bits == 8 and not _uses_byte_dot_products(task, wanted, is_listed):
         return task
     a, b = repacking.in_words(task.a), repacking.in_words(task.b)
     codings = tuple(
@@ -246,7 +246,7 @@ def worded(task: Task, wanted: Algorithm | None, is_listed: bool = True) -> Task
     return task._replace(a=a, b=b, arithmetic=Words(**vars(arithmetic)), codings=codings)
 
 
-def _takes_dots(task: Task, wanted: Algorithm | None, is_listed: bool) -> bool:
+def _uses_byte_dot_products(task: Task, wanted: Algorithm | None, is_listed: bool) -> bool:
     """All the members of a list must get one answer, however each lies."""
     target = task.target
     if task.accumulator is not cl.i32 or not target.supports(cl.hardware.Feature.BYTE_DOTS):
@@ -291,7 +291,7 @@ def with_disjoint_terms(task: Task, overlaps: Callable[[cl.Array], bool]) -> Tas
 
 
 @contextmanager
-def known_as(**names: str) -> Iterator[None]:
+def renaming_arguments(**names: str) -> Iterator[None]:
     """Errors name a statement's arguments as the caller knows them."""
     try:
         yield

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import cubelet as cl
 from cubelet.ops.axes import pieces
-from cubelet.ops.matmul.schedule import Place, Schedule, divided
+from cubelet.ops.matmul.schedule import Schedule, TilePlace, unsigned_divmod
 from cubelet.ops.records import record
 
 
-class Cut(NamedTuple):
+class LastWaveCut(NamedTuple):
     """Of the last wave. Each slice of a tile has a worker, except that a few take all the first."""
 
     workers: int
@@ -40,7 +40,7 @@ class Streaming(NamedTuple):
     workers: int
     handing_steps: int  # that take as long as handing on a slice's sums
 
-    def cut(self, all_tiles: int, steps: int) -> Cut | None:
+    def cut(self, all_tiles: int, steps: int) -> LastWaveCut | None:
         """Such that all workers finish together. None if there is nothing to share."""
         workers, handing, tiles = self.workers, self.handing_steps, all_tiles % self.workers
         for slices in range(min(self.most_slices, workers), 1, -1):
@@ -50,7 +50,7 @@ class Streaming(NamedTuple):
                 last = pieces((steps + (slices - 1) * handing) * turns, (slices - 1) * turns + 1)
                 first = steps - last - (slices - 2) * (last - handing)
                 if first > 0 and last > handing:
-                    return Cut(workers, tiles, slices, helpers, first, last - handing)
+                    return LastWaveCut(workers, tiles, slices, helpers, first, last - handing)
         return None
 
 
@@ -63,7 +63,7 @@ class StreamSchedule:
     """
 
     whole: Schedule  # its `count` ends before the last wave
-    cut: Cut
+    cut: LastWaveCut
     depth: cl.Const[int]  # of a step
     is_persistent: cl.Const[bool]  # else each whole tile has a cube of its own
     first = 0
@@ -83,25 +83,25 @@ class StreamSchedule:
     def numbers(self) -> Any:
         cut, cluster, start = self.cut, cl.CUBE_POS_X // cl.CLUSTER_DIM, self.whole.count
         worker = cluster if self.is_persistent else cluster - start
-        turns = divided(cut.tiles - worker + cut.helpers - 1, cut.helpers)[0]
+        turns = unsigned_divmod(cut.tiles - worker + cut.helpers - 1, cut.helpers)[0]
         turns = cl.select(worker < cut.helpers, turns, cl.index(worker < cut.busy_workers))
         end = cl.select(worker < 0, cluster + 1, start + turns * cut.workers)
         return range(cluster, end, cl.maximum(cut.workers, 1))
 
     @cl.func
-    def place(self, number: Any) -> Place:
+    def place(self, number: Any) -> TilePlace:
         cut, start = self.cut, self.whole.count
         tile, slice_, first_k, end_k = number - start, cl.index(0), cl.index(0), self.whole.k
         if tile >= 0:
-            turn, worker = divided(tile, cut.workers)
+            turn, worker = unsigned_divmod(tile, cut.workers)
             if worker < cut.helpers:
                 tile = turn * cut.helpers + worker
             else:
-                middles, tile = divided(worker - cut.helpers, cut.tiles)
+                middles, tile = unsigned_divmod(worker - cut.helpers, cut.tiles)
                 slice_ = middles + 1
                 first_k = (cut.first_steps + middles * cut.middle_steps) * self.depth
             if slice_ < cut.slices - 1:
                 end_k = (cut.first_steps + slice_ * cut.middle_steps) * self.depth
         batch, row, column, *_ = self.whole.place(start + tile)
         tile = tile * cl.CLUSTER_DIM + cl.CUBE_POS_CLUSTER
-        return Place(batch, row, column, first_k, end_k, slice_, tile)
+        return TilePlace(batch, row, column, first_k, end_k, slice_, tile)

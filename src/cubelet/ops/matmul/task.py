@@ -9,7 +9,7 @@ import cubelet as cl
 from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.codings import Coding, Scales
 from cubelet.ops.matmul.implicit import Implicit
-from cubelet.ops.matmul.lists import MatrixList, members, turned
+from cubelet.ops.matmul.lists import MatrixList, members, transposed
 
 
 class Terms(NamedTuple):
@@ -104,7 +104,7 @@ class Task(NamedTuple):
 
     def transposed(self) -> Task:
         """The same product, stated for the transpose of the result."""
-        outs, terms = tuple(map(turned, self.outs)), self.terms.changed(turned)
+        outs, terms = tuple(map(transposed, self.outs)), self.terms.changed(transposed)
         arithmetic, codings = self.arithmetic.transposed(), self.codings[::-1]
         rest = self.is_planar, self.then, self.mender and self.mender.T
         return Task(self.b, self.a, outs, arithmetic, terms, codings, *rest)

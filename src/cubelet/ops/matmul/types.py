@@ -8,7 +8,7 @@ import numpy as np
 import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.matmul.arithmetic import FP8, Arithmetic, Complex, ComplexWords, Gaussian
-from cubelet.ops.matmul.factors import Factor, Kind
+from cubelet.ops.matmul.factors import Factor, FactorKind
 
 _TF32 = "exact", "tf32", "tf32x3"
 _ACTIVATIONS = cl.f16, cl.bf16, cl.f32
@@ -60,7 +60,12 @@ def arithmetic(
 
 @lru_cache(maxsize=256)
 def _arithmetic(
-    a: Kind, b: Kind, acc_dtype: Any, precision: str, combine: str | None, complex_form: str
+    a: FactorKind,
+    b: FactorKind,
+    acc_dtype: Any,
+    precision: str,
+    combine: str | None,
+    complex_form: str,
 ) -> tuple[cl.DType, Arithmetic]:
     row, factors = _quantised_row(a, b) if a.is_coded or b.is_coded else _plain_row(a, b)
     accumulator = row.accumulators[0]
@@ -83,21 +88,21 @@ def _arithmetic(
     )
 
 
-def _plain_row(a: Kind, b: Kind) -> tuple[_Row, tuple[cl.DType, cl.DType]]:
+def _plain_row(a: FactorKind, b: FactorKind) -> tuple[_Row, tuple[cl.DType, cl.DType]]:
     factors = a.dtype.part, b.dtype.part
     if a.is_planar and b.is_planar and a.dtype is b.dtype and a.dtype.itemsize == 2:
         return _Row((), a.dtype, (cl.c64,)), factors
     for row in _ROWS if a.is_planar == b.is_planar else ():
         if a.dtype in row.operands and b.dtype in row.operands:
             return row, factors
-    raise _meaningless(a, b)
+    raise _no_product_error(a, b)
 
 
-def _quantised_row(a: Kind, b: Kind) -> tuple[_Row, tuple[cl.DType, cl.DType]]:
+def _quantised_row(a: FactorKind, b: FactorKind) -> tuple[_Row, tuple[cl.DType, cl.DType]]:
     """Where no matrix unit takes the two, they are multiplied as f32."""
     plain = next((x for x in (a, b) if not x.is_coded), None)
     if plain and (plain.is_planar or plain.dtype not in _ACTIVATIONS + FP8):
-        raise _meaningless(a, b)
+        raise _no_product_error(a, b)
     if plain and plain.dtype in _ACTIVATIONS:
         return _Row((), plain.dtype, (cl.f32,)), (plain.dtype, plain.dtype)
     if a.dtype in FP8 and b.dtype in FP8:
@@ -108,7 +113,7 @@ def _quantised_row(a: Kind, b: Kind) -> tuple[_Row, tuple[cl.DType, cl.DType]]:
     return _Row((), cl.f32, (cl.f32,)), (cl.f32, cl.f32)
 
 
-def _meaningless(a: Kind, b: Kind) -> cl.ArgumentError:
+def _no_product_error(a: FactorKind, b: FactorKind) -> cl.ArgumentError:
     mix = f"argument `b` is {b}, and `a` is {a}, which have no product"
     return cl.ArgumentError(f"{mix}. Both must be of one of these kinds: {_MEANINGFUL}")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.copies.views import apart
+from cubelet.ops.copies.views import unaliased
 from cubelet.ops.norms import plans
 from cubelet.ops.reductions.rules import widened
 
@@ -58,8 +58,8 @@ def _norm(
     out, result = operands.result(out, x, shape, *dtypes)
     if summed is not None:
         operands.require_apart(result, summed)
-    weight, bias = (apart(y, result, summed, may_coincide=False) for y in vectors)
-    source, added = apart(source, result, summed), apart(added, result, summed)
+    weight, bias = (unaliased(y, result, summed, may_coincide=False) for y in vectors)
+    source, added = unaliased(source, result, summed), unaliased(added, result, summed)
     plans.forward(source, weight, bias, result, float(eps), centres, residual=added, summed=summed)
     return out if added is None else (out, total)
 

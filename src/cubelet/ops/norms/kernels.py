@@ -3,13 +3,13 @@
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.bands import Band, Part, Tiling
+from cubelet.ops.bands import Band, BandTiling, Part
 from cubelet.ops.records import record
 from cubelet.ops.reductions.rules import widened
 
 
 @record
-class Source:
+class NormInput:
     """What is normalised: `x`, or its sum with `residual`, which is rounded as `summed` has it."""
 
     x: Any
@@ -20,7 +20,7 @@ class Source:
     def wide(self) -> cl.DType:
         return widened(self.x.dtype if self.residual is None else self.summed.dtype)
 
-    def reader(self, tiling: Tiling, band: Band) -> Any:
+    def reader(self, tiling: BandTiling, band: Band) -> Any:
         def load(step: Any) -> Any:
             values = self.wide(tiling.tiles(self.x, band)[step])
             if self.residual is None:
@@ -31,7 +31,7 @@ class Source:
         return tiling.reader(load)
 
 
-def _moments(source: Source, read: Any, tiling: Tiling, part: Part, centres: bool) -> Any:
+def _moments(source: NormInput, read: Any, tiling: BandTiling, part: Part, centres: bool) -> Any:
     """Each row's mean over a part, and its sum of squares about that."""
     length, mean = source.x.shape[-1], 0
     if centres:
@@ -47,7 +47,7 @@ def _moments(source: Source, read: Any, tiling: Tiling, part: Part, centres: boo
 
 
 def _merged_moments(
-    moments: tuple[Any, Any], length: Any, part_length: Any, tiling: Tiling, band: Band
+    moments: tuple[Any, Any], length: Any, part_length: Any, tiling: BandTiling, band: Band
 ) -> Any:
     """Those of whole rows, from those of their parts."""
     (means, squares), parts = moments, tiling.whole(moments[1])
@@ -67,10 +67,10 @@ def _merged_moments(
 
 @cl.kernel(checked=False, dependent_launch=True)
 def measure_parts(
-    source: Source,
+    source: NormInput,
     moments: tuple[cl.Tensor | None, cl.Tensor],  # each has a column for each part
     part_steps: int,
-    tiling: cl.Const[Tiling],
+    tiling: cl.Const[BandTiling],
 ) -> None:
     tiling.promise_lengths(source.x, source.residual)
     number, part = tiling.place(source.x, part_steps)
@@ -83,7 +83,7 @@ def measure_parts(
 
 @cl.kernel(checked=False, dependent_launch=True)
 def normalise(
-    source: Source,
+    source: NormInput,
     weight: cl.Tensor | None,
     bias: cl.Tensor | None,
     out: cl.Tensor,
@@ -92,7 +92,7 @@ def normalise(
     part_steps: Any,
     eps: float,
     centres: cl.Const[bool],
-    tiling: cl.Const[Tiling],
+    tiling: cl.Const[BandTiling],
 ) -> None:
     tiling.promise_lengths(source.x, source.residual, source.summed, weight, bias, out)
     number, part = tiling.place(out, part_steps)
@@ -129,7 +129,7 @@ class Saved:
     statistics: Any
     centres: cl.Const[bool]
 
-    def reader(self, tiling: Tiling, band: Band) -> Any:
+    def reader(self, tiling: BandTiling, band: Band) -> Any:
         """It gives the normalised input, the result's gradient, and that before the weight."""
         wide, known = self.statistics.dtype, tiling.columns(self.statistics, band)
         scale, mean = known[0], known[1] if self.centres else 0
@@ -141,7 +141,7 @@ class Saved:
 
         return tiling.reader(load)
 
-    def row_sums(self, read: Any, tiling: Tiling, part: Part) -> list[Any]:
+    def row_sums(self, read: Any, tiling: BandTiling, part: Part) -> list[Any]:
         """Divided by a row's length, these are the slopes through its scale and its mean."""
 
         def terms(step: Any) -> tuple[Any, ...]:
@@ -152,7 +152,7 @@ class Saved:
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def sum_parts(saved: Saved, sums: cl.Tensor, part_steps: int, tiling: cl.Const[Tiling]) -> None:
+def sum_parts(saved: Saved, sums: cl.Tensor, part_steps: int, tiling: cl.Const[BandTiling]) -> None:
     """`sums` has the axes (part, batch..., row, sum)."""
     tiling.promise_lengths(saved.grad, saved.x, saved.weight)
     number, part = tiling.place(saved.x, part_steps)
@@ -169,7 +169,7 @@ def differentiate(
     shares: tuple[cl.Tensor | None, cl.Tensor | None],
     groups: int,
     part_steps: cl.Const[int | None],
-    tiling: cl.Const[Tiling],
+    tiling: cl.Const[BandTiling],
 ) -> None:
     """A cube takes a *group* of bands, and sums its share of the weight's gradient and the bias's.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import axes
-from cubelet.ops.bands import Tiling, as_rows
+from cubelet.ops.bands import BandTiling, as_rows
 from cubelet.ops.elementwise.plans import fill
 from cubelet.ops.norms import kernels
 from cubelet.ops.reductions import entry as reductions
@@ -36,8 +36,8 @@ def forward(
     if not x.size:
         return
     x, residual, out, summed, statistics = as_rows([x, residual, out, summed, statistics])
-    source, moments = kernels.Source(x, residual, summed), None
-    tiling = Tiling.streaming(x) or _tiling(x, _SIZE_FORWARDS, _LONGEST_FORWARDS, source.wide)
+    source, moments = kernels.NormInput(x, residual, summed), None
+    tiling = BandTiling.streaming(x) or _tiling(x, _SIZE_FORWARDS, _LONGEST_FORWARDS, source.wide)
     part_steps, parts = tiling.cut(x)
     cubes = tiling.bands(x) * parts
     if parts > 1:
@@ -69,7 +69,7 @@ def backward(
     x, grad, statistics, of_x = as_rows([x, grad, statistics, of_x])
     saved, wide = kernels.Saved(grad, x, weight, statistics, centres), statistics.dtype
     device, longest = x.device, _LONGEST_WITH_A_BIAS if wanted[1:] else _LONGEST_BACKWARDS
-    streaming = Tiling.streaming(x, _LEAST_STREAMED_VECTORS)
+    streaming = BandTiling.streaming(x, _LEAST_STREAMED_VECTORS)
     tiling = streaming or _tiling(x, _SIZE_BACKWARDS, longest, wide)
     groups, part_steps, parts, sums = tiling.bands(x), None, 1, None
     if not tiling.holds_rows and (not device.target.vector_bytes or tiling.cut(x)[1] > 1):
@@ -90,14 +90,14 @@ def backward(
             reductions.sum(share, 0, dtype=result.dtype if wide is cl.f32 else None, out=result)
 
 
-def _tiling(x: cl.Array, size: int, longest: int, wide: cl.DType) -> Tiling:
+def _tiling(x: cl.Array, size: int, longest: int, wide: cl.DType) -> BandTiling:
     """`longest` is for rows that are summed in f32."""
     longest = longest * 4 // wide.itemsize
     size = size if x.shape[-1] <= longest and x.strides[-1] == 1 else _PART_SIZE
-    return Tiling.of(x, longest=longest, size=size, share=_SHARE, least_units=1)
+    return BandTiling.of(x, longest=longest, size=size, share=_SHARE, least_units=1)
 
 
-def _cubes_with_shares(device: cl.Device, tiling: Tiling, count: int, most: int) -> int:
+def _cubes_with_shares(device: cl.Device, tiling: BandTiling, count: int, most: int) -> int:
     """A GPU gets one wave of cubes, since each adds `count` shares to be summed."""
     if tiling.planes is None:
         return min(_CUBES_OF_A_CPU, int(axes.pieces(most, _LEAST_BANDS_OF_A_CPU)))
@@ -108,7 +108,7 @@ def _cubes_with_shares(device: cl.Device, tiling: Tiling, count: int, most: int)
     return max(_REGISTERS // (units * max(held, _LEAST_REGISTERS)), 1) * device.multiprocessors
 
 
-def _row_sums(saved: kernels.Saved, tiling: Tiling) -> Any:
+def _row_sums(saved: kernels.Saved, tiling: BandTiling) -> Any:
     x, statistics = saved.x, saved.statistics
     part_steps, parts = tiling.cut(x)
     sums = cl.empty((parts, *statistics.shape), statistics.dtype, like=x)

@@ -10,7 +10,7 @@ import numpy as np
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.axes import covering, pieces, unravelled
+from cubelet.ops.axes import next_power_of_two, pieces, unravelled
 from cubelet.ops.quantisation.quantised import SCALE_TYPES, Quantised
 from cubelet.ops.records import record
 
@@ -91,7 +91,7 @@ def _group_size(given: Any, k: int, groups: int) -> int:
             found = f"`scales` has {groups} groups for a K of {k}"
             raise cl.ArgumentError(f"argument `group_size` is {given!r}, but {found}")
         return int(size)
-    likely = {k // groups if k % groups == 0 else None, covering(pieces(k, groups))}
+    likely = {k // groups if k % groups == 0 else None, next_power_of_two(pieces(k, groups))}
     sizes = sorted(size for size in likely if size and pieces(k, size) == groups)
     if len(sizes) != 1 and groups > 1:
         reading = f"may be {sizes[0]} or {sizes[1]} long" if sizes else "have no usual length"

@@ -8,13 +8,13 @@ import math
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.quantisation.scales import Divisor
+from cubelet.ops.quantisation.scales import ScaleDivisor
 
 _FRACTION_BITS, _BIAS, _EXPONENT_MASK = 23, 127, 0x7F800000
 _INTEGERS = (cl.i8, cl.i4, cl.u8, cl.u4)
 
 
-def encode(line: Any, divisor: Divisor, dtype: cl.DType) -> Any:
+def encode(line: Any, divisor: ScaleDivisor, dtype: cl.DType) -> Any:
     """The line of `dtype` that is nearest to `line` over a scale; zeros if that is NaN."""
     # Only a power of two is ever less than what the block needs, but a zero point is rounded.
     may_overflow = divisor.is_power_of_two or divisor.zero is not None

@@ -6,12 +6,12 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.axes import unravelled
 from cubelet.ops.quantisation import elements
-from cubelet.ops.quantisation.scales import Divisor, choose, choose_range, magnitude, multiply
-from cubelet.ops.quantisation.walks import Piece, Walk
+from cubelet.ops.quantisation.scales import ScaleDivisor, choose, choose_range, magnitude, multiply
+from cubelet.ops.quantisation.walks import BlockWalk, Piece
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def quantise_blocks(x: cl.Tensor, values: cl.Tensor, scales: cl.Tensor, walk: Walk) -> None:
+def quantise_blocks(x: cl.Tensor, values: cl.Tensor, scales: cl.Tensor, walk: BlockWalk) -> None:
     """One pass over memory: a block waits for its scale in registers, or else in the cache."""
     piece, source = Piece(walk), x.lines(walk.team.width)
     if walk.team.steps:
@@ -29,7 +29,7 @@ def quantise_blocks(x: cl.Tensor, values: cl.Tensor, scales: cl.Tensor, walk: Wa
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def measure_pieces(x: cl.Tensor, sizes: cl.Tensor, walk: Walk, sign: cl.Const[int]) -> None:
+def measure_pieces(x: cl.Tensor, sizes: cl.Tensor, walk: BlockWalk, sign: cl.Const[int]) -> None:
     piece = Piece(walk)
     largest = piece.largest(partial(magnitude, sign=sign), x.lines(walk.team.width))
     if piece.leads:
@@ -38,7 +38,9 @@ def measure_pieces(x: cl.Tensor, sizes: cl.Tensor, walk: Walk, sign: cl.Const[in
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def choose_scales(x: cl.Tensor, scales: cl.Tensor, walk: Walk, dtype: cl.Const[cl.DType]) -> None:
+def choose_scales(
+    x: cl.Tensor, scales: cl.Tensor, walk: BlockWalk, dtype: cl.Const[cl.DType]
+) -> None:
     piece = Piece(walk)
     largest = piece.largest(magnitude, x.lines(walk.team.width))
     if piece.leads:
@@ -47,7 +49,7 @@ def choose_scales(x: cl.Tensor, scales: cl.Tensor, walk: Walk, dtype: cl.Const[c
 
 @cl.kernel(checked=False, dependent_launch=True)
 def choose_ranges(
-    highs: Any, lows: Any, scales: Any, zeros: Any, walk: Walk, dtype: cl.Const[cl.DType]
+    highs: Any, lows: Any, scales: Any, zeros: Any, walk: BlockWalk, dtype: cl.Const[cl.DType]
 ) -> None:
     piece = Piece(walk)
     above = piece.largest(partial(magnitude, sign=1), highs.lines(walk.team.width))
@@ -58,14 +60,14 @@ def choose_ranges(
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def encode_pieces(x: Any, values: Any, scales: Any, zeros: Any, walk: Walk) -> None:
+def encode_pieces(x: Any, values: Any, scales: Any, zeros: Any, walk: BlockWalk) -> None:
     piece = Piece(walk)
     encoder = _encoder(scales[piece.block], values.dtype, _of_block(zeros, piece.block))
     piece.convert(_lines(values, walk), encoder, x.lines(walk.team.width))
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def decode_pieces(out: Any, values: Any, scales: Any, zeros: Any, walk: Walk) -> None:
+def decode_pieces(out: Any, values: Any, scales: Any, zeros: Any, walk: BlockWalk) -> None:
     piece = Piece(walk)
     scale, zero = _of_block(scales, piece.block), _of_block(zeros, piece.block)
     piece.convert(
@@ -84,7 +86,7 @@ def encode_pairs(x: Any, values: Any, scales: Any, zeros: Any, block: tuple[int,
         place = (*row, 2 * byte + half)
         if place[-1] < x.shape[-1]:
             at = _block_of(place, block)
-            divisor = Divisor(scales[at], values.dtype, _of_block(zeros, at))
+            divisor = ScaleDivisor(scales[at], values.dtype, _of_block(zeros, at))
             code = elements.code(divisor.divide(x[place]), values.dtype.part, may_overflow=True)
             pair |= cl.select(divisor.is_nan, 0, code) << 4 * half
     values[(*row, byte)] = cl.bitcast(cl.u8(pair), values.dtype)
@@ -100,7 +102,7 @@ def decode_halves(out: Any, values: Any, scales: Any, zeros: Any, block: tuple[i
     out[place] = multiply(value, scale, zero, values.dtype, out.dtype)
 
 
-def _lines(values: Any, walk: Walk) -> Any:
+def _lines(values: Any, walk: BlockWalk) -> Any:
     return values.lines(walk.team.width // values.dtype.lanes)
 
 
@@ -109,7 +111,7 @@ def _of_block(grid: Any, block: tuple[Any, ...]) -> Any:
 
 
 def _encoder(scale: Any, dtype: cl.DType, zero: Any = None) -> Any:
-    divisor = Divisor(scale, dtype, zero)
+    divisor = ScaleDivisor(scale, dtype, zero)
     return lambda line: elements.encode(line, divisor, dtype)
 
 

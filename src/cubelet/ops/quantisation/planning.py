@@ -7,7 +7,7 @@ import cubelet as cl
 from cubelet.ops.quantisation import kernels, teams
 from cubelet.ops.quantisation.problem import Problem
 from cubelet.ops.quantisation.quantised import Shape
-from cubelet.ops.quantisation.walks import Walk
+from cubelet.ops.quantisation.walks import BlockWalk
 
 
 @cl.replayed
@@ -47,7 +47,7 @@ def _choose_scales(problem: Problem) -> None:
         kernels.choose_ranges[walk.geometry](*sources, scales, problem.zeros, walk, dtype)
 
 
-def _extremes(x: cl.Array, walk: Walk, sign: int) -> cl.Array:
+def _extremes(x: cl.Array, walk: BlockWalk, sign: int) -> cl.Array:
     """Those of a block's pieces, along a new last axis. They make a block with the same scale."""
     sizes = cl.empty(walk.count, cl.f32, like=x)
     kernels.measure_pieces[walk.geometry](x, sizes, walk, sign)

@@ -51,7 +51,7 @@ def _rounded_up(step: Any, largest: Any, scale_dtype: cl.DType) -> Any:
     return cl.select((largest < _INFINITY) & (wanted <= scale_dtype.max), scale, math.nan)
 
 
-class Divisor:
+class ScaleDivisor:
     """Divides by a scale, with the work that does not depend on the dividend done once."""
 
     def __init__(self, scale: Any, dtype: cl.DType, zero: Any = None) -> None:

@@ -29,13 +29,13 @@ class Team:
 
 
 @dataclass(frozen=True)
-class Walk:
+class BlockWalk:
     """The last axis is counted in lines."""
 
     shape: tuple[int, ...]
     block: tuple[int, ...]
     grid: tuple[int, ...]  # of blocks
-    cut: Cut | None
+    cut: BlockCut | None
     count: int  # of pieces
     team: cl.Const[Team]
     order: cl.Const[tuple[int, ...]]  # the axes, as blocks follow each other: the fastest last
@@ -47,7 +47,7 @@ class Walk:
 
 
 @dataclass(frozen=True)
-class Cut:
+class BlockCut:
     """A block's pieces."""
 
     rows: int
@@ -59,7 +59,7 @@ class Piece:
     """The share of the unit that makes it."""
 
     @cl.func
-    def __init__(self, walk: Walk) -> None:
+    def __init__(self, walk: BlockWalk) -> None:
         self.walk, team = walk, walk.team
         self.number, member = cl.CUBE_POS, cl.UNIT_POS
         self.is_wanted: Any = True

@@ -270,7 +270,7 @@ def _most_slots(rule: Commuting) -> int:
 
 
 def _lanes_within(extent: int, most: int) -> int:
-    return int(axes.covering(extent + 1, 2 * most) // 2)
+    return int(axes.next_power_of_two(extent + 1, 2 * most) // 2)
 
 
 @cl.kernel(checked=False)

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.copies.plans import copy
-from cubelet.ops.copies.views import apart
+from cubelet.ops.copies.views import unaliased
 from cubelet.ops.elementwise.plans import fill
 from cubelet.ops.reductions import plans, rules
 
@@ -130,7 +130,7 @@ def _softmax(x: Any, axis: int, asked: Any, out: Any, is_log: bool) -> Any:
     assert isinstance(rule, rules.Exponentials)
     out, result = operands.result(out, x, source.shape, dtype, asked or rule.accumulator)
     if result.size:
-        plans.softmax(apart(source, result), result, along, rule, is_log)
+        plans.softmax(unaliased(source, result), result, along, rule, is_log)
     return out
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.records import record
 from cubelet.ops.reductions.rules import Exponentials, Ordered, Rule, padding, pairwise
-from cubelet.ops.reductions.sweeps import Seat, State, Sweep
+from cubelet.ops.reductions.sweeps import State, Sweep, UnitWork
 
 
 @record
@@ -56,14 +56,16 @@ def reduce(
             results.write((seat.part, *seat.outer, column), rule.finish(state))
 
 
-def _part(x: cl.Tensor, seat: Seat, part_chunks: Any, sweep: Sweep) -> tuple[Any, Any]:
+def _part(x: cl.Tensor, seat: UnitWork, part_chunks: Any, sweep: Sweep) -> tuple[Any, Any]:
     """The range of this cube's chunks."""
     first = seat.part * part_chunks
     return first, cl.minimum(first + part_chunks, sweep.chunks(x.shape))
 
 
 @cl.func
-def _swept(x: cl.Tensor, seat: Seat, first: Any, end: Any, sweep: Sweep, rule: Rule) -> list[State]:
+def _swept(
+    x: cl.Tensor, seat: UnitWork, first: Any, end: Any, sweep: Sweep, rule: Rule
+) -> list[State]:
     """The state of each of this unit's results, over its team's terms in those chunks."""
     states = [rule.start()] * sweep.results
     for chunk in range(first, end):

@@ -43,7 +43,7 @@ def reduce(
     """`out` has the axes of `x`, with a length of 1 on those that are `reduced`."""
     is_search = isinstance(rule, Search)
     if not isinstance(rule, (Search, Ordered)):  # whose results depend on the order
-        (x,), reduced = axes.forwards([x], reduced), axes.in_memory_order(x, reduced)
+        (x,), reduced = axes.with_positive_strides([x], reduced), axes.in_memory_order(x, reduced)
     (x, out), outer_rank = _arranged([x], reduced, out)
     if isinstance(rule, Fold) and _has_narrow_rows(x, outer_rank):
         x = _rows_abreast(x, outer_rank, rule)
@@ -112,7 +112,7 @@ def _reduce(x: cl.Array, results: kernels.Results, outer_rank: int, rule: Rule) 
 
 
 def softmax(x: cl.Array, out: cl.Array, axis: int, rule: Exponentials, is_log: bool) -> None:
-    (x, out), outer_rank = _arranged(axes.forwards([x, out], [axis]), [axis])
+    (x, out), outer_rank = _arranged(axes.with_positive_strides([x, out], [axis]), [axis])
     if walk := blocks.for_held_softmax(x, outer_rank, rule):
         launch = blocks.held_softmax[walk.cubes(x.shape), walk.lanes]
         launch(x, out, walk, rule.accumulator, is_log)
@@ -123,7 +123,7 @@ def softmax(x: cl.Array, out: cl.Array, axis: int, rule: Exponentials, is_log: b
         return
     sweep, dtype = _sweep(x, outer_rank, [x, out], may_split=False), rule.accumulator
     cubes, chunks = math.prod(sweep.grid(x.shape)), sweep.chunks(x.shape)
-    steps = axes.covering(axes.pieces(x.shape[-1] * sweep.steps, sweep.chunk_length))
+    steps = axes.next_power_of_two(axes.pieces(x.shape[-1] * sweep.steps, sweep.chunk_length))
     if steps * sweep.spread * sweep.width * dtype.itemsize <= _MOST_RESIDENT_BYTES // (
         4 if x.device.target.vector_bytes else 1
     ):
@@ -163,7 +163,7 @@ def _arranged(
     """
     x, arrays = whole[0], [*whole, *results]
     kept = axes.in_memory_order(x, (axis for axis in range(x.ndim) if axis not in reduced))
-    arrays = axes.forwards(arrays, kept)
+    arrays = axes.with_positive_strides(arrays, kept)
     outer, inner = axes.merged_shape(arrays, kept), axes.merged_shape(arrays[: len(whole)], reduced)
     stepped = [axis for axis in range(x.ndim) if x.shape[axis] > 1]
     if stepped and axes.in_memory_order(x, stepped)[-1] in kept:
@@ -198,7 +198,7 @@ def _along_rows(x: cl.Array, outer_rank: int, width: int, may_split: bool) -> Sw
     target, loads = x.device.target, x.shape[-1] // width
     cube_dim = target.plane_dim if target.vector_bytes else _CUBE_DIM
     steps = _STEPS if width > 1 else _SCALAR_STEPS
-    team = axes.covering(axes.pieces(loads, steps), cube_dim)
+    team = axes.next_power_of_two(axes.pieces(loads, steps), cube_dim)
     if not target.vector_bytes:
         if may_split:
             least = max(_SECTOR_BYTES // (width * x.dtype.itemsize), _LEAST_TEAM)
@@ -206,8 +206,8 @@ def _along_rows(x: cl.Array, outer_rank: int, width: int, may_split: bool) -> Sw
         else:
             least, share = target.plane_dim, max(_HELD_TERMS // width, steps)
         enough = _team_for(math.prod(x.shape[:outer_rank]), x.device)
-        team = min(team, max(enough, least, axes.covering(axes.pieces(loads, share))))
-    steps = axes.covering(axes.pieces(loads, team), steps)
+        team = min(team, max(enough, least, axes.next_power_of_two(axes.pieces(loads, share))))
+    steps = axes.next_power_of_two(axes.pieces(loads, team), steps)
     return Sweep(outer_rank, cube_dim, 1, team, steps, 1, width, False)
 
 
@@ -216,30 +216,30 @@ def _down_columns(x: cl.Array, outer_rank: int, width: int, may_split: bool) -> 
     columns, line_bytes = x.shape[outer_rank] // width, width * x.dtype.itemsize
     loads, spread = max(_BYTES_IN_FLIGHT // line_bytes, _STEPS), 1
     if may_split:  # loads side by side share the arithmetic of their address
-        spread = min(loads // axes.covering(length, _STEPS), _MOST_SPREAD)
-        spread = min(spread, max(axes.covering(columns) // _LEAST_ACROSS, 1))
+        spread = min(loads // axes.next_power_of_two(length, _STEPS), _MOST_SPREAD)
+        spread = min(spread, max(axes.next_power_of_two(columns) // _LEAST_ACROSS, 1))
     steps, columns = min(loads // spread, 16), axes.pieces(columns, spread)
-    team = axes.covering(axes.pieces(length, steps), _CUBE_DIM)
+    team = axes.next_power_of_two(axes.pieces(length, steps), _CUBE_DIM)
     if may_split:
         enough = _team_for(math.prod(x.shape[:outer_rank]) * columns, x.device)
-        team = min(team, max(enough, plane_dim // axes.covering(columns)))
+        team = min(team, max(enough, plane_dim // axes.next_power_of_two(columns)))
     widest = max(_CUBE_DIM // team, _CACHE_LINE_BYTES // line_bytes, plane_dim * may_split)
-    across = axes.covering(columns, widest)
+    across = axes.next_power_of_two(columns, widest)
     team = min(team, _CUBE_DIM // across)
-    steps = axes.covering(axes.pieces(length, team), steps)
+    steps = axes.next_power_of_two(axes.pieces(length, team), steps)
     return Sweep(outer_rank, _CUBE_DIM, across, team, steps, spread, width, True)
 
 
 def _down_columns_of_a_cpu(x: cl.Array, outer_rank: int, may_split: bool) -> Sweep:
     columns, length = x.shape[outer_rank], x.shape[-1]
-    across = axes.covering(columns, _CPU_ACROSS if may_split else _CPU_ACROSS // 2)
+    across = axes.next_power_of_two(columns, _CPU_ACROSS if may_split else _CPU_ACROSS // 2)
     cube_dim = max(x.device.target.plane_dim, across)
-    spread = axes.covering(columns // across, _CPU_SPREAD if may_split else 1)
-    team = axes.covering(axes.pieces(length, _STEPS), cube_dim // across)
-    steps = axes.covering(axes.pieces(length, team), _STEPS)
+    spread = axes.next_power_of_two(columns // across, _CPU_SPREAD if may_split else 1)
+    team = axes.next_power_of_two(axes.pieces(length, _STEPS), cube_dim // across)
+    steps = axes.next_power_of_two(axes.pieces(length, team), _STEPS)
     return Sweep(outer_rank, cube_dim, across, team, steps, spread, 1, True)
 
 
 def _team_for(teams: int, device: cl.Device) -> int:
     """Merging costs more than loads do, so a team only makes up for there being few."""
-    return axes.covering(axes.pieces(_cubes_wanted(device) * _CUBE_DIM, teams))
+    return axes.next_power_of_two(axes.pieces(_cubes_wanted(device) * _CUBE_DIM, teams))

@@ -17,7 +17,7 @@ from cubelet.ops.axes import pieces, unravelled
 State = tuple[Any, ...]
 
 
-class Seat(NamedTuple):
+class UnitWork(NamedTuple):
     """A unit's work."""
 
     part: Any  # of the reduced axes, where several cubes share them
@@ -58,7 +58,7 @@ class Sweep:
     def chunks(self, shape: Sequence[Any]) -> Any:
         return math.prod(shape[self.outer_rank + 1 : -1]) * pieces(shape[-1], self.chunk_length)
 
-    def seat(self, shape: Sequence[Any]) -> Seat:
+    def seat(self, shape: Sequence[Any]) -> UnitWork:
         (rows, columns), outer_shape = self.grid(shape), shape[: self.outer_rank]
         rest, left = divmod(cl.CUBE_POS, columns if self.lines_are_columns else 1)
         part, top = divmod(rest, rows)
@@ -67,20 +67,20 @@ class Sweep:
         first = left * self.spread * self.across + cl.UNIT_POS % self.across
         if units < self.cube_dim:  # a team past the last result moves past the last column
             first += cl.select(outer < count, 0, shape[self.outer_rank])
-        return Seat(
+        return UnitWork(
             part,
             unravelled(cl.minimum(outer, count - 1), outer_shape),
             [first + n * self.across for n in range(self.spread)],
             cl.UNIT_POS // self.across % self.team,
         )
 
-    def columns(self, seat: Seat) -> list[Any]:
+    def columns(self, seat: UnitWork) -> list[Any]:
         """That of each of this unit's results."""
         lanes = self.results // self.spread
         return [line * lanes + lane for line in seat.columns for lane in range(lanes)]
 
     def read(
-        self, x: cl.Tensor, seat: Seat, chunk: Any, padding: Any
+        self, x: cl.Tensor, seat: UnitWork, chunk: Any, padding: Any
     ) -> tuple[list[list[Any]], list[Any]]:
         """The terms of each of this unit's results, in `padding`'s type, and their positions."""
         lines, first, row_start = self._lines(x, seat, chunk)
@@ -97,7 +97,7 @@ class Sweep:
             positions = [row_start + x * self.width + n for x in steps for n in range(self.width)]
         return self._by_result(loaded), positions
 
-    def presence(self, x: cl.Tensor, seat: Seat, chunk: Any) -> list[list[Any]]:
+    def presence(self, x: cl.Tensor, seat: UnitWork, chunk: Any) -> list[list[Any]]:
         """For each term that `read` gives, whether it is more than padding."""
         lines, first, _ = self._lines(x, seat, chunk)
         steps, columns = lines.shape
@@ -109,7 +109,7 @@ class Sweep:
         )
 
     @cl.func
-    def write(self, out: cl.Tensor, seat: Seat, chunk: Any, terms: list[list[Any]]) -> None:
+    def write(self, out: cl.Tensor, seat: UnitWork, chunk: Any, terms: list[list[Any]]) -> None:
         """Stores what `read` would give."""
         lines, first, _ = self._lines(out, seat, chunk)
         if self.lines_are_columns:
@@ -136,7 +136,7 @@ class Sweep:
             return list(map(list, zip(*terms, strict=True)))
         return [[term for lanes in terms for term in lanes]]
 
-    def _lines(self, x: cl.Tensor, seat: Seat, chunk: Any) -> tuple[cl.Tensor, Any, Any]:
+    def _lines(self, x: cl.Tensor, seat: UnitWork, chunk: Any) -> tuple[cl.Tensor, Any, Any]:
         """A chunk's matrix of (step, column), this unit's first step, and the terms before it."""
         leading, row = x.shape[self.outer_rank + 1 : -1], 0
         if leading:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.bands import Tiling
+from cubelet.ops.bands import BandTiling
 from cubelet.ops.reductions.rules import Ordered
 
 
@@ -23,7 +23,7 @@ def scan_parts(
     so_far: cl.Tensor | None,
     part_steps: int,
     rule: cl.Const[Ordered],
-    tiling: cl.Const[Tiling],
+    tiling: cl.Const[BandTiling],
 ) -> None:
     """If rows have several parts, `so_far` is the scan of their totals, but for the last."""
     tiling.promise_lengths(x, out)

@@ -9,7 +9,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.axes import pieces
-from cubelet.ops.bands import Tiling
+from cubelet.ops.bands import BandTiling
 from cubelet.ops.reductions.rules import Ordered
 from cubelet.ops.scans.kernels import prepended
 
@@ -17,13 +17,13 @@ _POSTED = 1 << 32  # a slot holds this flag and 32 bits of a total, so that no f
 _MOST_LEVELS = 32
 
 
-def is_possible(target: cl.Target, dtype: cl.DType) -> bool:
+def can_look_back(target: cl.Target, dtype: cl.DType) -> bool:
     """A CPU's thread could wait long for one that the system has put aside."""
     fits_slots = dtype.itemsize in (4, 8) and not dtype.is_complex
     return fits_slots and target.forward_progress and not target.vector_bytes
 
 
-def scan(x: cl.Array, out: cl.Array, rule: Ordered, tiling: Tiling) -> None:
+def scan(x: cl.Array, out: cl.Array, rule: Ordered, tiling: BandTiling) -> None:
     """For a tiling of one row."""
     bands, steps, plane_dim = tiling.bands(x), tiling.steps(x), x.device.target.plane_dim
     nodes = steps + steps // (plane_dim - 1) + _MOST_LEVELS
@@ -40,7 +40,7 @@ def scan_in_one_pass(
     tickets: cl.Tensor,
     trees: cl.Tensor,
     rule: cl.Const[Ordered],
-    tiling: cl.Const[Tiling],
+    tiling: cl.Const[BandTiling],
 ) -> None:
     tiling.promise_lengths(x, out)
     # Tiles go to cubes in the order in which those start, so none waits for one that has not.

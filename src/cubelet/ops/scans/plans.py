@@ -2,7 +2,7 @@
 
 import cubelet as cl
 from cubelet.ops import axes
-from cubelet.ops.bands import Tiling
+from cubelet.ops.bands import BandTiling
 from cubelet.ops.reductions import plans as reductions
 from cubelet.ops.reductions.rules import Ordered
 from cubelet.ops.scans import kernels, lookback
@@ -15,7 +15,7 @@ _MOST_STEPS_IN_A_PART = 1024  # rounding errors grow with each
 def scan(x: cl.Array, out: cl.Array, rule: Ordered) -> None:
     tiling, part_steps, parts = _cut(x, rule)
     so_far = None
-    if parts > 1 and tiling.rows == 1 and lookback.is_possible(x.device.target, rule.accumulator):
+    if parts > 1 and tiling.rows == 1 and lookback.can_look_back(x.device.target, rule.accumulator):
         lookback.scan(x, out, rule, tiling)
         return
     if parts > 1:
@@ -28,10 +28,10 @@ def scan(x: cl.Array, out: cl.Array, rule: Ordered) -> None:
     launch(x, out, so_far, part_steps, rule, tiling)
 
 
-def _cut(x: cl.Array, rule: Ordered) -> tuple[Tiling, int, int]:
+def _cut(x: cl.Array, rule: Ordered) -> tuple[BandTiling, int, int]:
     """The tiling, the steps in a part, and the parts in a row."""
     itemsize = max(rule.accumulator.itemsize, 4)
-    tiling = Tiling.streaming(x) or Tiling.of(
+    tiling = BandTiling.streaming(x) or BandTiling.of(
         x, size=_TILE_BYTES // itemsize, share=_SHARE_BYTES // itemsize
     )
     least_steps = axes.pieces(_LEAST_PART_SIZE, tiling.rows * tiling.width)

@@ -4,10 +4,10 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.copies.views import apart, joined
+from cubelet.ops.copies.views import flattened_from, unaliased
 from cubelet.ops.interning import interned
 from cubelet.ops.sorting import plans, selection
-from cubelet.ops.sorting.orders import SORTABLE, Order
+from cubelet.ops.sorting.orders import SORTABLE, SortOrder
 
 
 @cl.replayed(any_length=True)
@@ -39,22 +39,22 @@ def topk(x: Any, k: int, axis: int = -1, *, out: Any = None) -> tuple[Any, Any]:
     of_positions, positions = operands.result(given[1], x, shape, operands.position_type(source))
     operands.require_apart(values, positions)
     if values.size:
-        source = apart(source, values, positions, may_coincide=False)
+        source = unaliased(source, values, positions, may_coincide=False)
         selection.greatest(*(_moved_last(y, along) for y in (source, values, positions)))
     return of_values, of_positions
 
 
 def _sort(x: Any, axis: int | None, descending: bool, out: Any, gives_positions: bool) -> Any:
-    source = _sortable(x) if axis is not None else joined(_sortable(x))
+    source = _sortable(x) if axis is not None else flattened_from(_sortable(x))
     along = 0 if axis is None else operands.axis(axis, source.ndim)
     operands.require_choice("descending", descending, [False, True])
     dtype = operands.position_type(source) if gives_positions else source.dtype
     out, result = operands.result(out, x, source.shape, dtype)
     source, result = (
-        _moved_last(y, along) for y in (apart(source, result, may_coincide=False), result)
+        _moved_last(y, along) for y in (unaliased(source, result, may_coincide=False), result)
     )
     values, origins = (None, result) if gives_positions else (result, None)
-    plans.sort(source, values, origins, interned(Order(source.dtype, bool(descending))))
+    plans.sort(source, values, origins, interned(SortOrder(source.dtype, bool(descending))))
     return out
 
 

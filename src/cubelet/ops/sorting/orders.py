@@ -21,7 +21,7 @@ def as_bits(x: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Order:
+class SortOrder:
     dtype: cl.DType
     is_descending: bool = False
     puts_nan_first: bool = False

@@ -3,9 +3,9 @@
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.bands import Tiling, as_rows
+from cubelet.ops.bands import BandTiling, as_rows
 from cubelet.ops.sorting import radix
-from cubelet.ops.sorting.orders import Order, as_bits
+from cubelet.ops.sorting.orders import SortOrder, as_bits
 
 _LONGEST_IN_A_TILE, _LONGEST_ON_A_CPU = 2048, 64
 _TILE_SIZE = 512  # unless a row is longer
@@ -17,8 +17,8 @@ def sort_tiles(
     places: cl.Tensor | None,
     values: cl.Tensor | None,
     origins: cl.Tensor | None,
-    order: cl.Const[Order],
-    tiling: cl.Const[Tiling],
+    order: cl.Const[SortOrder],
+    tiling: cl.Const[BandTiling],
 ) -> None:
     """The results may be shorter than the rows."""
     band, (rows, columns) = tiling.band(x, cl.CUBE_POS), cl.indices(tiling.shape)
@@ -35,7 +35,7 @@ def longest_in_a_tile(target: cl.Target) -> int:
     return _LONGEST_ON_A_CPU if target.vector_bytes else _LONGEST_IN_A_TILE
 
 
-def sort(x: cl.Array, values: Any, origins: Any, order: Order, places: Any = None) -> None:
+def sort(x: cl.Array, values: Any, origins: Any, order: SortOrder, places: Any = None) -> None:
     """Along the last axis. The results do not overlap `x`, and either may be None.
 
     If the rows fit a tile, results that are shorter get the first of each row. `places` has
@@ -45,8 +45,8 @@ def sort(x: cl.Array, values: Any, origins: Any, order: Order, places: Any = Non
         return
     x, places, values, origins = as_rows([as_bits(x), places, as_bits(values), origins])
     if x.shape[-1] > longest_in_a_tile(x.device.target):
-        radix.sort(radix.Rows(x, places), radix.Rows(values, origins), order)
+        radix.sort(radix.SortedRows(x, places), radix.SortedRows(values, origins), order)
         return
-    tiling = Tiling.of(x, longest=_LONGEST_IN_A_TILE, size=_TILE_SIZE, share=4, splits=False)
+    tiling = BandTiling.of(x, longest=_LONGEST_IN_A_TILE, size=_TILE_SIZE, share=4, splits=False)
     launch = sort_tiles.cubes(tiling.bands(x), planes=tiling.planes)
     launch(x, places, values, origins, order, tiling)

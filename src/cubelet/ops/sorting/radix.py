@@ -16,7 +16,7 @@ from cubelet.ops.operands import position_type
 from cubelet.ops.records import record
 from cubelet.ops.reductions.rules import Ordered
 from cubelet.ops.scans import plans as scans
-from cubelet.ops.sorting.orders import Order
+from cubelet.ops.sorting.orders import SortOrder
 
 _DIGIT_BITS = 8
 _DIGITS = 1 << _DIGIT_BITS
@@ -26,15 +26,17 @@ _PART_OF_A_CPU, _BATCH_OF_A_CPU = 1 << 17, 512
 
 
 @record
-class Rows:
+class SortedRows:
     """Elements, and the position that each came from. Either may be None."""
 
     bits: Any
     origins: Any
 
-    def row(self, number: Any) -> "Rows":
+    def row(self, number: Any) -> "SortedRows":
         arrays = self.bits, self.origins
-        return Rows(*[x if x is None else x[axes.unravelled(number, x.shape[:-1])] for x in arrays])
+        return SortedRows(
+            *[x if x is None else x[axes.unravelled(number, x.shape[:-1])] for x in arrays]
+        )
 
     def origin(self, position: Any) -> Any:
         return position if self.origins is None else self.origins.get(position)
@@ -52,8 +54,8 @@ class Rows:
 
 
 @record
-class Pass:
-    order: cl.Const[Order]
+class DigitPass:
+    order: cl.Const[SortOrder]
     shift: int
     part_length: int
     table: Any  # (row, digit, part): counts, and then their inclusive sums
@@ -89,11 +91,11 @@ class Pass:
             cl.sync_cube()
 
 
-def sort(source: Rows, result: Rows, order: Order) -> None:
+def sort(source: SortedRows, result: SortedRows, order: SortOrder) -> None:
     x = source.bits
     device, length, rows = x.device, x.shape[-1], math.prod(x.shape[:-1])
     index_type = cl.i32 if length < 2**31 and source.origins is None else position_type(x)
-    block = Block.of(
+    block = CubeElements.of(
         device.target, x.dtype.itemsize + index_type.itemsize * (result.origins is not None)
     )
     if device.target.vector_bytes:
@@ -111,7 +113,7 @@ def sort(source: Rows, result: Rows, order: Order) -> None:
         outs.append(result if is_reused else _spare(x, result, index_type))
     for byte in range(passes):
         out = outs[0 if byte == passes - 1 else 1 + byte % 2]
-        this = Pass(order, byte * _DIGIT_BITS, part_length, table)
+        this = DigitPass(order, byte * _DIGIT_BITS, part_length, table)
         count_digits[rows * parts, cube_dim](source.bits, this, block)
         scans.scan(counts, counts, adder)
         if device.target.vector_bytes:
@@ -121,17 +123,17 @@ def sort(source: Rows, result: Rows, order: Order) -> None:
         source = out
 
 
-def _spare(x: cl.Array, result: Rows, index_type: cl.DType) -> Rows:
+def _spare(x: cl.Array, result: SortedRows, index_type: cl.DType) -> SortedRows:
     """On a CPU it comes from Cubelet's pool, since new pages would cost more than a pass does."""
     place: Any = {"device": x.device} if x.device.target.vector_bytes else {"like": x}
     origins = None if result.origins is None else cl.empty(x.shape, index_type, **place)
-    return Rows(cl.empty(x.shape, x.dtype, **place), origins)
+    return SortedRows(cl.empty(x.shape, x.dtype, **place), origins)
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def count_digits(x: cl.Tensor, this: Pass, block: cl.Const["Block"]) -> None:
+def count_digits(x: cl.Tensor, this: DigitPass, block: cl.Const["CubeElements"]) -> None:
     row, part, first, end = this.place(x.shape[-1])
-    bits, counts = Rows(x, None).row(row).bits, cl.shared(_DIGITS, cl.i32, fill=0)
+    bits, counts = SortedRows(x, None).row(row).bits, cl.shared(_DIGITS, cl.i32, fill=0)
 
     def count(position: Any, digit: Any) -> None:
         counts[digit] += 1
@@ -150,7 +152,7 @@ def count_digits(x: cl.Tensor, this: Pass, block: cl.Const["Block"]) -> None:
 
 
 @cl.kernel(checked=False, dependent_launch=True)
-def move_one_by_one(source: Rows, out: Rows, this: Pass) -> None:
+def move_one_by_one(source: SortedRows, out: SortedRows, this: DigitPass) -> None:
     """A CPU's cache gathers the stores into whole lines, but cannot foresee so many streams."""
     row, part, first, end = this.place(source.bits.shape[-1])
     source, out, starts = source.row(row), out.row(row), cl.shared(_DIGITS, cl.index)
@@ -167,14 +169,14 @@ def move_one_by_one(source: Rows, out: Rows, this: Pass) -> None:
 
 
 @dataclass(frozen=True)
-class Block:
+class CubeElements:
     """The elements that a cube of a GPU takes."""
 
     units: int
     share: int
 
     @classmethod
-    def of(cls, target: cl.Target, bytes_each: int) -> "Block":
+    def of(cls, target: cl.Target, bytes_each: int) -> "CubeElements":
         units = min(_PLANES * target.plane_dim, _MOST_UNITS)
         tables = _DIGITS * (4 * _PLANES + 16) + 1024
         room = min(target.max_shared_bytes, _MOST_SHARED_BYTES + 2048) - tables
@@ -187,14 +189,18 @@ class Block:
 
 @cl.kernel(checked=False, dependent_launch=True)
 def move_blocks(
-    source: Rows, out: Rows, this: Pass, block: cl.Const[Block], index_type: cl.DType
+    source: SortedRows,
+    out: SortedRows,
+    this: DigitPass,
+    block: cl.Const[CubeElements],
+    index_type: cl.DType,
 ) -> None:
     """Each block is sorted by its digit in shared memory, so that neighbours store neighbours."""
     row, part, first, end = this.place(source.bits.shape[-1])
     source, out = source.row(row), out.row(row)
     counts = cl.shared((block.units // cl.PLANE_DIM, _DIGITS), cl.i32)
     shifts, own = cl.shared(_DIGITS, cl.index), counts[cl.PLANE_POS]
-    staged = Rows(
+    staged = SortedRows(
         cl.shared(block.size, source.bits.dtype),
         None if out.origins is None else cl.shared(block.size, index_type),
     )

@@ -13,13 +13,13 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import axes
-from cubelet.ops.bands import Tiling, as_rows
+from cubelet.ops.bands import BandTiling, as_rows
 from cubelet.ops.copies.plans import copy
 from cubelet.ops.interning import interned
 from cubelet.ops.operands import position_type
 from cubelet.ops.reductions import entry as reductions
 from cubelet.ops.sorting import plans
-from cubelet.ops.sorting.orders import Order, as_bits
+from cubelet.ops.sorting.orders import SortOrder, as_bits
 
 _LEAST_GROUP, _MOST_GROUP = 4, 4096
 _SHORTEST_GROUPED = 1024
@@ -31,7 +31,7 @@ _BIAS_OF_A_CPU = 16
 
 @cl.kernel(checked=False, dependent_launch=True)
 def choose_in_tiles(
-    x: cl.Tensor, chosen: cl.Tensor, order: cl.Const[Order], tiling: cl.Const[Tiling]
+    x: cl.Tensor, chosen: cl.Tensor, order: cl.Const[SortOrder], tiling: cl.Const[BandTiling]
 ) -> None:
     band, (rows, columns) = tiling.band(x, cl.CUBE_POS), cl.indices(tiling.shape)
     k, results = chosen.shape[-1], tiling.rows_of(chosen, band)
@@ -112,12 +112,12 @@ def _chosen_among_all(x: cl.Array, k: int) -> Any:
     chosen = _scratch(x, k, position_type(x))
     if x.shape[-1] <= _LONGEST_IN_A_TILE:
         bits, results = as_rows([as_bits(x), chosen])
-        tiling = Tiling.of(bits, longest=_LONGEST_IN_A_TILE, size=1024, splits=False)
+        tiling = BandTiling.of(bits, longest=_LONGEST_IN_A_TILE, size=1024, splits=False)
         launch = choose_in_tiles.cubes(tiling.bands(bits), planes=tiling.planes)
         launch(bits, results, _order(x), tiling)
     else:
         _sort_all(x, None, best := _scratch(x, k, position_type(x)))
-        plans.sort(best, chosen, None, interned(Order(best.dtype)))
+        plans.sort(best, chosen, None, interned(SortOrder(best.dtype)))
     return chosen
 
 
@@ -134,8 +134,8 @@ def _sort_all(x: cl.Array, values: Any, positions: cl.Array) -> None:
             copy(found[..., : result.shape[-1]], result)
 
 
-def _order(x: cl.Array) -> Order:
-    return interned(Order(x.dtype, True, puts_nan_first=True))
+def _order(x: cl.Array) -> SortOrder:
+    return interned(SortOrder(x.dtype, True, puts_nan_first=True))
 
 
 def _scratch(x: cl.Array, length: int, dtype: cl.DType) -> Any:

@@ -37,7 +37,7 @@ class DiffersError(Exception):
 class Chooser:
     """Chooses who takes each call of one step, and remembers why for `coverage`."""
 
-    kind: ClassVar[str] = "rows"  # for `rules.of_speed`. Other kinds follow autocast.
+    kind: ClassVar[str] = "rows"  # for `rules.speed_objection`. Other kinds follow autocast.
 
     def __init__(self, everywhere: bool, form: Any, difference: str | None = None) -> None:
         """`form` is what the probe found. It is None if that found a `difference`."""
@@ -56,31 +56,31 @@ class Chooser:
         if not self.everywhere and type(x) is torch.Tensor and x.is_cpu:
             return rules.ON_THE_CPU  # at once, since a decoding model asks at each small step
         for value in x, *others:
-            if type(value) not in PLAIN and (reason := rules.of_classes(value, None, None)):
+            if type(value) not in PLAIN and (reason := rules.subclass_objection(value, None, None)):
                 return reason.replace("its input", "one of its operands", value is not x)
-        if is_watched() and (reason := self._of_watchers()):
+        if is_watched() and (reason := self._watcher_objection()):
             return reason
         if x.is_nested or x.layout is not torch.strided or not x.numel():
             return rules.IRREGULAR
-        return self.of_speed(x)
+        return self.speed_objection(x)
 
-    def of_speed(self, x: Any) -> str | None:
+    def speed_objection(self, x: Any) -> str | None:
         is_narrowed = self.kind != "rows" and _is_any_autocast_enabled()
         dtype = autocast.target_type(x) if is_narrowed else x.dtype
         if not dtype.is_floating_point:
             return f"Cubelet's fused layers take no {dtype}"
-        return self._failure or rules.of_speed(x.device, dtype, self.kind, self.everywhere)
+        return self._failure or rules.speed_objection(x.device, dtype, self.kind, self.everywhere)
 
-    def _of_watchers(self) -> str | None:
+    def _watcher_objection(self) -> str | None:
         """Under a checkpoint's hooks modes have no say, since both passes must save the same."""
         if is_compiling():
-            return _LEFT_TO_COMPILER if self.kind == "rows" else rules.of_watchers()
+            return _LEFT_TO_COMPILER if self.kind == "rows" else rules.watcher_objection()
         if is_grad_enabled() and saving_hooks() and not torch._C._is_tracing():
-            return rules.of_transforms()
+            return rules.transform_objection()
         if rules.is_default_device_set():
             with torch._C.DisableTorchFunction():
-                return rules.of_watchers() if is_watched() else None
-        return rules.of_watchers()
+                return rules.watcher_objection() if is_watched() else None
+        return rules.watcher_objection()
 
     def attempt(self, operator: Callable[..., Any], *args: Any) -> Any:
         """Its result, or the reason that there is none."""
@@ -108,7 +108,7 @@ class Chooser:
             return self.difference or self.reason
         weights = (x for x in layer.parameters() if x.is_floating_point() and not x.is_meta)
         weight = next(weights, None)
-        return None if weight is None else self.of_speed(weight)
+        return None if weight is None else self.speed_objection(weight)
 
 
 class Fusion(Chooser):

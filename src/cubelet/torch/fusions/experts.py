@@ -8,7 +8,7 @@ from cubelet.torch.elementwise import GATES
 from cubelet.torch.experts import grouped_matmul
 from cubelet.torch.fusions import probing
 from cubelet.torch.fusions.base import DiffersError, Fusion, code_of
-from cubelet.torch.fusions.gates import activation_of, of_activation
+from cubelet.torch.fusions.gates import activation_objection, activation_of
 from cubelet.torch.routing import route, routes
 
 _WEIGHTS, _BIASES = ("gate_up_proj", "down_proj"), ("gate_up_proj_bias", "down_proj_bias")
@@ -61,7 +61,7 @@ class ExpertsFusion(Fusion):
         (*_, gate, activation), parameters = self.form, _parameters(layer, self.form)
         if reason := self.objection(x, chosen, shares, *parameters):
             return reason
-        if gate and activation and (reason := of_activation(layer._modules, *activation)):
+        if gate and activation and (reason := activation_objection(layer._modules, *activation)):
             return reason
         if x.ndim != 2 or chosen.ndim != 2 or shares.shape != chosen.shape:
             return "its input has a shape that no probe had"

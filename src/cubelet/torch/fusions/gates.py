@@ -54,7 +54,9 @@ class GateFusion(Fusion):
     def call(self, stock: Any, layer: Any, args: Any, kwargs: Any) -> Any:
         (first, down, gate, activation), children = self.form, layer._modules
         x = args[0] if args else next(iter(kwargs.values()), None)
-        if reason := self.objection(x) or (activation and of_activation(children, *activation)):
+        if reason := self.objection(x) or (
+            activation and activation_objection(children, *activation)
+        ):
             self.is_taken(reason)
             return stock(layer, *args, **kwargs)
         pair = _projected(children, first, x)
@@ -72,7 +74,7 @@ def activation_of(children: Any) -> tuple[tuple[str, type] | None, dict[str, Any
     return None, {}
 
 
-def of_activation(children: Any, name: str, probed: Any) -> str | None:
+def activation_objection(children: Any, name: str, probed: Any) -> str | None:
     child = children.get(name)
     if type(child) is not probed or "forward" in child.__dict__:
         return "its activation has been replaced; call `accelerate` again"

@@ -81,7 +81,7 @@ class LossFusion(Fusion):
             expected = run(head, usual, **options).loss
             running.loss = request
             try:
-                found = run(_Giving(mean), LossFunction(usual, scale), **options).loss
+                found = run(_ConstantLayer(mean), LossFunction(usual, scale), **options).loss
             except (RuntimeError, ValueError, IndexError):
                 raise DiffersError("it does not pass its logits to its `loss_function`") from None
             finally:
@@ -102,7 +102,7 @@ class LossFusion(Fusion):
         if kwargs.get("labels") is None:
             return stock(layer, *args, **kwargs)
         head = layer._modules[self.form.head]
-        if reason := _of_model(layer, head):
+        if reason := _model_objection(layer, head):
             self.is_taken(reason)
             return stock(layer, *args, **kwargs)
         ignored = kwargs.get("ignore_index", _IGNORED)
@@ -137,7 +137,7 @@ class HeadSwitch(LinearSwitch):
         request = running.loss
         if request is not None and request.head is layer:
             operands = x, layer.weight, layer.bias
-            outcome = self.of_patches(layer) or request.fusion.mean(request, *operands)
+            outcome = self.patch_objection(layer) or request.fusion.mean(request, *operands)
             request.outcome = outcome if type(outcome) is str else None
             if request.outcome is None:
                 if not torch.compiler.is_compiling():
@@ -163,7 +163,7 @@ class LossFunction:
         return mean * count / (items.to(mean.device) if isinstance(items, torch.Tensor) else items)
 
 
-def _of_model(model: Any, head: Any) -> str | None:
+def _model_objection(model: Any, head: Any) -> str | None:
     if type(model.__dict__.get("_loss_function")) is not LossFunction:
         return "its `loss_function` has been replaced; call `accelerate` again"
     if type(head.__dict__.get(ATTRIBUTE)) is not HeadSwitch:
@@ -208,7 +208,7 @@ class _Backbone:
         return self if name == "decoder" else None
 
 
-class _Giving:
+class _ConstantLayer:
     def __init__(self, result: Any) -> None:
         self.result = self.weight = result
 

@@ -90,7 +90,7 @@ class NormFusion(Fusion):
         if function and not (self.everywhere or is_compiling()):
             self.was_small = _is_small(x)
             if self.was_small:
-                return self.of_speed(x) or rules.SMALL
+                return self.speed_objection(x) or rules.SMALL
         weight, bias = layer.weight if has_weight else None, layer.bias if has_bias else None
         if reason := self.objection(x, weight, bias):
             return reason

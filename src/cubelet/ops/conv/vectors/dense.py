@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import cubelet as cl
 from cubelet.ops import axes
-from cubelet.ops.conv.staging import Staging
+from cubelet.ops.conv.staging import OperandCopies
 from cubelet.ops.conv.vectors.padding import pad
 from cubelet.ops.conv.vectors.sums import SumWriter, register_lanes
 from cubelet.ops.conv.windows import Window
 from cubelet.ops.matmul.folded import Folded
 from cubelet.ops.matmul.loaders.panels import PanelLoader
 from cubelet.ops.matmul.running import plan_log
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.radix import Radix
 from cubelet.ops.records import record
@@ -29,7 +29,7 @@ _MOST_ELEMENTS = 2**30  # whose offsets are in 32 bits
 
 
 @record
-class _Walk:
+class _PointGrid:
     """Numbers the points of a grid, and finds each in the flattened images."""
 
     points: Radix
@@ -51,7 +51,7 @@ class _Tile(NamedTuple):
     run: int  # of terms that are neighbours in the images, and so share an address
 
 
-def correlate(task: Task, windows: Sequence[Window], staging: Staging) -> bool:
+def correlate(task: Task, windows: Sequence[Window], staging: OperandCopies) -> bool:
     """Unless the task is of another type, or there is no room to pad even one image."""
     images, dtype = task.a, task.accumulator
     groups, count, *sizes, channels = images.shape
@@ -94,14 +94,14 @@ def _launch(task: Task, windows: Sequence[Window]) -> None:
     group_stride, image_stride, *strides, channel_stride = images.strides
     by_axis = list(zip(windows, strides, strict=True))
     corner = sum(window.reach[0] * stride for window, stride in by_axis)
-    pixels = _Walk(
+    pixels = _PointGrid(
         Radix.of([images.shape[1], *(window.places for window in windows)]),
         (image_stride, *(window.stride * stride for window, stride in by_axis)),
         corner,
     )
     steps = [*(window.step * stride for window, stride in by_axis), channel_stride]
     order = axes.in_memory_order(filters, range(2, filters.ndim))
-    terms = _Walk(
+    terms = _PointGrid(
         Radix.of([filters.shape[axis] for axis in order]),
         tuple(steps[axis - 2] for axis in order),
         sum(window.origin * stride for window, stride in by_axis) - corner,
@@ -110,7 +110,7 @@ def _launch(task: Task, windows: Sequence[Window]) -> None:
 
     groups, count = filters.shape[:2]
     run = _run_length([filters.shape[axis] for axis in order], terms.strides)
-    lanes = axes.covering(max(count, 2), register_lanes(task))
+    lanes = axes.next_power_of_two(max(count, 2), register_lanes(task))
     loader = PanelLoader.of(Folded.of(filters.transpose(0, 1, *order), 1, 1), lanes)
     arguments = flat, group_stride, pixels, terms, loader, SumWriter.of(task)
     for first, panels, vectors in _panels(axes.pieces(count, lanes), target):
@@ -155,8 +155,8 @@ def _block_size(pixels: int, height: int, panels: int, device: cl.Device) -> int
 def _correlate_vectors(
     images: cl.Tensor,
     group_stride: int,
-    pixels: _Walk,
-    terms: _Walk,
+    pixels: _PointGrid,
+    terms: _PointGrid,
     filters: PanelLoader,
     writer: SumWriter,
     cubes: Radix,
@@ -194,7 +194,7 @@ def _correlate_vectors(
                     images.prefetch(places[top + tile.pixels + row] + taps[k])
             if start + used == terms.points.count:
                 image, pixel = divmod(first + top, per_image)
-                writer.prefetch(Place((group, image), pixel, column), tile.pixels, tile.vectors)
+                writer.prefetch(TilePlace((group, image), pixel, column), tile.pixels, tile.vectors)
             totals = _multiplied(images, places[top:], taps[:used], weights, tile)
             for row, by_vector in enumerate(totals):
                 for n, total in enumerate(by_vector):
@@ -202,7 +202,7 @@ def _correlate_vectors(
 
     for image in range(first // per_image, axes.pieces(first + count, per_image)):
         begin, end = max(image * per_image, first), min((image + 1) * per_image, first + count)
-        place = Place((group, image), begin - image * per_image, column)
+        place = TilePlace((group, image), begin - image * per_image, column)
         writer.write(sums, begin - first, end - begin, place)
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import axes
-from cubelet.ops.conv.direct import across
-from cubelet.ops.conv.staging import Staging
+from cubelet.ops.conv.direct import swap_groups_and_channels
+from cubelet.ops.conv.staging import OperandCopies
 from cubelet.ops.conv.vectors.sums import SumWriter, by_pixels, register_lanes
 from cubelet.ops.conv.windows import Window
 from cubelet.ops.matmul.folded import Folded
-from cubelet.ops.matmul.lists import turned
+from cubelet.ops.matmul.lists import transposed
 from cubelet.ops.matmul.loaders.panels import PanelLoader
 from cubelet.ops.matmul.running import plan_log
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.radix import Radix
 from cubelet.ops.records import record
@@ -68,7 +68,7 @@ class _Bands:
                 table[start * self.taps.count + tap * cl.CUBE_DIM + cl.UNIT_POS] = entry
 
 
-def correlate(task: Task, windows: Sequence[Window], staging: Staging) -> bool:
+def correlate(task: Task, windows: Sequence[Window], staging: OperandCopies) -> bool:
     """Unless the task is of another type, has too few channels, or has rows too long to hold."""
     lanes, (groups, count, *taps, channels) = register_lanes(task), task.b.shape
     if not lanes or count * channels > 1 or 2 * groups < lanes:
@@ -77,16 +77,16 @@ def correlate(task: Task, windows: Sequence[Window], staging: Staging) -> bool:
     if bands is None:
         return False
     plan_log.info("direct")
-    images = by_pixels(across(staging.disjoint(task.a)))
+    images = by_pixels(swap_groups_and_channels(staging.disjoint(task.a)))
     filters = Folded.of(staging.disjoint(task.b), 0, 1)
-    loaders = PanelLoader.of(turned(images), lanes), PanelLoader.of(filters, lanes)
+    loaders = PanelLoader.of(transposed(images), lanes), PanelLoader.of(filters, lanes)
     band_count, vectors = axes.pieces(windows[0].places, bands.rows), axes.pieces(groups, lanes)
     planes = task.a.shape[1] * vectors
     parts = axes.pieces(_CUBES_OF_A_THREAD * task.device.multiprocessors, band_count)
     share = axes.pieces(planes, parts)
     cubes = Radix.of([axes.pieces(planes, share), band_count])
     arguments = bands, cubes, Radix.of([task.a.shape[1], vectors]), share, task.accumulator
-    writer = SumWriter.of(task.with_results(across))
+    writer = SumWriter.of(task.with_results(swap_groups_and_channels))
     _correlate_channels[cubes.count, lanes](*loaders, writer, *arguments)
     return True
 
@@ -140,7 +140,7 @@ def _correlate_channels(
         filters.pack_block(weights[:, :taps], column, 0)
         for start in range(0, count, height):
             totals, entries = [dtype(0)] * height, (start & -lanes) * taps + (start & lanes - 1)
-            writer.prefetch(Place((0, image), first + start, column), height, 1)
+            writer.prefetch(TilePlace((0, image), first + start, column), height, 1)
             for tap in range(taps):
                 weight, at = weights[0, tap, cl.UNIT_POS], entries + tap * lanes
                 totals = [
@@ -149,4 +149,4 @@ def _correlate_channels(
                 ]
             for n, total in enumerate(totals):
                 sums[0, start + n, cl.UNIT_POS] = total
-        writer.write(sums, 0, count, Place((0, image), first, column))
+        writer.write(sums, 0, count, TilePlace((0, image), first, column))

@@ -8,9 +8,9 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.folded import Folded
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.task import Task
-from cubelet.ops.matmul.tiles.sums import Run
+from cubelet.ops.matmul.tiles.sums import SumRun
 from cubelet.ops.matmul.writers.lines import LineWriter
 from cubelet.ops.records import record
 
@@ -36,7 +36,7 @@ class SumWriter:
         is_first = bool(steps) and min(steps) < abs(out.strides[-1])
         return cls(LineWriter.of(task.with_results(by_pixels)), is_first)
 
-    def prefetch(self, place: Place, pixels: int, vectors: int) -> None:
+    def prefetch(self, place: TilePlace, pixels: int, vectors: int) -> None:
         """Channels-last stores are far apart, so a processor would not see them coming."""
         for out in () if self.is_channels_first else self.writer.outs:
             matrix = out[(*place.batch, ...)]
@@ -44,13 +44,13 @@ class SumWriter:
                 matrix.prefetch((place.row + pixel, place.column + n * cl.CUBE_DIM))
 
     @cl.func
-    def write(self, sums: cl.Tensor, first: Any, count: Any, place: Place) -> None:
+    def write(self, sums: cl.Tensor, first: Any, count: Any, place: TilePlace) -> None:
         """`sums` is (vector, pixel, lane), with a vector's worth of pixels to spare."""
         lanes = sums.shape[-1]
         if not self.is_channels_first:
             for pixel in range(count):
                 runs = [
-                    Run(pixel, n * lanes + cl.UNIT_POS, [sums[n, first + pixel, cl.UNIT_POS]])
+                    SumRun(pixel, n * lanes + cl.UNIT_POS, [sums[n, first + pixel, cl.UNIT_POS]])
                     for n in range(len(sums))
                 ]
                 self.writer.write_runs(place, runs)
@@ -61,7 +61,7 @@ class SumWriter:
                 pixel = start + cl.UNIT_POS
                 line = sums.lines(lanes)[n, first + pixel, 0]  # which transposes a block
                 if pixel < count:
-                    runs = [Run(pixel, n * lanes + x, [line[x]]) for x in range(lanes)]
+                    runs = [SumRun(pixel, n * lanes + x, [line[x]]) for x in range(lanes)]
                     self.writer.write_runs(place, runs)
         cl.sync_plane()
 

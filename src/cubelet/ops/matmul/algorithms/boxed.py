@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 
 import cubelet as cl
-from cubelet.ops.matmul.algorithms.family import Family, shortfall
+from cubelet.ops.matmul.algorithms.family import Family, shared_memory_flaw
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.loaders.boxes import MOST_AXES
 from cubelet.ops.matmul.problem import Problem
@@ -41,7 +41,7 @@ class BoxedFamily(Family):
         if not 2 <= (stages := variant.stages or 2) <= _MOST_STAGES:
             return f"it takes 2 to {_MOST_STAGES} stages"
         ring_bytes = _BARRIER_BYTES + stages * self.stage_bytes(problem, variant)
-        return shortfall(problem, ring_bytes + other_bytes)
+        return shared_memory_flaw(problem, ring_bytes + other_bytes)
 
     def fitting_stages(self, problem: Problem, variant: Variant, other_bytes: int = 0) -> int:
         free_bytes = problem.target.max_shared_bytes - _BARRIER_BYTES - other_bytes

@@ -105,7 +105,9 @@ def choose(
                 found = _candidates(forms[family.takes_boxes], name, {}, split_k, to_beat=least)
                 candidates += () if isinstance(found, str) else found
     else:
-        found = _wanted(forms[families_for(problem)[wanted.name].takes_boxes], wanted, split_k)
+        found = _candidates_for_wanted(
+            forms[families_for(problem)[wanted.name].takes_boxes], wanted, split_k
+        )
         if isinstance(found, str):
             refusal = f"'{wanted}' cannot take this problem: {found}"
             raise cl.ArgumentError(f"argument `algorithm`: {refusal}")
@@ -136,7 +138,9 @@ def choose(
 def offers(problem: Problem, k: int, wanted: Algorithm | None, split_k: int | None) -> list[Offer]:
     """`k` is the true length, which decides how many slices have any work."""
     asked = [wanted] if wanted else map(Algorithm, families_for(problem))
-    found = {algorithm.name: _wanted(problem, algorithm, split_k) for algorithm in asked}
+    found = {
+        algorithm.name: _candidates_for_wanted(problem, algorithm, split_k) for algorithm in asked
+    }
     able = {name: sorted(x, key=_clocks) for name, x in found.items() if not isinstance(x, str)}
     families = families_for(problem)
     ranked = sorted(able, key=lambda x: (not families[x].is_contender(problem), able[x][0].clocks))
@@ -150,7 +154,9 @@ def _clocks(candidate: _Candidate) -> float:
     return candidate.clocks
 
 
-def _wanted(problem: Problem, wanted: Algorithm, split_k: int | None) -> list[_Candidate] | str:
+def _candidates_for_wanted(
+    problem: Problem, wanted: Algorithm, split_k: int | None
+) -> list[_Candidate] | str:
     family, fixed = families_for(problem)[wanted.name], wanted.settings()
     fixed.pop("split_k", None)
     stream_k = fixed.pop("stream_k", None)
@@ -216,9 +222,9 @@ def _candidates(
     if not able:
         return str(appraisals[min(appraisals)])
     may_stream = not (slices or stream_k or _streaming_obstacle(problem, family, None))
-    misfit, candidates = family.misfit(problem), list[_Candidate]()
+    penalty, candidates = family.layout_penalty(problem), list[_Candidate]()
     for respaces in _respacings(problem, family):
-        model = Model(problem, misfit, respaces)
+        model = Model(problem, penalty, respaces)
         if candidates and model.copy_clocks > min(map(_clocks, candidates)) / 2:
             continue
         bounds = {variant: model.least_clocks(variant, speeds) for variant, speeds in able.items()}

@@ -48,7 +48,7 @@ class Speeds(NamedTuple):
     )
 
 
-class Misfit(NamedTuple):
+class LayoutPenalty(NamedTuple):
     """Operands that a pipeline cannot read at full speed are copied, or else read slowly."""
 
     repacked_bytes: int = 0
@@ -58,7 +58,9 @@ class Misfit(NamedTuple):
 class Model:
     """Of one problem, for all the variants of a family."""
 
-    def __init__(self, problem: Problem, misfit: Misfit, respaces: tuple[bool, bool]) -> None:
+    def __init__(
+        self, problem: Problem, penalty: LayoutPenalty, respaces: tuple[bool, bool]
+    ) -> None:
         a, b, (m, n, _) = problem.a, problem.b, problem.sizes
         self._sizes, self._batch_size = problem.sizes, problem.batch_size
         self._machine, self._processors = problem.machine, problem.machine.multiprocessors
@@ -72,13 +74,15 @@ class Model:
         ]
         self._size, self._sum_size = a.dtype.itemsize, problem.accumulator.itemsize
         self._out_size = sum(dtype.itemsize for dtype in problem.results.dtypes)
-        copied = misfit.repacked_bytes + a.stored_bytes * respaces[0] + b.stored_bytes * respaces[1]
-        copies = bool(misfit.repacked_bytes) + sum(respaces)
+        copied = (
+            penalty.repacked_bytes + a.stored_bytes * respaces[0] + b.stored_bytes * respaces[1]
+        )
+        copies = bool(penalty.repacked_bytes) + sum(respaces)
         self.copy_clocks = copies * _COPYING + copied / (self._processors * _COPIED)
         read = max(a.read_bytes + b.read_bytes - copied * (copied <= _CACHED_BYTES), 0)
         moved = read + _WRITTEN_BACK * self._batch_size * m * n * self._out_size
         self._memory_clocks = moved / (self._processors * _FROM_MEMORY)
-        self._slowdown = misfit.slowdown
+        self._slowdown = penalty.slowdown
 
     def least_clocks(self, variant: Variant, speeds: Speeds) -> float:
         """However K is shared out."""

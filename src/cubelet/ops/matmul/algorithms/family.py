@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
-from cubelet.ops.matmul.algorithms.costs import Misfit, Speeds
+from cubelet.ops.matmul.algorithms.costs import LayoutPenalty, Speeds
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.designs import Design
 from cubelet.ops.matmul.problem import Problem
@@ -34,9 +34,9 @@ class Family(ABC):
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
         """Whatever the problem's lengths, and with operands that lie as the variant likes."""
 
-    def misfit(self, problem: Problem) -> Misfit:
+    def layout_penalty(self, problem: Problem) -> LayoutPenalty:
         """What it pays for operands that lie otherwise."""
-        return Misfit()
+        return LayoutPenalty()
 
     @abstractmethod
     def design(self, problem: Problem, variant: Variant) -> Design:
@@ -54,7 +54,7 @@ class Family(ABC):
         return 2**20
 
 
-def shortfall(problem: Problem, shared_bytes: int) -> str | None:
+def shared_memory_flaw(problem: Problem, shared_bytes: int) -> str | None:
     if shared_bytes <= (most := problem.target.max_shared_bytes):
         return None
     return f"it needs {shared_bytes} bytes of shared memory, and {problem.target.name} has {most}"

@@ -8,7 +8,7 @@ import cubelet as cl
 from cubelet.ops.axes import pieces, rounded_up
 from cubelet.ops.matmul.algorithms import shapes
 from cubelet.ops.matmul.algorithms.boxed import BoxedFamily
-from cubelet.ops.matmul.algorithms.costs import Misfit, Speeds
+from cubelet.ops.matmul.algorithms.costs import LayoutPenalty, Speeds
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.designs import Design
 from cubelet.ops.matmul.loaders.boxes import (
@@ -64,7 +64,7 @@ class GroupFamily(BoxedFamily):
         return None if problem.may_repack else _obstacle_in_place(problem)
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
-        found = shapes.with_turns(problem) if self.takes_turns else shapes.shared(problem)
+        found = shapes.ping_pong(problem) if self.takes_turns else shapes.cooperative(problem)
         return (variant for variant in found if self._suits(problem, variant))
 
     def _suits(self, problem: Problem, variant: Variant) -> bool:
@@ -127,8 +127,8 @@ class GroupFamily(BoxedFamily):
             margin=1 if shapes.is_usual(variant) else _UNUSUAL_MARGIN,
         )
 
-    def misfit(self, problem: Problem) -> Misfit:
-        return Misfit(sum(x.stored_bytes for x in (problem.a, problem.b) if _why_copied(x)))
+    def layout_penalty(self, problem: Problem) -> LayoutPenalty:
+        return LayoutPenalty(sum(x.stored_bytes for x in (problem.a, problem.b) if _why_copied(x)))
 
     def design(self, problem: Problem, variant: Variant) -> Design:
         from cubelet.ops.matmul.designs.groups import Chain, GroupDesign

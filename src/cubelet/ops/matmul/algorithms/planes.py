@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import cubelet as cl
 from cubelet.ops.matmul.algorithms.plan import Variant
-from cubelet.ops.matmul.algorithms.tiled import TiledFamily, undersize
+from cubelet.ops.matmul.algorithms.tiled import TiledFamily, small_tile_flaw
 from cubelet.ops.matmul.arithmetic import IN_F64, AndByXor, Arithmetic, Gaussian
 from cubelet.ops.matmul.loaders.stages import Sharing
 from cubelet.ops.matmul.problem import Machine, Problem
@@ -57,7 +57,7 @@ class _PlaneFamily(TiledFamily):
     def tiling_flaw(self, problem: Problem, variant: Variant) -> str | None:
         m, n, k = self.tiling(problem, variant).product
         least = m * variant.planes[0], n * variant.planes[1], k
-        return undersize(variant, least, "planes")
+        return small_tile_flaw(variant, least, "planes")
 
     def product_clocks(self, problem: Problem, variant: Variant) -> float:
         tiling = self.tiling(problem, variant)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import cubelet as cl
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.algorithms.planes import fragment_shape
-from cubelet.ops.matmul.algorithms.tiled import TiledFamily, undersize
+from cubelet.ops.matmul.algorithms.tiled import TiledFamily, small_tile_flaw
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.tiles.registers import BLOCK_SIDE, RegisterTiling
 
@@ -67,7 +67,7 @@ class RegisterFamily(TiledFamily):
     def tiling_flaw(self, problem: Problem, variant: Variant) -> str | None:
         block = self.tiling(problem, variant).side
         least = block * variant.units[0], block * variant.units[1], variant.units[2]
-        if flaw := undersize(variant, least, "units"):
+        if flaw := small_tile_flaw(variant, least, "units"):
             return flaw
         if variant.tile[1] > 64 * variant.units[1]:
             return "a unit takes at most 64 columns"

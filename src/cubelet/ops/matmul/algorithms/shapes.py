@@ -52,11 +52,11 @@ _MOST_FITTED_WAVES = 4  # with more, the usual tiles leave little idle
 _LEAST_SLICE_STEPS = 2
 
 
-def with_turns(problem: Problem) -> Iterator[Variant]:
+def ping_pong(problem: Problem) -> Iterator[Variant]:
     return _of_table(problem, _TURN_TILES)
 
 
-def shared(problem: Problem) -> Iterator[Variant]:
+def cooperative(problem: Problem) -> Iterator[Variant]:
     """For consumers that share each tile."""
     yield from _of_table(problem, _TILES)
     is_plain = not (problem.then or problem.is_scattered or problem.results.are_ragged)

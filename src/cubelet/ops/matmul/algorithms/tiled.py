@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 import cubelet as cl
-from cubelet.ops.matmul.algorithms.costs import Misfit, Speeds
-from cubelet.ops.matmul.algorithms.family import Family, shortfall
+from cubelet.ops.matmul.algorithms.costs import LayoutPenalty, Speeds
+from cubelet.ops.matmul.algorithms.family import Family, shared_memory_flaw
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.loaders.stages import Sharing
 from cubelet.ops.matmul.parts import Tiling
@@ -83,7 +83,7 @@ class TiledFamily(Family):
             return "both products must have the same types"
         if problem.then and not max(problem.sizes[1], depth) <= columns:
             return "a tile must span the first product's columns, and a stage's K"
-        return shortfall(
+        return shared_memory_flaw(
             problem, self.shared_bytes(problem, variant, self.stages(problem, variant))
         )
 
@@ -109,10 +109,12 @@ class TiledFamily(Family):
             arithmetic += _INDEXING * rows * depth * problem.a.dtype.itemsize
         return Speeds(arithmetic, _MEMORY_LATENCY / max(stages[1] - 1, 1), resident)
 
-    def misfit(self, problem: Problem) -> Misfit:
+    def layout_penalty(self, problem: Problem) -> LayoutPenalty:
         if self.repacks(problem):
-            return Misfit(problem.narrow_bytes)
-        return Misfit(slowdown=2.5 if problem.narrow_bytes and problem.a.dtype.itemsize < 4 else 1)
+            return LayoutPenalty(problem.narrow_bytes)
+        return LayoutPenalty(
+            slowdown=2.5 if problem.narrow_bytes and problem.a.dtype.itemsize < 4 else 1
+        )
 
     def design(self, problem: Problem, variant: Variant) -> TiledDesign:
         from cubelet.ops.matmul.designs.tiled import Feed, TiledDesign
@@ -137,7 +139,7 @@ class TiledFamily(Family):
         return variant.tile[0] * variant.tile[1] * parts * self.sum_size(problem)
 
 
-def undersize(variant: Variant, least: tuple[int, ...], sharers: str) -> str | None:
+def small_tile_flaw(variant: Variant, least: tuple[int, ...], sharers: str) -> str | None:
     if all(side >= need for side, need in zip(variant.tile, least, strict=True)):
         return None
     return f"those {sharers} need a tile of at least {'x'.join(map(str, least))}"

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from cubelet.ops.axes import covering
+from cubelet.ops.axes import next_power_of_two
 from cubelet.ops.matmul.algorithms.costs import Speeds
-from cubelet.ops.matmul.algorithms.family import Family, shortfall
+from cubelet.ops.matmul.algorithms.family import Family, shared_memory_flaw
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.designs import Design
 from cubelet.ops.matmul.problem import Operand, Problem
@@ -52,7 +52,7 @@ class UnpackedFamily(Family):
         return "it cannot chain a second product" if problem.then else None
 
     def variants(self, problem: Problem) -> list[Variant]:
-        columns = covering(problem.sizes[1], _MOST_COLUMNS)
+        columns = next_power_of_two(problem.sizes[1], _MOST_COLUMNS)
         if not problem.a.storage.is_k_major:
             return [Variant((_AXPY_ROWS, columns, _AXPY_DEPTH))]
         return [Variant((_DOT_ROWS, columns, _STAGED_BYTES // (columns * _sum_bytes(problem))))]
@@ -64,7 +64,9 @@ class UnpackedFamily(Family):
         units = problem.target.plane_dim
         if rows < units or depth < _MOST_LOADS * units or columns > _MOST_COLUMNS:
             return "its tile is too small to share out, or has too many columns"
-        return shortfall(problem, (rows + depth + units**2) * columns * _sum_bytes(problem))
+        return shared_memory_flaw(
+            problem, (rows + depth + units**2) * columns * _sum_bytes(problem)
+        )
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
         return Speeds(math.prod(variant.tile) / problem.target.plane_dim, 0)

@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterator
 
 import cubelet as cl
-from cubelet.ops.axes import covering, pieces
+from cubelet.ops.axes import next_power_of_two, pieces
 from cubelet.ops.matmul.algorithms.costs import Speeds
-from cubelet.ops.matmul.algorithms.family import Family, shortfall
+from cubelet.ops.matmul.algorithms.family import Family, shared_memory_flaw
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.designs import Design
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES, Sharing
 from cubelet.ops.matmul.problem import Problem
-from cubelet.ops.matmul.tiles.sums import FoldedTile
+from cubelet.ops.matmul.tiles.sums import SplitKTile
 
 hw = cl.hardware
 
@@ -47,14 +47,19 @@ class VectorFamily(Family):
         return "it cannot chain a second product" if problem.then else None
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
-        vectors, units, width = covering(problem.sizes[1]), _CUBE_DIM, _width(problem)
+        vectors, units, width = next_power_of_two(problem.sizes[1]), _CUBE_DIM, _width(problem)
         if _is_k_major(problem):
             planes = units // problem.target.plane_dim
             step = problem.target.plane_dim * width
             shapes = [(2 * planes, 2 * step)]
             has_room = not (problem.target.is_shader or problem.narrow_bytes) and vectors == 1
             if has_room and problem.sizes[2] > 2 * step:
-                shapes = [(planes, covering(pieces(problem.sizes[2], step), _LINES_AT_ONCE) * step)]
+                shapes = [
+                    (
+                        planes,
+                        next_power_of_two(pieces(problem.sizes[2], step), _LINES_AT_ONCE) * step,
+                    )
+                ]
         else:
             shapes = [(lines * width, 4 * units // lines) for lines in (16, 4, 2)]
         for columns in dict.fromkeys([vectors, 1]):
@@ -72,8 +77,8 @@ class VectorFamily(Family):
         seats = sharing.units // (
             teams if _is_k_major(problem) else max(rows // _width(problem), 1)
         )
-        return shortfall(
-            problem, FoldedTile.shared_bytes(seats, (rows, columns), problem.accumulator)
+        return shared_memory_flaw(
+            problem, SplitKTile.shared_bytes(seats, (rows, columns), problem.accumulator)
         )
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:

@@ -17,14 +17,14 @@ from cubelet.ops.matmul.loaders.boxes import (
     Boxes,
     BoxLoader,
     box_side,
-    result_lefts,
+    result_box_starts,
 )
 from cubelet.ops.matmul.parts import GroupWriter, Parts
 from cubelet.ops.matmul.pipelines.copying import CopyLoader
 from cubelet.ops.matmul.pipelines.specialised import SpecialisedPipeline
 from cubelet.ops.matmul.schedule import schedule_of
 from cubelet.ops.matmul.task import Task
-from cubelet.ops.matmul.writers.boxes import GroupBoxWriter, Holding
+from cubelet.ops.matmul.writers.boxes import GroupBoxWriter, HeldBoxes
 from cubelet.ops.matmul.writers.lines import LineWriter
 
 
@@ -62,12 +62,12 @@ class GroupDesign(NamedTuple):
             writer = _writer(task, row_bytes, self._holding(task) if self.held_boxes else None)
         return Parts(schedule_of(task, self.tile_shape, self.order, self.cluster), pipeline, writer)
 
-    def _holding(self, task: Task) -> Holding:
+    def _holding(self, task: Task) -> HeldBoxes:
         side = self.result_row_bytes // task.outs[0].dtype.itemsize
         tops = range(0, self.tile_shape[0] // self.consumers, BLOCK_ROWS)
-        corners = tuple(itertools.product(tops, result_lefts(self.tile_shape[1], side)))
+        corners = tuple(itertools.product(tops, result_box_starts(self.tile_shape[1], side)))
         first = len(corners) - self.held_boxes
-        return Holding(first, corners[first:], len(task.batch_shape))
+        return HeldBoxes(first, corners[first:], len(task.batch_shape))
 
     def pipeline(self, task: Task) -> SpecialisedPipeline:
         return SpecialisedPipeline(
@@ -102,7 +102,7 @@ def _prepared(operand: Any, repacks: bool, precision: str) -> Any:
     return operand.view(cl.tf32) if precision == "tf32" else operand  # the copy engine rounds it
 
 
-def _writer(task: Task, row_bytes: int, holding: Holding | None = None) -> GroupWriter:
+def _writer(task: Task, row_bytes: int, holding: HeldBoxes | None = None) -> GroupWriter:
     return GroupBoxWriter.of(task, row_bytes, holding) or LineWriter.of(task)
 
 

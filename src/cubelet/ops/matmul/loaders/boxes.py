@@ -56,7 +56,7 @@ class Boxes:
         """For one tile, with all that its boxes share looked up."""
         return self
 
-    def in_turn(self, k: Any) -> Any:
+    def reordered_k(self, k: Any) -> Any:
         """The K of the stage that is loaded when a plain walk would be at `k`."""
         return k
 
@@ -72,7 +72,7 @@ class Boxes:
 
 def _boxes(operand: Any, rows: int, k_major: bool) -> Any:
     """With so many stored rows. Or, for an implicit operand, why there are none."""
-    operand = operand if k_major else lists.turned(operand)
+    operand = operand if k_major else lists.transposed(operand)
     return Boxes.of(operand, rows) if isinstance(operand, cl.Array) else operand.boxes(rows)
 
 
@@ -220,7 +220,7 @@ def result_row_bytes(columns: int, dtype: cl.DType) -> int:
     return max(row_bytes, SWIZZLE_BYTES // 2) if is_wide else 0
 
 
-def result_lefts(columns: int, side: int) -> list[int]:
+def result_box_starts(columns: int, side: int) -> list[int]:
     """Where a tile's boxes start. The last overlaps its neighbour, unless they divide the tile."""
     return [min(left, columns - side) for left in range(0, columns, side)]
 

@@ -15,7 +15,7 @@ from cubelet.ops.records import record
 hw = cl.hardware
 
 
-class Share(NamedTuple):
+class UnitLines(NamedTuple):
     """A unit's lines in the operand's own order: from `start`, each pairing of the `steps`."""
 
     start: tuple[Any, Any]  # the second counts lines
@@ -67,19 +67,19 @@ class LineLoader:
     ) -> LineLoader:
         """`most` limits a line's width. A unit would have to wait for a word to take it apart."""
         k_major, dtype, arrays = is_k_major(operand), operand.dtype, lists.members(operand)
-        stored, target = operand if k_major else lists.turned(operand), arrays[0].device.target
+        stored, target = operand if k_major else lists.transposed(operand), arrays[0].device.target
         band = layout.rows // sharing.teams(target.plane_dim)
         share = layout.rows * layout.depth // sharing.units
         width = lists.line_width(stored, min(most, share, layout.depth if k_major else band))
         has_words = dtype.itemsize < 4 <= width * dtype.itemsize and dtype is not cl.bool_
         if as_words and has_words and all(x.size for x in arrays):
-            stored = lists.changed(stored, _as_words)
+            stored = lists.map_members(stored, _as_words)
         # Where planes are vector registers, clamped rows would make each load a gather.
         is_short = min([x.shape[-1] for x in arrays]) < layout.depth
         is_masked = is_short or target.vector_bytes > 0 or isinstance(operand, Implicit)
         return cls(lists.as_argument(stored), dtype, k_major, width, layout, sharing, is_masked)
 
-    def share(self) -> Share:
+    def share(self) -> UnitLines:
         (rows, depth, *_), (kind, units) = self.layout, self.sharing
         teams = self.sharing.teams(int(cl.PLANE_DIM))
         rows, units = rows // teams, units // teams
@@ -93,7 +93,7 @@ class LineLoader:
         across = min(inner, units)
         down, (level, along) = units // across, _split(unit, units, across)
         start, step = (level * (outer // down), 1) if kind == "strided" else (level, down)
-        return Share(
+        return UnitLines(
             (first_outer + start, first_inner + along),
             (range(0, outer // down * step, step), range(0, inner, across)),
             *((along, across) if self.is_k_major else (level, down)),

@@ -8,7 +8,7 @@ import cubelet as cl
 from cubelet.ops.matmul.codings import Scales, TileScales
 from cubelet.ops.matmul.loaders.lines import LineLoader
 from cubelet.ops.matmul.parts import Scheduler
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.tiles.instructions import InstructionTile, InstructionTiling
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.records import record
@@ -38,7 +38,7 @@ class AsynchronousPipeline:
 
     @cl.func
     def _multiply(
-        self, tile: InstructionTile, rings: tuple[hw.SharedTile, hw.SharedTile], place: Place
+        self, tile: InstructionTile, rings: tuple[hw.SharedTile, hw.SharedTile], place: TilePlace
     ) -> None:
         readers = self.a.reader(place.batch, place.row), self.b.reader(place.batch, place.column)
         depth, in_flight = self.tiling.shape[2], self.stages - 2

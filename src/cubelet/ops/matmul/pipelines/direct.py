@@ -10,12 +10,12 @@ import cubelet as cl
 from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.loaders.lines import LineLoader, LineReader
 from cubelet.ops.matmul.parts import Scheduler
-from cubelet.ops.matmul.schedule import Place
-from cubelet.ops.matmul.tiles.sums import FoldedTile
+from cubelet.ops.matmul.schedule import TilePlace
+from cubelet.ops.matmul.tiles.sums import SplitKTile
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.records import record
 
-_Action: TypeAlias = Callable[[Place], None]
+_Action: TypeAlias = Callable[[TilePlace], None]
 
 _PREFETCHES, _PREFETCH_BYTES = 2, 64  # by each unit. More would delay the loads that follow.
 
@@ -36,7 +36,7 @@ def each_place(schedule: Scheduler, prefetch: _Action, compute: _Action) -> None
 
 
 @cl.func
-def prefetch_rows(matrices: Any, place: Place, rows: int, element_bytes: float) -> None:
+def prefetch_rows(matrices: Any, place: TilePlace, rows: int, element_bytes: float) -> None:
     """The start of a tile's K-major rows. The elements of `matrices` may be words."""
     matrix, depth = matrices[(*place.batch, ...)], int(_PREFETCH_BYTES / element_bytes)
     across = max(int(cl.CUBE_DIM) // rows, 1)
@@ -61,28 +61,28 @@ class DirectPipeline:
         rows = share.outers
         if not self.a.is_k_major:
             rows = [n * self.a.width + lane for n in share.inners for lane in range(self.a.width)]
-        tile = FoldedTile(share.seats, (tile_rows, self.columns), self.arithmetic.accumulator)
+        tile = SplitKTile(share.seats, (tile_rows, self.columns), self.arithmetic.accumulator)
 
-        def compute(place: Place) -> None:
+        def compute(place: TilePlace) -> None:
             reader = self.a.reader(place.batch, place.row)
             matrix = self.vectors[(*place.batch, ...)]
             vectors = [matrix[min(place.column + n, len(matrix) - 1)] for n in range(self.columns)]
             totals = [[self.arithmetic.accumulator(0)] * len(vectors) for _ in rows]
-            primed = writer.primed(tile, place)
+            ready = writer.with_first_terms(tile, place)
             self._sum(totals, partial(self._read, reader, vectors), place)
             for row, sums in zip(rows, totals, strict=True):
                 for column, total in enumerate(sums):
                     tile.partial[row, column, share.seat] = total
-            primed.write(tile, place)
+            ready.write(tile, place)
 
         each_place(schedule, self._prefetch, compute)
 
-    def _prefetch(self, place: Place) -> None:
+    def _prefetch(self, place: TilePlace) -> None:
         if self.a.is_k_major:
             prefetch_rows(self.a.operand, place, self.a.layout.rows, self.a.dtype.itemsize)
 
     @cl.func
-    def _sum(self, totals: Any, read: Callable[..., Any], place: Place) -> None:
+    def _sum(self, totals: Any, read: Callable[..., Any], place: TilePlace) -> None:
         last_k = place.last_k(depth := self.a.layout.depth)
         stage = read(last_k, is_last=True)
         # The loop's edge lies between a read and its use, so a stage's loads are in flight at once.

@@ -8,7 +8,7 @@ import cubelet as cl
 from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.loaders.panels import PanelLoader
 from cubelet.ops.matmul.parts import Scheduler
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.tiles.rows import PlaneTile
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.records import record
@@ -60,14 +60,20 @@ class PackedPipeline:
                         a.prefetch(row + a.rows, k, used, (j, len(columns)))
                         if later > 0:
                             b.prefetch(column, k + depth, later, (i, len(rows)))
-                        place = Place(batch, row, column, first_k, end_k, slice_)
+                        place = TilePlace(batch, row, column, first_k, end_k, slice_)
                         kept = unfinished[i * len(columns) + j]
                         tile = PlaneTile(a.rows, self.arithmetic, overlap)
                         self._advance(tile, (a_panel, b_panels[j]), kept, k, writer, place)
 
     @cl.func
     def _advance(
-        self, tile: PlaneTile, panels: Any, kept: cl.Tensor, k: Any, writer: Writer, place: Place
+        self,
+        tile: PlaneTile,
+        panels: Any,
+        kept: cl.Tensor,
+        k: Any,
+        writer: Writer,
+        place: TilePlace,
     ) -> None:
         """Takes one tile through a stretch of K. Until the last, its sums are `kept`."""
         column = cl.UNIT_POS

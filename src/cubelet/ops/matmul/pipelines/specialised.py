@@ -11,7 +11,7 @@ from cubelet.ops.matmul.codings import Scales
 from cubelet.ops.matmul.loaders.boxes import BoxLoader
 from cubelet.ops.matmul.parts import GroupWriter, GroupWriting, Scheduler
 from cubelet.ops.matmul.pipelines.copying import CopyLoader, produce_by_copies
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.tiles.groups import GroupTile, PromotingTile
 from cubelet.ops.records import record
 
@@ -99,7 +99,7 @@ class SpecialisedPipeline:
             place = schedule.place(number)
             a, b = self.a.at(place.batch), self.b.at(place.batch)
             for walked in range(place.first_k, place.end_k, self.a.depth):
-                k = a.boxes.in_turn(walked)
+                k = a.boxes.reordered_k(walked)
                 full = ring.acquire(self.a.bytes + self.b.bytes)
                 a_stage, b_stage = ring.tiles
                 a.load(a_stage, place.batch, place.row, k, full)
@@ -164,7 +164,9 @@ class SpecialisedPipeline:
         return GroupTile(group, top, rows, self.b.rows, self.arithmetic.accumulator)
 
     @cl.func
-    def _multiply(self, ring: hw.Ring, tile: GroupTile, place: Place, writing: GroupWriting) -> Any:
+    def _multiply(
+        self, ring: hw.Ring, tile: GroupTile, place: TilePlace, writing: GroupWriting
+    ) -> Any:
         """Returns the last stage, whose MMAs are still running."""
         previous, k = 0, cl.index(place.first_k)
         ahead = tile.begin(place)
@@ -175,10 +177,10 @@ class SpecialisedPipeline:
             if isinstance(self.a, BoxLoader) and self.a.boxes.surplus:
                 self._clear_surplus(a_stage, tile)
             tile.multiply(a_stage, b_stage, k == place.first_k, (place, k, ahead))
-            if tile.runs_on:
+            if tile.leaves_mmas_running:
                 hw.mma_wait(1)  # the stage before this one is finished
-            if k > place.first_k or not tile.runs_on:
-                ring.release(previous if tile.runs_on else ring.stage)
+            if k > place.first_k or not tile.leaves_mmas_running:
+                ring.release(previous if tile.leaves_mmas_running else ring.stage)
             writing.resume()
             previous, k = ring.stage, k + self.a.depth
             ring.advance()
@@ -195,14 +197,14 @@ class SpecialisedPipeline:
 
     @cl.func
     def _finish(
-        self, ring: hw.Ring, last: Any, tile: GroupTile, place: Place, writing: GroupWriting
+        self, ring: hw.Ring, last: Any, tile: GroupTile, place: TilePlace, writing: GroupWriting
     ) -> None:
-        primed = writing.primed(tile, place)
-        if tile.runs_on:
+        ready = writing.with_first_terms(tile, place)
+        if tile.leaves_mmas_running:
             hw.mma_wait(0)
             ring.release(last)
-        self._write(tile, place, primed)
+        self._write(tile, place, ready)
 
     @cl.func
-    def _write(self, tile: GroupTile, place: Place, writing: GroupWriting) -> None:
+    def _write(self, tile: GroupTile, place: TilePlace, writing: GroupWriting) -> None:
         writing.write(tile, place)

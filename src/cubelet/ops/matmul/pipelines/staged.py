@@ -7,7 +7,7 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.matmul.loaders.lines import LineLoader
 from cubelet.ops.matmul.parts import Scheduler, Tiling
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.tiles.fragments import FragmentTiling, Operands
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.records import record
@@ -19,7 +19,7 @@ class _Feed:
     """One operand's way into its stages, for one tile. The next stage waits in registers."""
 
     def __init__(
-        self, loader: LineLoader, stages: hw.SharedTile, place: Place, first_row: Any
+        self, loader: LineLoader, stages: hw.SharedTile, place: TilePlace, first_row: Any
     ) -> None:
         self.loader, self.stages = loader, stages
         self.reader = loader.reader(place.batch, first_row)

@@ -15,7 +15,7 @@ import cubelet as cl
 from cubelet.ops.axes import pieces
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.ragged import running
-from cubelet.ops.matmul.statement import known_as
+from cubelet.ops.matmul.statement import renaming_arguments
 
 _CUBE_DIM, _CUBE_LINES = 256, 1024
 _MOST_LISTS = 256
@@ -23,7 +23,7 @@ _SENT_NUMBERS = 64  # by one launch
 _TYPES = cl.f16, cl.bf16, cl.f32, cl.f64, cl.e4m3, cl.e5m2, cl.i8, cl.u8
 
 
-class _Rows(NamedTuple):
+class _JoinedRows(NamedTuple):
     """How members with rows of one length make one matrix."""
 
     length: int
@@ -37,7 +37,7 @@ class _Experts(NamedTuple):
     """How matrices of one shape, each without gaps, make a batch."""
 
     shape: tuple[int, int]
-    is_turned: bool
+    is_transposed: bool
     grain: int = 0  # that their offsets count in, unless they already lie as a batch
     indices: tuple[int, ...] = ()
 
@@ -58,9 +58,9 @@ def products(a: Any, b: Any, bias: Any, **options: Any) -> list[Any] | None:
         if not rows or rows.length != experts.shape[1]:
             return None
         bias = _joined(biases.memory, rows, None, bias[0])
-    ends, like = _sent(tokens.ends, a[0]), a[0][:0]
+    ends, like = _stored_by_kernel(tokens.ends, a[0]), a[0][:0]
     x, (w, picks) = _joined(lefts.memory, tokens, ends, like), _batch(rights.memory, experts, b[0])
-    with known_as(a="a[0]", b="b[0]", bias="bias[0]"):
+    with renaming_arguments(a="a[0]", b="b[0]", bias="bias[0]"):
         whole = running.product(x, w, ends, None, bias=bias, picks=picks, like=like, **options)
     if hasattr(whole, "unsafe_split_with_sizes"):  # PyTorch's, whose slices take twice as long
         return list(whole.unsafe_split_with_sizes(tokens.counts))
@@ -84,7 +84,7 @@ def _widest_line(memory: cl.Array) -> int:
 
 
 @lru_cache(maxsize=_MOST_LISTS)
-def _rows(offsets: Any, shapes: Any, strides: Any, widest: int) -> _Rows | None:
+def _rows(offsets: Any, shapes: Any, strides: Any, widest: int) -> _JoinedRows | None:
     """A vector is one row."""
     if len(lengths := {shape[-1] for shape in shapes}) > 1:
         return None
@@ -94,20 +94,21 @@ def _rows(offsets: Any, shapes: Any, strides: Any, widest: int) -> _Rows | None:
     starts, pitches = ends - rows, np.where(rows > 1, steps[:, 0], length)
     are_neighbours = length == 1 or (steps[is_used, -1] == 1).all()
     if are_neighbours and (pitches == length).all() and (places == starts * length)[is_used].all():
-        return _Rows(length, counts, tuple(ends.tolist()))
+        return _JoinedRows(length, counts, tuple(ends.tolist()))
     bits = int(np.bitwise_or.reduce(places | pitches)) | length | (widest if are_neighbours else 1)
     width = bits & -bits
     table = np.stack([places // width, pitches // width, steps[:, -1]], 1)
-    return _Rows(length, counts, tuple(ends.tolist()), tuple(table.ravel().tolist()), width)
+    return _JoinedRows(length, counts, tuple(ends.tolist()), tuple(table.ravel().tolist()), width)
 
 
-def _joined(memory: cl.Array, rows: _Rows, ends: cl.Array | None, member: Any) -> cl.Array:
+def _joined(memory: cl.Array, rows: _JoinedRows, ends: cl.Array | None, member: Any) -> cl.Array:
     """`ends` are those of `rows`, if they have been sent."""
     shape = rows.ends[-1], rows.length
     if not rows.table:
         return memory.reshape(shape)
-    ends = _sent(rows.ends, member) if ends is None else ends
-    joined, table = cl.view(cl.empty(shape, memory.dtype, like=member)), _sent(rows.table, member)
+    ends = _stored_by_kernel(rows.ends, member) if ends is None else ends
+    joined = cl.view(cl.empty(shape, memory.dtype, like=member))
+    table = _stored_by_kernel(rows.table, member)
     parts = pieces(max(rows.counts) * rows.length // rows.width, _CUBE_LINES)
     _join_rows[len(rows.ends) * parts, _CUBE_DIM](memory, table, ends, joined, parts, rows.width)
     return joined
@@ -135,14 +136,17 @@ def _can_pick(experts: _Experts, memory: cl.Array) -> bool:
 
 def _batch(memory: cl.Array, experts: _Experts, member: Any) -> tuple[cl.Array, Any]:
     """With no `picks`; or else repeats of one matrix, and the `picks` that stand for those."""
-    (k, n), is_turned, grain, indices = experts
+    (k, n), is_transposed, grain, indices = experts
     places = memory.windows(k * n)[::grain] if grain else memory
     matrices = (
-        places.reshape(-1, n, k).transpose(0, 2, 1) if is_turned else places.reshape(-1, k, n)
+        places.reshape(-1, n, k).transpose(0, 2, 1) if is_transposed else places.reshape(-1, k, n)
     )
     if not grain:
         return matrices, None
-    return matrices[:1].broadcast_to((len(indices), k, n)), (matrices, _sent(indices, member))
+    return matrices[:1].broadcast_to((len(indices), k, n)), (
+        matrices,
+        _stored_by_kernel(indices, member),
+    )
 
 
 @cl.kernel(checked=False, dependent_launch=True)
@@ -170,7 +174,7 @@ def _join_rows(
                 lines[start + row, line] = value
 
 
-def _sent(numbers: tuple[int, ...], like: Any) -> cl.Array:
+def _stored_by_kernel(numbers: tuple[int, ...], like: Any) -> cl.Array:
     """They go as a kernel's arguments, since an upload would wait for the stream to drain."""
     count, is_wide = len(numbers), max(max(numbers), -min(numbers)) >= 2**30
     padded = numbers + (0,) * (-count % _SENT_NUMBERS)

@@ -30,7 +30,7 @@ class Ragged(Implicit):
     ends: Any
     usual: int  # tokens in a group, for the heuristic
     _: KW_ONLY
-    is_turned: cl.Const[bool] = False
+    is_transposed: cl.Const[bool] = False
 
     @property
     def dtype(self) -> Any:
@@ -39,26 +39,26 @@ class Ragged(Implicit):
     @property
     def shape(self) -> tuple[Any, ...]:
         sides = self.usual, self.tensor.shape[1]
-        return self.ends.shape[0], *sides[:: -1 if self.is_turned else 1]
+        return self.ends.shape[0], *sides[:: -1 if self.is_transposed else 1]
 
     @property
     def is_k_major(self) -> bool:
-        return not self.is_turned
+        return not self.is_transposed
 
     @property
     def T(self) -> Self:  # noqa: N802
-        return replace(self, is_turned=not self.is_turned)
+        return replace(self, is_transposed=not self.is_transposed)
 
     def line_width(self, most: int) -> int:
         """A group may start at any token, so no line runs along those."""
-        return 1 if self.is_turned else operands.line_width(self.tensor, most)
+        return 1 if self.is_transposed else operands.line_width(self.tensor, most)
 
     def view(self, dtype: cl.DType) -> Self:
         return replace(self, tensor=self.tensor.view(dtype))
 
     def __getitem__(self, key: tuple[Any, ...]) -> Any:
         rows = self._rows(*bounds(self.ends, key[0], self.tensor.shape[0]))
-        return rows.T if self.is_turned else rows
+        return rows.T if self.is_transposed else rows
 
     def _rows(self, start: Any, end: Any) -> Any:
         return self.tensor[start:end]
@@ -113,7 +113,7 @@ class Truncated(Ragged):
         return self.tensor[:end]
 
     def stored_in_boxes(self, rows: int, row_bytes: int) -> Any:
-        is_barred = array_obstacle(self.tensor) or self.is_turned
+        is_barred = array_obstacle(self.tensor) or self.is_transposed
         return _TruncatedBoxes(self, None if is_barred else Boxes.of(self.tensor, rows, row_bytes))
 
 

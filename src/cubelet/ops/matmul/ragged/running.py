@@ -18,7 +18,7 @@ from cubelet.ops.matmul.ragged import schedules
 from cubelet.ops.matmul.ragged.matrices import Gathered, Picked, Ragged, Truncated
 from cubelet.ops.matmul.ragged.statement import Groups
 from cubelet.ops.matmul.schedule import BlockSchedule, Schedule
-from cubelet.ops.matmul.statement import disjoint, for_units, row_major
+from cubelet.ops.matmul.statement import disjoint, in_instruction_types, row_major
 from cubelet.ops.matmul.task import Task
 
 # A group's last tile is seldom full. Planning for a few more tokens than the mean allows for that.
@@ -63,7 +63,7 @@ def _solve(stated: Groups, wanted: Algorithm | None, picks: Any, task: Task) -> 
         _sum_over_groups(task, ends, wanted)
     else:
         _multiply_groups(
-            task if gather is not None else for_units(task, wanted), ends, gather, wanted
+            task if gather is not None else in_instruction_types(task, wanted), ends, gather, wanted
         )
 
 

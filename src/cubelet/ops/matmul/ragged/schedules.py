@@ -8,7 +8,7 @@ import cubelet as cl
 from cubelet.ops.axes import pieces
 from cubelet.ops.matmul.parts import Scheduler
 from cubelet.ops.matmul.ragged.matrices import bounds
-from cubelet.ops.matmul.schedule import Order, Place, divided, own_corner
+from cubelet.ops.matmul.schedule import TileOrder, TilePlace, own_corner, unsigned_divmod
 from cubelet.ops.records import record
 
 _CUBE_DIM = 256
@@ -26,26 +26,26 @@ class TokenSchedule:
     table: Any  # an entry for each row of clusters' tiles, and a last that counts them
     columns: int
     k: int
-    order: Order
+    order: TileOrder
     tile_shape: cl.Const[tuple[int, int]]
     cluster: cl.Const[tuple[int, int]]
-    is_turned: cl.Const[bool]  # tokens run along the result's columns
+    is_transposed: cl.Const[bool]  # tokens run along the result's columns
 
     @cl.func
     def numbers(self) -> Any:
         cluster, clusters = cl.CUBE_POS_X // cl.CLUSTER_DIM, cl.CUBE_COUNT_X // cl.CLUSTER_DIM
         return range(cluster, cl.index(self.table[-1, 0]) * self.columns, clusters)
 
-    def place(self, number: Any) -> Place:
+    def place(self, number: Any) -> TilePlace:
         """Any number has one. Lavapipe makes a loop's uniform loads once more after its end."""
-        row = cl.minimum(divided(number, self.columns)[0], self.table.shape[0] - 2)
+        row = cl.minimum(unsigned_divmod(number, self.columns)[0], self.table.shape[0] - 2)
         entry = self.table.lines(_FIELDS)[row, 0]
         group, first, rows, start = map(cl.index, entry)
         row, column = self.order.row_and_column(number - first * self.columns, rows, self.columns)
-        step = -1 if self.is_turned else 1
+        step = -1 if self.is_transposed else 1
         token, channel = own_corner((row, column)[::step], self.cluster, self.tile_shape)[::step]
         top, left = (start + token, channel)[::step]
-        return Place((group,), top, left, 0, self.k)
+        return TilePlace((group,), top, left, 0, self.k)
 
 
 @record
@@ -70,7 +70,7 @@ class SumSchedule:
     def numbers(self) -> Any:
         return self.tiles.numbers()
 
-    def place(self, number: Any) -> Place:
+    def place(self, number: Any) -> TilePlace:
         place = self.tiles.place(number)
         start, end = bounds(self.ends, place.batch[0], self.tokens)
         return place._replace(end_k=cl.maximum(end - start, 1))  # an empty group sums a zero

@@ -115,7 +115,7 @@ class _SparsePipeline(SpecialisedPipeline):
 class _SparseTile(GroupTile):
     """The next stage's metadata takes the same registers, so a stage's MMAs are waited for."""
 
-    runs_on = False
+    leaves_mmas_running = False
 
     def multiply(self, a: Any, b: hw.SharedTile, is_first: Any, at: Any = None) -> None:
         lefts = [self._lefts(a, number) for number in range(len(self.blocks))]

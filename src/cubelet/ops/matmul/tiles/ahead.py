@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cubelet as cl
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 
 QUAD = 4  # neighbouring units, which have the same rows of an instruction
 
@@ -19,7 +19,11 @@ class ReadAhead:
     """
 
     def __init__(
-        self, place: Place, depth: int, read: Callable[[Any], Any], convert: Callable[[Any], Any]
+        self,
+        place: TilePlace,
+        depth: int,
+        read: Callable[[Any], Any],
+        convert: Callable[[Any], Any],
     ) -> None:
         self._read, self._convert, self._depth = read, convert, depth
         self._k, self._turn = cl.index(place.first_k) + cl.UNIT_POS % QUAD * depth, cl.i32(0)

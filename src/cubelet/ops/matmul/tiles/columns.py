@@ -7,8 +7,8 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.lanes import merged_by_lane
 from cubelet.ops.matmul.parts import Scheduler
-from cubelet.ops.matmul.schedule import Place
-from cubelet.ops.matmul.tiles.sums import Run, Visitor
+from cubelet.ops.matmul.schedule import TilePlace
+from cubelet.ops.matmul.tiles.sums import SumRun, Visitor
 
 
 class ColumnTile:
@@ -21,7 +21,7 @@ class ColumnTile:
         self.columns: Any = cl.index(0)
 
     @cl.func
-    def clear(self, schedule: Scheduler, place: Place, a: Any, b: Any) -> None:
+    def clear(self, schedule: Scheduler, place: TilePlace, a: Any, b: Any) -> None:
         self.rows = min(a.shape[0] - place.row, schedule.tile_shape[0])
         self.columns = min(b.shape[0] - place.column, len(self.sums))
         for column in range(len(self.sums)):
@@ -33,7 +33,7 @@ class ColumnTile:
         for column in range(self.columns):
             for band in range(0, self.rows, cl.CUBE_DIM):
                 row = band + cl.UNIT_POS
-                visitor([Run(row, column, [self.sums[column, row]])])
+                visitor([SumRun(row, column, [self.sums[column, row]])])
 
 
 def sums_by_unit(values: list[Any]) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.matmul.tiles.planes import PlaneTiling
-from cubelet.ops.matmul.tiles.sums import Run, Visitor
+from cubelet.ops.matmul.tiles.sums import SumRun, Visitor
 
 hw = cl.hardware
 
@@ -94,4 +94,4 @@ class FragmentTile:
                 for first in range(0, m * n // width, cl.PLANE_DIM):
                     row, line = divmod(first + cl.UNIT_POS_PLANE, n // width)
                     values = list(matrix.lines(width)[row, line])
-                    visitor([Run(top + row, left + line * width, values)])
+                    visitor([SumRun(top + row, left + line * width, values)])

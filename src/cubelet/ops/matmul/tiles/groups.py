@@ -11,9 +11,9 @@ import cubelet as cl
 from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.codings import TileScales, scaled
 from cubelet.ops.matmul.loaders.boxes import BLOCK_ROWS, descriptors
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.tiles.ahead import ReadAhead
-from cubelet.ops.matmul.tiles.sums import Run, TileInRegisters
+from cubelet.ops.matmul.tiles.sums import SumRun, TileInRegisters
 
 hw = cl.hardware
 
@@ -23,13 +23,13 @@ _LEAST_SHARED_COLUMNS = 32  # with fewer, a unit has too many scales to hold the
 class GroupTile(TileInRegisters):
     """Consumer group `group` has the `rows` from `top` of the cube's tile, in blocks of 64."""
 
-    runs_on = True  # its MMAs are still running when `multiply` returns
+    leaves_mmas_running = True  # its MMAs are still running when `multiply` returns
 
     def __init__(self, group: Any, top: Any, rows: int, columns: int, dtype: cl.DType) -> None:
         self.group, self.top, self.columns = group, top, columns
         self.blocks = [hw.Accumulator(columns, dtype) for _ in range(rows // BLOCK_ROWS)]
 
-    def begin(self, place: Place) -> ReadAhead | None:
+    def begin(self, place: TilePlace) -> ReadAhead | None:
         """Starts a new tile. Here the first MMA clears it."""
         return None
 
@@ -46,29 +46,29 @@ class GroupTile(TileInRegisters):
                 hw.group_mma(block, left[step], right, accumulate=step > 0 or is_first == 0)
         hw.mma_commit()
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[SumRun]:
         return [x for n in range(len(self.blocks)) for x in self.runs_of(n, range(self.columns))]
 
-    def places_of(self, block: int, columns: range) -> list[Run]:
+    def places_of(self, block: int, columns: range) -> list[SumRun]:
         """Runs whose values are registers' numbers, in the order of the registers."""
         top, layout = self.top + block * BLOCK_ROWS, self.blocks[block].layout
         row, column = layout.rows.start(cl.UNIT_POS), layout.columns.start(cl.UNIT_POS)
         length = layout.columns.neighbours
         return [
-            Run(top + (row + i), column + j, [*range(n, n + length)])
+            SumRun(top + (row + i), column + j, [*range(n, n + length)])
             for n, (i, j) in [*enumerate(layout.cells)][::length]
             if j in columns
         ]
 
-    def runs_of(self, block: int, columns: range) -> list[Run]:
+    def runs_of(self, block: int, columns: range) -> list[SumRun]:
         sums, places = self.blocks[block], self.places_of(block, columns)
-        return [Run(row, column, [sums[n] for n in numbers]) for row, column, numbers in places]
+        return [SumRun(row, column, [sums[n] for n in numbers]) for row, column, numbers in places]
 
 
 class PromotingTile(GroupTile):
     """Each block's MMAs start a new sum, which ordinary instructions then scale and add."""
 
-    runs_on = False
+    leaves_mmas_running = False
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class PromotingTile(GroupTile):
         self.depth = math.gcd(shape[2], *[x.block[1] for x in scales if x])  # of one sum
         self.grain = math.gcd(shape[1], scales[1].block[0] if scales[1] else 0)  # of columns
 
-    def begin(self, place: Place) -> ReadAhead | None:
+    def begin(self, place: TilePlace) -> ReadAhead | None:
         for block in self.blocks:
             for n in range(len(block)):
                 block[n] = 0
@@ -98,7 +98,7 @@ class PromotingTile(GroupTile):
         counts = len(self.blocks), self.shape[2] // self.depth, 2, self.shape[1] // self.grain
         return list(itertools.product(*map(range, counts)))
 
-    def _read(self, place: Place, k: Any) -> list[Any]:
+    def _read(self, place: TilePlace, k: Any) -> list[Any]:
         (a, b), top = self.scales, place.row + self.top + self.blocks[0].coordinates(0)[0]
         return [
             (

@@ -9,7 +9,7 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.matmul.codings import TileScales, scaled
 from cubelet.ops.matmul.tiles.planes import PlaneTiling
-from cubelet.ops.matmul.tiles.sums import Run, TileInRegisters
+from cubelet.ops.matmul.tiles.sums import SumRun, TileInRegisters
 
 hw = cl.hardware
 
@@ -113,11 +113,11 @@ class InstructionTile(TileInRegisters):
             [[left + first + at for _, at in cells] for first in range(0, self.tiling.block[1], n)],
         )
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[SumRun]:
         length, total = self.tiling.instruction.c.columns.neighbours, self.tiling.arithmetic.total
         all_rows, all_columns = self._positions()
         return [
-            Run(rows[n], columns[n], list(map(total, zip(*sums, strict=True)))[n : n + length])
+            SumRun(rows[n], columns[n], list(map(total, zip(*sums, strict=True)))[n : n + length])
             for rows, totals in zip(all_rows, self.totals, strict=True)
             for n in range(0, len(rows), length)
             for columns, *sums in zip(all_columns, *totals, strict=True)

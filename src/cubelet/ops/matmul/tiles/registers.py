@@ -10,7 +10,7 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.matmul.arithmetic import Arithmetic
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
-from cubelet.ops.matmul.tiles.sums import FoldedTile, Run, TileInRegisters, Visitor
+from cubelet.ops.matmul.tiles.sums import SplitKTile, SumRun, TileInRegisters, Visitor
 
 hw = cl.hardware
 
@@ -56,7 +56,7 @@ class RegisterTiling:
     @property
     def scratch_bytes(self) -> int:
         (rows, columns, _), parts = self.shape, self.units[2]
-        return FoldedTile.shared_bytes(parts, (rows, columns), self.accumulator) * (parts > 1)
+        return SplitKTile.shared_bytes(parts, (rows, columns), self.accumulator) * (parts > 1)
 
     def tile(self) -> RegisterTile:
         return (PairedTile if self.in_pairs else RegisterTile)(self)
@@ -106,14 +106,14 @@ class RegisterTile(TileInRegisters):
             for row, value in enumerate(a):
                 rows[row, 0] = self._add_to_row(rows[row, 0], value, b)
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[SumRun]:
         rows = [
             line * self.tiling.side + lane
             for line in self.row_lines
             for lane in range(self.tiling.side)
         ]
         return [
-            Run(row, line * self.tiling.side, list(self._line_of_sums(i, j)))
+            SumRun(row, line * self.tiling.side, list(self._line_of_sums(i, j)))
             for i, row in enumerate(rows)
             for j, line in enumerate(self.column_lines)
         ]
@@ -124,7 +124,7 @@ class RegisterTile(TileInRegisters):
         if parts == 1:
             TileInRegisters.visit(self, visitor, width)
             return
-        folded = FoldedTile(parts, (rows, columns), self.tiling.accumulator)
+        folded = SplitKTile(parts, (rows, columns), self.tiling.accumulator)
         for row, column, values in self.runs():
             for lane, value in enumerate(values):
                 folded.partial[row, column + lane, self.part] = value

@@ -6,7 +6,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.matmul.arithmetic import Arithmetic
-from cubelet.ops.matmul.tiles.sums import Run, TileInRegisters
+from cubelet.ops.matmul.tiles.sums import SumRun, TileInRegisters
 
 
 class PlaneTile(TileInRegisters):
@@ -34,10 +34,10 @@ class PlaneTile(TileInRegisters):
     def _add(self, a: cl.Tensor, b: Any) -> None:
         self.totals = [self.add_product(total, a[row], b) for row, total in enumerate(self.totals)]
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[SumRun]:
         """Rows that overlap go last, where they are past the edge."""
         count = len(self.totals)
         return [
-            Run(row - self.overlap + count * cl.index(row < self.overlap), cl.UNIT_POS, [total])
+            SumRun(row - self.overlap + count * cl.index(row < self.overlap), cl.UNIT_POS, [total])
             for row, total in enumerate(self.totals)
         ]

@@ -11,7 +11,7 @@ import cubelet as cl
 _SUMS_AT_ONCE = 32  # the epilogue's loads for these are in flight together
 
 
-class Run(NamedTuple):
+class SumRun(NamedTuple):
     """Neighbours along a row, counted from the corner of the cube's tile."""
 
     row: Any
@@ -19,7 +19,7 @@ class Run(NamedTuple):
     values: list[Any]
 
 
-Visitor: TypeAlias = Callable[[list[Run]], None]
+Visitor: TypeAlias = Callable[[list[SumRun]], None]
 
 
 class Tile(Protocol):
@@ -29,12 +29,12 @@ class Tile(Protocol):
 
 class TileInRegisters(ABC):
     @abstractmethod
-    def runs(self) -> list[Run]: ...
+    def runs(self) -> list[SumRun]: ...
 
     @cl.func
     def visit(self, visitor: Visitor, width: int) -> None:
         runs = [
-            Run(row, column + first, values[first : first + width])
+            SumRun(row, column + first, values[first : first + width])
             for row, column, values in self.runs()
             for first in range(0, len(values), width)
         ]
@@ -43,7 +43,7 @@ class TileInRegisters(ABC):
             visitor(runs[first : first + count])
 
 
-class FoldedTile:
+class SplitKTile:
     """For units that split K between them. They fill `partial`, which is then added up in order."""
 
     def __init__(self, parts: int, shape: tuple[int, int], dtype: cl.DType) -> None:
@@ -53,13 +53,13 @@ class FoldedTile:
     def shared_bytes(parts: int, shape: tuple[int, int], dtype: cl.DType) -> int:
         return shape[0] * shape[1] * (parts | 1) * dtype.itemsize
 
-    def only_run(self) -> Run | None:
+    def only_run(self) -> SumRun | None:
         """Where this unit's sum will be, unless it has several."""
         rows, columns, _ = self.partial.shape
         if rows * columns > int(cl.CUBE_DIM):
             return None
         row, column = divmod(cl.UNIT_POS % (rows * columns), columns)
-        return Run(row, column, [None])
+        return SumRun(row, column, [None])
 
     @cl.func
     def visit(self, visitor: Visitor, width: int) -> None:
@@ -70,5 +70,5 @@ class FoldedTile:
             total = self.partial[row, column, 0]
             for part in range(1, parts):
                 total += self.partial[row, column, part]
-            visitor([Run(row, column, [total])])
+            visitor([SumRun(row, column, [total])])
         cl.sync_cube()

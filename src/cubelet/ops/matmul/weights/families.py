@@ -6,17 +6,17 @@ import math
 from collections.abc import Iterator
 
 import cubelet as cl
-from cubelet.ops.axes import covering, pieces
+from cubelet.ops.axes import next_power_of_two, pieces
 from cubelet.ops.matmul.algorithms.boxed import BoxedFamily
-from cubelet.ops.matmul.algorithms.costs import Misfit, Speeds
-from cubelet.ops.matmul.algorithms.family import Family, shortfall
+from cubelet.ops.matmul.algorithms.costs import LayoutPenalty, Speeds
+from cubelet.ops.matmul.algorithms.family import Family, shared_memory_flaw
 from cubelet.ops.matmul.algorithms.plan import Variant
 from cubelet.ops.matmul.designs import Design
 from cubelet.ops.matmul.loaders.boxes import BLOCK_ROWS, SWIZZLE_BYTES
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.problem import Operand, Problem
 from cubelet.ops.matmul.tiles.ahead import QUAD
-from cubelet.ops.matmul.tiles.sums import FoldedTile
+from cubelet.ops.matmul.tiles.sums import SplitKTile
 
 hw = cl.hardware
 
@@ -65,8 +65,8 @@ class FewVectorsFamily(Family):
     def variants(self, problem: Problem) -> Iterator[Variant]:
         (_, n, k), span = problem.sizes, _span(problem.a)
         rows = min(_even_rows(problem), 64 if n <= 8 else 32)
-        steps = covering(pieces(k, span), _PLANES * _MOST_ROW_STEPS // rows)
-        yield Variant((rows, max(covering(n), _COLUMNS // steps), steps * span))
+        steps = next_power_of_two(pieces(k, span), _PLANES * _MOST_ROW_STEPS // rows)
+        yield Variant((rows, max(next_power_of_two(n), _COLUMNS // steps), steps * span))
 
     def flaw(self, problem: Problem, variant: Variant) -> str | None:
         rows, columns, depth = variant.tile
@@ -76,15 +76,15 @@ class FewVectorsFamily(Family):
         if not least <= depth <= most or depth.bit_count() > 1:
             return f"with these weights, that tile's K is a power of two from {least} to {most}"
         parts = _planes(problem, variant)[1] * _folds(variant)
-        return shortfall(problem, FoldedTile.shared_bytes(parts, (rows, columns), cl.f32))
+        return shared_memory_flaw(problem, SplitKTile.shared_bytes(parts, (rows, columns), cl.f32))
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:
         rows, columns, depth = variant.tile
         return Speeds((rows + columns) * depth / 128, 300, resident_cubes=2)
 
-    def misfit(self, problem: Problem) -> Misfit:
+    def layout_penalty(self, problem: Problem) -> LayoutPenalty:
         copied = [x for x in (problem.a, problem.b) if x.narrow_bytes or not x.storage.is_k_major]
-        return Misfit(sum(x.stored_bytes for x in copied))
+        return LayoutPenalty(sum(x.stored_bytes for x in copied))
 
     def design(self, problem: Problem, variant: Variant) -> Design:
         from cubelet.ops.matmul.weights.designs import FewVectorsDesign
@@ -96,7 +96,7 @@ class FewVectorsFamily(Family):
 def _even_rows(problem: Problem) -> int:
     """A tile for each multiprocessor leaves room for the next kernel's to fetch ahead."""
     share = pieces(problem.batch_size * problem.sizes[0], problem.machine.multiprocessors)
-    return max(covering(share), 16)
+    return max(next_power_of_two(share), 16)
 
 
 def _span(weights: Operand) -> int:
@@ -160,10 +160,10 @@ class GroupWeightFamily(BoxedFamily):
         fewest = 24 if depth < _LONG_DEPTH else 22 if _consumers(variant) <= 2 else 21
         return Speeds(instructions * max(0.4 * rows, fewest), 150, start_clocks=1070)
 
-    def misfit(self, problem: Problem) -> Misfit:
+    def layout_penalty(self, problem: Problem) -> LayoutPenalty:
         operands = problem.a, problem.b
         copied = [x for x in operands if x.storage.box_obstacle or not x.storage.is_k_major]
-        return Misfit(sum(x.stored_bytes for x in copied))
+        return LayoutPenalty(sum(x.stored_bytes for x in copied))
 
     def design(self, problem: Problem, variant: Variant) -> Design:
         from cubelet.ops.matmul.weights.designs import GroupWeightDesign

@@ -14,11 +14,11 @@ from cubelet.ops.matmul.codings import Blocks
 from cubelet.ops.matmul.loaders.boxes import BLOCK_ROWS, Boxes
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.pipelines.specialised import SpecialisedPipeline
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.tiles.ahead import QUAD, ReadAhead
 from cubelet.ops.matmul.tiles.groups import GroupTile
-from cubelet.ops.matmul.tiles.sums import Run
-from cubelet.ops.matmul.weights.widening import Block, Widening
+from cubelet.ops.matmul.tiles.sums import SumRun
+from cubelet.ops.matmul.weights.widening import BlockTerms, Widening
 from cubelet.ops.records import record
 
 hw = cl.hardware
@@ -99,12 +99,12 @@ class GroupWeightTile(GroupTile):
         self.first = self.top + cl.UNIT_POS % hw.GROUP_DIM // QUAD * self.count
         self.block_depth = blocks.depth_within(self.depth)
 
-    def begin(self, place: Place) -> ReadAhead:
+    def begin(self, place: TilePlace) -> ReadAhead:
         unit, rows = cl.UNIT_POS % hw.GROUP_DIM, len(self.blocks) * BLOCK_ROWS
         self.coding.prefetch(place, place.column + self.top, rows, unit, hw.GROUP_DIM)
         return ReadAhead(place, self.depth, partial(self._read, place), self._terms)
 
-    def _read(self, place: Place, k: Any) -> list[Any]:
+    def _read(self, place: TilePlace, k: Any) -> list[Any]:
         """For each block of a stage, the zero point and the scale of each of this unit's rows."""
         return [
             self.coding.read(place.batch, place.column + self.first + row, k + within)
@@ -130,7 +130,7 @@ class GroupWeightTile(GroupTile):
             if batch.stop < steps:
                 hw.mma_wait(1)
 
-    def _widened(self, stage: hw.SharedTile, steps: range, blocks: list[Block]) -> Any:
+    def _widened(self, stage: hw.SharedTile, steps: range, blocks: list[BlockTerms]) -> Any:
         """This unit's share of the register operand, by step and accumulator."""
         pair_bytes = self.widening.field_bits  # that hold a pair for each unit of a quad
         words = [self._words(stage, row, steps) for row in range(self.count)]
@@ -158,10 +158,10 @@ class GroupWeightTile(GroupTile):
             return hw.permute_bytes(words[0], words[1], seat * 0x0202 + 0x0100)
         return hw.permute_bytes(words[0], 0, seat + 0x4440) * 0x1001
 
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[SumRun]:
         row = cl.UNIT_POS % QUAD * 2
         return [
-            Run(
+            SumRun(
                 row + first * 2 + n,
                 self.first,
                 [sums[first + half + n] for sums in self.blocks for half in (0, 2)],
@@ -171,7 +171,7 @@ class GroupWeightTile(GroupTile):
         ]
 
 
-def next_blocks(ahead: ReadAhead) -> list[Block]:
+def next_blocks(ahead: ReadAhead) -> list[BlockTerms]:
     """Of the next stage, in the order of `GroupWeightTile._read`."""
-    terms, size = ahead.take(), len(Block._fields)
-    return [Block(*terms[first : first + size]) for first in range(0, len(terms), size)]
+    terms, size = ahead.take(), len(BlockTerms._fields)
+    return [BlockTerms(*terms[first : first + size]) for first in range(0, len(terms), size)]

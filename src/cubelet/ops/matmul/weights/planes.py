@@ -15,10 +15,10 @@ import cubelet as cl
 from cubelet.ops.matmul.codings import Blocks, scaled
 from cubelet.ops.matmul.loaders.boxes import BLOCK_ROWS
 from cubelet.ops.matmul.parts import GroupWriting
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.tiles.ahead import QUAD, ReadAhead
 from cubelet.ops.matmul.weights.groups import GroupWeightTile, WeightPipeline, next_blocks
-from cubelet.ops.matmul.weights.widening import Block, Widening
+from cubelet.ops.matmul.weights.widening import BlockTerms, Widening
 
 hw = cl.hardware
 
@@ -35,7 +35,7 @@ class PlaneWeightPipeline(WeightPipeline):
         return PlaneWeightTile(group, shape, widening, self.blocks)
 
     @cl.func
-    def _write(self, tile: Any, place: Place, writing: GroupWriting) -> None:
+    def _write(self, tile: Any, place: TilePlace, writing: GroupWriting) -> None:
         tile.join_halves()
         if tile.half == 0:
             writing.write(tile, place)
@@ -44,7 +44,7 @@ class PlaneWeightPipeline(WeightPipeline):
 class PlaneWeightTile(GroupWeightTile):
     """Its `depth` is half a stage's. Each block's sum is scaled, and not its weights."""
 
-    runs_on = False
+    leaves_mmas_running = False
 
     def __init__(
         self, group: Any, shape: tuple[int, ...], widening: Widening, blocks: Blocks
@@ -54,7 +54,7 @@ class PlaneWeightTile(GroupWeightTile):
         handed = cl.shared((_BANDS, len(self.blocks[0]), hw.GROUP_DIM), cl.f32)
         self.handed = handed[band, :, cl.UNIT_POS % hw.GROUP_DIM]
 
-    def begin(self, place: Place) -> ReadAhead:
+    def begin(self, place: TilePlace) -> ReadAhead:
         for n in range(len(self.blocks[0])):
             self.blocks[0][n] = 0
         unit = cl.UNIT_POS % hw.GROUP_DIM
@@ -101,7 +101,7 @@ class PlaneWeightTile(GroupWeightTile):
         layout = stage.layout._replace(depth=stage.layout.depth // 2)
         return hw.SharedTile(stage.storage[self.half * (len(stage.storage) // 2) :], layout)
 
-    def _weights(self, stage: hw.SharedTile, row: int, k: int, block: Block) -> list[Any]:
+    def _weights(self, stage: hw.SharedTile, row: int, k: int, block: BlockTerms) -> list[Any]:
         """Pairs, of this unit's quarter of the span at `k`."""
         width = _SPAN // QUAD * self.widening.field_bits // 8
         line = stage.line(width, (self.first + row, cl.UNIT_POS % QUAD), (0, k // _SPAN * QUAD))

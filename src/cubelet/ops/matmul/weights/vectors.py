@@ -17,9 +17,9 @@ import cubelet as cl
 from cubelet.ops.matmul.codings import Blocks
 from cubelet.ops.matmul.parts import Scheduler
 from cubelet.ops.matmul.pipelines.direct import each_place, prefetch_rows
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.tiles.ahead import QUAD, shuffled
-from cubelet.ops.matmul.tiles.sums import FoldedTile
+from cubelet.ops.matmul.tiles.sums import SplitKTile
 from cubelet.ops.matmul.weights.widening import Widening
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.records import record
@@ -53,22 +53,25 @@ class FewVectorsPipeline:
 
     @cl.func
     def run(self, schedule: Scheduler, writer: Writer) -> None:
-        tile = FoldedTile(self.planes[1] * self.folds, (self.shape[0], self.shape[1]), cl.f32)
+        tile = SplitKTile(self.planes[1] * self.folds, (self.shape[0], self.shape[1]), cl.f32)
         compute = partial(self._compute, Widening(*self.types), tile, writer)
         each_place(schedule, self._prefetch, compute)
 
-    def _prefetch(self, place: Place) -> None:
+    def _prefetch(self, place: TilePlace) -> None:
         prefetch_rows(self.weights, place, self.shape[0], 1 / self.types[0].lanes)
         self.blocks.prefetch(place, place.row, self.shape[0], cl.UNIT_POS, int(cl.CUBE_DIM))
 
     @cl.func
-    def _compute(self, widening: Widening, tile: FoldedTile, writer: Writer, place: Place) -> None:
+    def _compute(
+        self, widening: Widening, tile: SplitKTile, writer: Writer, place: TilePlace
+    ) -> None:
         (rows, columns, depth), (bands, parts) = self.shape, self.planes
         band, part = divmod(cl.PLANE_POS, parts)
         top, share = band * (rows // bands), depth // parts
         own_rows, own_vectors = self._own(top, rows // bands), self._own(place.column, columns)
         totals = [[[cl.f32(0)] * 4 for _ in own_vectors] for _ in own_rows[::2]]
-        primed, weight_rows = writer.primed(tile, place), [place.row + row for row in own_rows]
+        ready = writer.with_first_terms(tile, place)
+        weight_rows = [place.row + row for row in own_rows]
         steps = range(0, share, self.folds * QUAD * self._line_depth)
 
         def read(first: Any) -> list[Any]:
@@ -84,7 +87,7 @@ class FewVectorsPipeline:
             if following < place.end_k:
                 stage = read(following)
         self._keep(tile, totals, own_rows, part)
-        primed.write(tile, place)
+        ready.write(tile, place)
 
     def _own(self, first: Any, count: int) -> list[Any]:
         """This unit's, among so many rows or vectors."""
@@ -95,11 +98,11 @@ class FewVectorsPipeline:
         """This unit's, in the step at `k`."""
         return cl.maximum(k, 0) // self._line_depth + cl.UNIT_POS_PLANE % (QUAD * self.folds)
 
-    def _lines(self, place: Place, rows: list[Any], k: Any) -> list[Any]:
+    def _lines(self, place: TilePlace, rows: list[Any], k: Any) -> list[Any]:
         lines = self.weights[(*place.batch, ...)].lines(_LINE_WORDS)
         return [lines[cl.minimum(row, lines.shape[0] - 1)].get(self._line(k)) for row in rows]
 
-    def _others(self, place: Place, rows: list[Any], own: list[Any], k: Any) -> tuple[Any, Any]:
+    def _others(self, place: TilePlace, rows: list[Any], own: list[Any], k: Any) -> tuple[Any, Any]:
         """The zero point and scale of each of those lines, and the words of each vector."""
         line, count = self._line(k), 2 * self.types[0].lanes
         vectors = self.vectors[(*place.batch, ...)].lines(_LINE_WORDS)
@@ -135,7 +138,7 @@ class FewVectorsPipeline:
                 row[j] = sums
 
     @cl.func
-    def _keep(self, tile: FoldedTile, totals: Any, rows: list[Any], part: Any) -> None:
+    def _keep(self, tile: SplitKTile, totals: Any, rows: list[Any], part: Any) -> None:
         quad, seat = divmod(cl.UNIT_POS_PLANE, QUAD)
         for side in cl.unroll(range(2)):
             vector, fold = divmod(2 * seat + side, self.folds)

@@ -21,7 +21,7 @@ _SIGNS = 0x8000 * _BOTH_HALVES
 _LEAST_SPECIAL: dict[cl.DType, int] = {cl.e4m3: 0x7F, cl.e5m2: 0x7C}
 
 
-class Block(NamedTuple):
+class BlockTerms(NamedTuple):
     """What the weights of one row and block share. Each is a pair, or None if it is not needed."""
 
     factor: Any  # in place of the constant one
@@ -42,7 +42,7 @@ class Widening:
             flips = self._twice(self._anchor) | sign * _BOTH_HALVES
             self._flips = cl.plane_broadcast(flips + cl.u32(cl.UNIT_POS_PLANE))
 
-    def block(self, zero: Any, scale: Any) -> Block:
+    def block(self, zero: Any, scale: Any) -> BlockTerms:
         """From a zero point as it is stored, and an f32 scale. Either may be None."""
         unit, factor = 1, None
         if scale is not None and self.wide is cl.f16:
@@ -55,14 +55,14 @@ class Widening:
             factor = self._twice(unit * self._ratio)
         is_early = zero is not None and zero.dtype in (cl.u4, cl.u8)
         excess = self._excess + cl.f32(zero) if is_early else self._excess
-        return Block(
+        return BlockTerms(
             factor,
             self._twice(excess * -unit) if is_early or factor is not None else None,
             None if zero is None or is_early else self._twice(cl.f32(zero) * -unit),
             None if scale is None else self._twice(scale),
         )
 
-    def pair(self, fields: Any, block: Block) -> Any:
+    def pair(self, fields: Any, block: BlockTerms) -> Any:
         """Each half of `fields` has a weight in its lowest bits, and anything above them."""
         is_float = self.narrow.part.is_float
         values = self._float_fields(fields) if is_float else self._integer_fields(fields)
@@ -74,7 +74,7 @@ class Widening:
             values = self._sum(values, block.late_offset)
         return values if block.scale is None else hw.fma_pairs(values, block.scale, 0, self.wide)
 
-    def pairs(self, words: Iterable[Any], block: Block) -> list[Any]:
+    def pairs(self, words: Iterable[Any], block: BlockTerms) -> list[Any]:
         """Of whole words of weights. A pair has those that lie half a word apart."""
         shifts = range(0, 16, self.field_bits)
         return [self.pair(word >> shift, block) for word in words for shift in shifts]

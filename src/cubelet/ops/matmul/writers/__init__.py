@@ -4,23 +4,23 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.tiles.sums import Tile, TileInRegisters
 
 
 class Writer(ABC):
     @abstractmethod
-    def write(self, tile: Tile, place: Place) -> None: ...
+    def write(self, tile: Tile, place: TilePlace) -> None: ...
 
     def start(self, groups: int) -> Writer:
         """What writes for so many consumer groups. The whole cube calls this, before a barrier."""
         return self
 
-    def prefetch(self, tile: TileInRegisters, place: Place) -> None:
+    def prefetch(self, tile: TileInRegisters, place: TilePlace) -> None:
         """Hints that the tile's results will be stored soon."""
         return
 
-    def primed(self, tile: Tile, place: Place) -> Writer:
+    def with_first_terms(self, tile: Tile, place: TilePlace) -> Writer:
         """A writer that has begun to read the epilogue's terms, while the last MMAs still run."""
         return self
 

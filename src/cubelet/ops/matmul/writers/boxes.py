@@ -15,15 +15,15 @@ from cubelet.ops.matmul.loaders.boxes import (
     BLOCK_ROWS,
     Boxes,
     array_obstacle,
-    result_lefts,
+    result_box_starts,
     result_order,
 )
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.parts import GroupWriting
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.matmul.tiles.groups import GroupTile
-from cubelet.ops.matmul.tiles.sums import Run
+from cubelet.ops.matmul.tiles.sums import SumRun
 from cubelet.ops.records import record
 
 hw = cl.hardware
@@ -31,7 +31,7 @@ hw = cl.hardware
 PLANE_ROWS = 16
 
 
-class Holding(NamedTuple):
+class HeldBoxes(NamedTuple):
     """A tile's last boxes wait in registers, and are stored under the next tile's MMAs."""
 
     first: int  # of those boxes. Box n is stored in step n, when the one before it has long gone.
@@ -39,10 +39,10 @@ class Holding(NamedTuple):
     batch_rank: int
 
 
-class _Held:
+class _HeldResults:
     """What a unit holds of the last tile."""
 
-    def __init__(self, holding: Holding, passage: hw.BoxWriter) -> None:
+    def __init__(self, holding: HeldBoxes, passage: hw.BoxWriter) -> None:
         words = passage.boxes.layout.bytes // (4 * int(cl.PLANE_DIM))
         self.boxes = [[cl.u32(0)] * words for _ in holding.corners]
         self.batch = tuple(cl.index(0) for _ in range(holding.batch_rank))
@@ -61,11 +61,11 @@ class GroupBoxWriter:
     outs: tuple[Any, ...]
     epilogue: Epilogue
     row_bytes: cl.Const[int]
-    holding: cl.Const[Holding | None]
+    holding: cl.Const[HeldBoxes | None]
 
     @classmethod
     def of(
-        cls, task: Task, row_bytes: int, holding: Holding | None = None
+        cls, task: Task, row_bytes: int, holding: HeldBoxes | None = None
     ) -> GroupBoxWriter | None:
         """If it can take the results."""
         if not (row_bytes and (order := result_order(task.outs))):
@@ -80,7 +80,7 @@ class GroupBoxWriter:
                 boxes.map.prefetch()
         dtype, planes = self.epilogue.out_dtypes[0], groups * BLOCK_ROWS // PLANE_ROWS
         passage = hw.BoxWriter(dtype, planes, self.row_bytes)
-        return _BoxWriting(self, passage, self.holding and _Held(self.holding, passage))
+        return _BoxWriting(self, passage, self.holding and _HeldResults(self.holding, passage))
 
 
 @record
@@ -89,14 +89,14 @@ class _BoxWriting:
 
     writer: GroupBoxWriter
     passage: hw.BoxWriter
-    held: _Held | None
+    held: _HeldResults | None
     first_terms: Any = None
 
-    def primed(self, tile: GroupTile, place: Place) -> GroupWriting:
+    def with_first_terms(self, tile: GroupTile, place: TilePlace) -> GroupWriting:
         return replace(self, first_terms=self._terms(tile, place, self._boxes(tile)[0]))
 
     @cl.func
-    def write(self, tile: GroupTile, place: Place) -> None:
+    def write(self, tile: GroupTile, place: TilePlace) -> None:
         boxes, plane = self._boxes(tile), plane_in_group()
         seat = tile.group * (BLOCK_ROWS // PLANE_ROWS) + plane
         first_top, held = place.row + tile.top + plane * PLANE_ROWS, self.held
@@ -133,7 +133,7 @@ class _BoxWriting:
             self._store_held(self.held, operator.le)
 
     @cl.func
-    def _store_held(self, held: _Held, is_due: Callable[[Any, int], Any]) -> None:
+    def _store_held(self, held: _HeldResults, is_due: Callable[[Any, int], Any]) -> None:
         """`is_due` compares the step with that of a box."""
         assert self.writer.holding
         first, corners, _ = self.writer.holding
@@ -158,10 +158,10 @@ class _BoxWriting:
     def _boxes(self, tile: GroupTile) -> list[tuple[int, range]]:
         """Each one's block, and those of its columns that the box before it lacks."""
         side, blocks = self.passage.boxes.layout.depth, range(len(tile.blocks))
-        ends = [left + side for left in result_lefts(tile.columns, side)]
+        ends = [left + side for left in result_box_starts(tile.columns, side)]
         return [(n, range(*pair)) for n in blocks for pair in itertools.pairwise([0, *ends])]
 
-    def _terms(self, tile: GroupTile, place: Place, box: tuple[int, range]) -> list[Any]:
+    def _terms(self, tile: GroupTile, place: TilePlace, box: tuple[int, range]) -> list[Any]:
         return [self.writer.epilogue.terms(place, run) for run in tile.places_of(*box)]
 
     @cl.func
@@ -217,7 +217,7 @@ def plane_in_group() -> Any:
     return cl.PLANE_POS % (BLOCK_ROWS // PLANE_ROWS)
 
 
-def values_of(runs: list[Run]) -> list[Any]:
+def values_of(runs: list[SumRun]) -> list[Any]:
     return [value for run in runs for value in run.values]
 
 

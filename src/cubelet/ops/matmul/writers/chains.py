@@ -15,9 +15,9 @@ from cubelet.ops.matmul.epilogue import Epilogue
 from cubelet.ops.matmul.loaders.boxes import BLOCK_ROWS, BoxLoader
 from cubelet.ops.matmul.loaders.lines import LineLoader
 from cubelet.ops.matmul.parts import GroupWriter, GroupWriting, Tiling
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.tiles.groups import GroupTile
-from cubelet.ops.matmul.tiles.sums import Run, Tile
+from cubelet.ops.matmul.tiles.sums import SumRun, Tile
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.matmul.writers.boxes import PLANE_ROWS, plane_in_group, values_of
 from cubelet.ops.records import record
@@ -31,12 +31,12 @@ class _Chain:
     sizes: tuple[int, int]  # the K and the N of the second product
 
     @cl.func
-    def hidden(self, place: Place, runs: list[Run]) -> list[Run]:
+    def hidden(self, place: TilePlace, runs: list[SumRun]) -> list[SumRun]:
         def inside(column: Any, value: Any) -> Any:
             return cl.select(column < self.sizes[0], value, value.dtype(0))
 
         return [
-            Run(row, column, [inside(column + n, value) for n, value in enumerate(values)])
+            SumRun(row, column, [inside(column + n, value) for n, value in enumerate(values)])
             for row, column, values in self.epilogue.of_runs(place, runs)[0]
         ]
 
@@ -51,7 +51,7 @@ class StagedChain(_Chain, Writer):
     tiling: cl.Const[Tiling]
 
     @cl.func
-    def write(self, tile: Tile, place: Place) -> None:
+    def write(self, tile: Tile, place: TilePlace) -> None:
         _, columns, depth = self.tiling.shape
         hidden, stage = self.layout.allocate(columns // depth), self.b.layout.allocate(1)[0]
         tile.visit(partial(self._keep, hidden, place), 1)
@@ -62,10 +62,10 @@ class StagedChain(_Chain, Writer):
                 cl.sync_cube()
                 second.multiply(hidden[n], stage)
                 cl.sync_cube()
-            self.writer.write(second, Place(place.batch, place.row, column))
+            self.writer.write(second, TilePlace(place.batch, place.row, column))
 
     @cl.func
-    def _keep(self, hidden: hw.SharedTile, place: Place, runs: list[Run]) -> None:
+    def _keep(self, hidden: hw.SharedTile, place: TilePlace, runs: list[SumRun]) -> None:
         for row, column, (value,) in self.hidden(place, runs):
             number, k = divmod(column, self.layout.depth)
             hidden[number].at((row, k))[()] = value
@@ -103,11 +103,11 @@ class _GroupChaining:
     loaded: hw.TransactionBarrier
     hidden: hw.SharedTile
 
-    def primed(self, tile: GroupTile, place: Place) -> GroupWriting:
+    def with_first_terms(self, tile: GroupTile, place: TilePlace) -> GroupWriting:
         return self
 
     @cl.func
-    def write(self, tile: GroupTile, place: Place) -> None:
+    def write(self, tile: GroupTile, place: TilePlace) -> None:
         chain, b, hidden = self.chain, self.chain.b, self.hidden[tile.group]
         barrier = hw.NamedBarrier(1 + tile.group, hw.GROUP_DIM)
         barrier.sync()  # the group has finished with the last tile's
@@ -125,7 +125,7 @@ class _GroupChaining:
                 stage = self.stages[n * len(hidden) + box]
                 second.multiply(hidden[box], stage, is_first=box == 0)
             hw.mma_wait(0)
-            self.writing.write(second, Place(place.batch, place.row + tile.top, n * b.rows))
+            self.writing.write(second, TilePlace(place.batch, place.row + tile.top, n * b.rows))
 
     def resume(self) -> None:
         return

@@ -12,10 +12,10 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops.matmul.loaders.boxes import BLOCK_ROWS
 from cubelet.ops.matmul.parts import GroupWriting
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.tiles.ahead import QUAD
 from cubelet.ops.matmul.tiles.groups import GroupTile
-from cubelet.ops.matmul.tiles.sums import Run
+from cubelet.ops.matmul.tiles.sums import SumRun
 from cubelet.ops.matmul.writers.boxes import PLANE_ROWS, plane_in_group
 from cubelet.ops.matmul.writers.lines import LineWriter
 from cubelet.ops.records import record
@@ -56,11 +56,11 @@ class ClusterWriter:
             arrived.arrive(expect_bytes=cl.CLUSTER_DIM * self._share * _PIECE_BYTES)
         return replace(self, inbox=inbox, arrived=arrived, planes=groups * BLOCK_ROWS // PLANE_ROWS)
 
-    def primed(self, tile: GroupTile, place: Place) -> GroupWriting:
+    def with_first_terms(self, tile: GroupTile, place: TilePlace) -> GroupWriting:
         return self
 
     @cl.func
-    def write(self, tile: GroupTile, place: Place) -> None:
+    def write(self, tile: GroupTile, place: TilePlace) -> None:
         self._send(tile)
         self.arrived.wait(0)
         plane = tile.group * (BLOCK_ROWS // PLANE_ROWS) + plane_in_group()
@@ -81,7 +81,7 @@ class ClusterWriter:
                     self.arrived.store_at(owner, slot, sums)
 
     @cl.func
-    def _write(self, place: Place, own: list[Any]) -> None:
+    def _write(self, place: TilePlace, own: list[Any]) -> None:
         (quad, seat), width = divmod(cl.UNIT_POS_PLANE, QUAD), min(self.writer.width, 2)
         runs = []
         for piece in own:
@@ -90,7 +90,7 @@ class ClusterWriter:
             down, along = divmod(cl.CUBE_POS_CLUSTER * self._share + piece, self._across)
             row, column = down * _ROWS + quad, along * _COLUMNS + 2 * seat
             runs += [
-                Run(row, column + n // 2 * 8 + n % 2, total[n : n + width])
+                SumRun(row, column + n // 2 * 8 + n % 2, total[n : n + width])
                 for n in range(0, len(total), width)
             ]
         self.writer.write_runs(place, runs)

@@ -10,9 +10,9 @@ import cubelet as cl
 from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.epilogue import Epilogue
 from cubelet.ops.matmul.folded import Folded
-from cubelet.ops.matmul.schedule import Place
+from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.task import Task
-from cubelet.ops.matmul.tiles.sums import FoldedTile, Run, Tile, TileInRegisters
+from cubelet.ops.matmul.tiles.sums import SplitKTile, SumRun, Tile, TileInRegisters
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.records import record
 
@@ -30,32 +30,32 @@ class LineWriter(Writer):
         width = min([lists.line_width(out, most) for out in task.outs])
         return cls(tuple(map(lists.as_argument, task.outs)), Epilogue.of(task), width)
 
-    def prefetch(self, tile: TileInRegisters, place: Place) -> None:
+    def prefetch(self, tile: TileInRegisters, place: TilePlace) -> None:
         for out in self.outs:
             matrix = out[(*place.batch, ...)]
             for row, column, _ in tile.runs():
                 matrix.prefetch((place.row + row, place.column + column))
 
-    def primed(self, tile: Tile, place: Place) -> Writer:
-        run = tile.only_run() if isinstance(tile, FoldedTile) else None
+    def with_first_terms(self, tile: Tile, place: TilePlace) -> Writer:
+        run = tile.only_run() if isinstance(tile, SplitKTile) else None
         return self if run is None else replace(self, terms=[self.epilogue.terms(place, run)])
 
     @cl.func
-    def write(self, tile: Tile, place: Place) -> None:
+    def write(self, tile: Tile, place: TilePlace) -> None:
         terms = self.epilogue.c, self.epilogue.bias, *self.epilogue.arguments
         if self.terms and any(term is not None for term in terms):
             cl.sync_storage()  # spare units have read terms too, which may be written in place
         tile.visit(partial(self.write_runs, place), self.width)
 
     @cl.func
-    def write_runs(self, place: Place, runs: list[Run]) -> None:
+    def write_runs(self, place: TilePlace, runs: list[SumRun]) -> None:
         terms = self.terms or [self.epilogue.terms(place, run) for run in runs]
         for out, results in zip(self.outs, self.epilogue.finished(place, runs, terms), strict=True):
             store_runs(out[(*place.batch, ...)], place, results)
 
 
 @cl.func
-def store_runs(matrix: Any, place: Place, runs: list[Run]) -> None:
+def store_runs(matrix: Any, place: TilePlace, runs: list[SumRun]) -> None:
     width = len(runs[0].values)
     if isinstance(matrix, Folded):
         for row, column, values in runs:

@@ -7,8 +7,8 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops.axes import unravelled
-from cubelet.ops.matmul.schedule import Place
-from cubelet.ops.matmul.tiles.sums import Run, Tile
+from cubelet.ops.matmul.schedule import TilePlace
+from cubelet.ops.matmul.tiles.sums import SumRun, Tile
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.matmul.writers.lines import LineWriter, store_runs
 from cubelet.ops.records import record
@@ -24,7 +24,7 @@ class ParallelWriter(Writer):
     width: cl.Const[int]
 
     @cl.func
-    def write(self, tile: Tile, place: Place) -> None:
+    def write(self, tile: Tile, place: TilePlace) -> None:
         matrix = self.partial[(place.slice, *place.batch, ...)]
         tile.visit(partial(store_runs, matrix, place), self.width)
 
@@ -43,8 +43,8 @@ def join_slices(
     for first in range(1, len(terms), _SLICES_AT_ONCE):
         for n, term in enumerate([terms.get(first + n) for n in range(_SLICES_AT_ONCE)]):
             total = cl.select(first + n < len(terms), total + term, total)
-    runs = [Run(0, n, list(total)[n : n + writer.width]) for n in range(0, width, writer.width)]
-    writer.write_runs(Place(tuple(batch), row, column * width), runs)
+    runs = [SumRun(0, n, list(total)[n : n + writer.width]) for n in range(0, width, writer.width)]
+    writer.write_runs(TilePlace(tuple(batch), row, column * width), runs)
 
 
 @record
@@ -61,7 +61,7 @@ class SerialWriter(Writer):
     writer: LineWriter
 
     @cl.func
-    def write(self, tile: Tile, place: Place) -> None:
+    def write(self, tile: Tile, place: TilePlace) -> None:
         if self.turns is not None:
             turn = place.tile, cl.PLANE_POS
             while cl.atomic_load(self.turns, turn, order="acquire") < place.slice:
@@ -73,14 +73,14 @@ class SerialWriter(Writer):
                 cl.atomic_store(self.turns, turn, place.slice + 1, order="release")
 
     @cl.func
-    def _add(self, place: Place, runs: list[Run]) -> None:
+    def _add(self, place: TilePlace, runs: list[SumRun]) -> None:
         matrix, width = self.running[(*place.batch, ...)], len(runs[0].values)
         totals = [cl.line(run.values) for run in runs]
         if place.slice > 0:
             corner = matrix.lines(width)[place.row :, place.column // width :]
             earlier = [corner.get((row, column // width)) for row, column, _ in runs]
             totals = [a + b for a, b in zip(earlier, totals, strict=True)]
-        runs = [Run(run.row, run.column, list(x)) for run, x in zip(runs, totals, strict=True)]
+        runs = [SumRun(run.row, run.column, list(x)) for run, x in zip(runs, totals, strict=True)]
         if place.slice < self.slices - 1:
             store_runs(matrix, place, runs)
         else:

@@ -11,10 +11,10 @@ from cubelet.ops.axes import pieces
 from cubelet.ops.matmul import lists
 from cubelet.ops.matmul.algorithms.plan import Plan
 from cubelet.ops.matmul.parts import GroupWriter, GroupWriting, Parts
-from cubelet.ops.matmul.schedule import Place
-from cubelet.ops.matmul.streaming import Cut
+from cubelet.ops.matmul.schedule import TilePlace
+from cubelet.ops.matmul.streaming import LastWaveCut
 from cubelet.ops.matmul.task import Task
-from cubelet.ops.matmul.tiles.sums import Run, Tile
+from cubelet.ops.matmul.tiles.sums import SumRun, Tile
 from cubelet.ops.matmul.writers import Writer
 from cubelet.ops.matmul.writers.lines import LineWriter
 from cubelet.ops.records import record
@@ -28,24 +28,24 @@ _PLANE_ROWS = 16  # of a group MMA's sums
 
 
 @record
-class Handover:
+class SliceFlags:
     """A plane has the same elements in every slice, so it waits only for its own forerunners."""
 
     sums: Any  # (slice, tile, row, column). Groups take a tile as one row.
     are_stored: Any  # (slice, tile, plane)
     k: int
 
-    def is_due(self, place: Place) -> Any:
+    def is_due(self, place: TilePlace) -> Any:
         return place.end_k < self.k
 
     @cl.func
-    def announce(self, place: Place, plane: Any) -> None:
+    def announce(self, place: TilePlace, plane: Any) -> None:
         cl.sync_plane()
         if cl.UNIT_POS_PLANE == 0:
             cl.atomic_store(self.are_stored, (place.slice, place.tile, plane), 1, order="release")
 
     @cl.func
-    def wait(self, earlier: Any, place: Place, plane: Any) -> None:
+    def wait(self, earlier: Any, place: TilePlace, plane: Any) -> None:
         while cl.atomic_load(self.are_stored, (earlier, place.tile, plane), order="acquire") == 0:
             pass
 
@@ -54,11 +54,11 @@ class Handover:
 class StreamWriter(Writer):
     """For any tile."""
 
-    handover: Handover
+    handover: SliceFlags
     writer: LineWriter
 
     @cl.func
-    def write(self, tile: Tile, place: Place) -> None:
+    def write(self, tile: Tile, place: TilePlace) -> None:
         if self.handover.is_due(place):
             tile.visit(partial(self._store, place), self.writer.width)
             self.handover.announce(place, cl.PLANE_POS)
@@ -67,14 +67,14 @@ class StreamWriter(Writer):
                 self.handover.wait(earlier, place, cl.PLANE_POS)
             tile.visit(partial(self._finish, place), self.writer.width)
 
-    def _store(self, place: Place, runs: list[Run]) -> None:
+    def _store(self, place: TilePlace, runs: list[SumRun]) -> None:
         width = len(runs[0].values)
         lines = self.handover.sums.lines(width)[place.slice, place.tile]
         for row, column, values in runs:
             lines[row, column // width] = cl.line(values)
 
     @cl.func
-    def _finish(self, place: Place, runs: list[Run]) -> None:
+    def _finish(self, place: TilePlace, runs: list[SumRun]) -> None:
         totals, width = [cl.line(run.values) for run in runs], len(runs[0].values)
         for earlier in range(place.slice):
             lines = self.handover.sums.lines(width)[earlier, place.tile]
@@ -82,7 +82,7 @@ class StreamWriter(Writer):
                 total + lines[row, column // width]
                 for total, (row, column, _) in zip(totals, runs, strict=True)
             ]
-        runs = [Run(run.row, run.column, list(x)) for run, x in zip(runs, totals, strict=True)]
+        runs = [SumRun(run.row, run.column, list(x)) for run, x in zip(runs, totals, strict=True)]
         self.writer.write_runs(place, runs)
 
 
@@ -90,17 +90,17 @@ class StreamWriter(Writer):
 class GroupStreamWriter:
     """Sums are handed over in the order of their registers, and added to those in place."""
 
-    handover: Handover
+    handover: SliceFlags
     writer: Any  # a `GroupWriter`, and once it has started a `GroupWriting`
 
     def start(self, groups: int) -> GroupWriting:
         return replace(self, writer=self.writer.start(groups))
 
-    def primed(self, tile: GroupTile, place: Place) -> GroupWriting:
+    def with_first_terms(self, tile: GroupTile, place: TilePlace) -> GroupWriting:
         return self  # terms that were read early would crowd out the sums that come in
 
     @cl.func
-    def write(self, tile: GroupTile, place: Place) -> None:
+    def write(self, tile: GroupTile, place: TilePlace) -> None:
         unit = cl.UNIT_POS % cl.hardware.GROUP_DIM
         plane = tile.top // _PLANE_ROWS + unit // cl.PLANE_DIM
         registers = [(block, n) for block in tile.blocks for n in range(0, len(block), _LINE)]
@@ -115,9 +115,9 @@ class GroupStreamWriter:
             for earlier in range(place.slice):
                 self.handover.wait(earlier, place, plane)
                 _add(self._lines(earlier, place), registers, positions)
-            self.writer.primed(tile, place).write(tile, place)
+            self.writer.with_first_terms(tile, place).write(tile, place)
 
-    def _lines(self, slice_: Any, place: Place) -> Any:
+    def _lines(self, slice_: Any, place: TilePlace) -> Any:
         return self.handover.sums.lines(_LINE)[slice_, place.tile, 0]
 
     @cl.func
@@ -137,7 +137,7 @@ def _add(lines: Any, registers: list[Any], positions: list[Any]) -> None:
                 block[n + lane] += term[lane]
 
 
-def streaming(parts: Parts, plan: Plan, task: Task, cut: Cut) -> GroupWriter:
+def streaming(parts: Parts, plan: Plan, task: Task, cut: LastWaveCut) -> GroupWriter:
     """The writer of those parts, for a last wave that is cut so."""
     (rows, columns, _), out = plan.variant.tile, lists.members(task.outs[0])[0]
     slots = cut.slices - 1, cut.tiles * plan.variant.cluster
@@ -146,7 +146,7 @@ def streaming(parts: Parts, plan: Plan, task: Task, cut: Cut) -> GroupWriter:
     else:
         shape, planes = (rows, columns), pieces(plan.design.cube_dim, task.target.plane_dim)
     sums = cl.empty((*slots, *shape), task.accumulator, like=out)
-    handover = Handover(sums, cl.zeros((*slots, planes), cl.i32, like=out), task.sizes[2])
+    handover = SliceFlags(sums, cl.zeros((*slots, planes), cl.i32, like=out), task.sizes[2])
     if plan.takes_boxes:
         return GroupStreamWriter(handover, parts.writer)
     return StreamWriter(handover, cast(LineWriter, parts.writer))
