@@ -110,7 +110,7 @@ def membership(item: Any, container: Any) -> Any:
         return method(container, item)
     is_searched = method is None or any(method is kind.__contains__ for kind in _SEARCHED)
     is_hashed = not isinstance(container, (*_SEQUENCES, UserList)) and method is not None
-    if not is_searched or (is_hashed and not _defies_hashing(item, container)):
+    if not is_searched or (is_hashed and not _defies_hashing(item)):
         return as_key(item, container) in container
     if isinstance(item, NumberType):
         candidates = list(container)
@@ -130,7 +130,7 @@ def _until_found(item: Any, candidates: Iterable[Any]) -> list[Any]:
     return outcomes
 
 
-def _defies_hashing(item: Any, container: Any) -> bool:
+def _defies_hashing(item: Any) -> bool:
     if isinstance(item, (Choice, NumberType)) or is_run_time(item):
         return True
     return id(item) in stand_ins.get() and type(item).__hash__ is not None

@@ -18,6 +18,7 @@ from cubelet.ir.nodes import (
     TensorMap,
     Value,
     leaves,
+    opcodes_in,
     regions,
     walk,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "leaves",
     "matrix_units",
     "opcodes",
+    "opcodes_in",
     "regions",
     "targets",
     "to_graphviz",

@@ -226,6 +226,10 @@ def walk(region: Region) -> Iterator[Op]:
             pending.extend(reversed(inner))
 
 
+def opcodes_in(region: Region) -> set[Opcode]:
+    return {op.opcode for op in walk(region)}
+
+
 def leaves(ops: Region) -> bool:
     """Whether a jump among these operations goes to a construct around them."""
     inside = set(walk(ops))

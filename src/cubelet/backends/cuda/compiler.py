@@ -52,7 +52,7 @@ def build(kernel: ir.Kernel) -> Executable:
     facts: dict[str, str | bool] = {"entry": dialect.entry}
     if kernel.fast_math:
         facts["fast_math"] = True
-    if any(op.opcode is ir.opcodes.WAIT_FOR_EARLIER_KERNEL for op in ir.walk(kernel.body)):
+    if ir.opcodes.WAIT_FOR_EARLIER_KERNEL in ir.opcodes_in(kernel.body):
         facts["dependent_launch"] = True
     return Executable.of(kernel, records.origins(kernel), source, cubin, **facts)
 

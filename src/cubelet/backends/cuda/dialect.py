@@ -58,7 +58,7 @@ class Dialect(cpp.GridPrinter):
     def attributes(self) -> str:
         kernel = self.kernel
         # Groups can trade registers only if the cube is known to get all that there are.
-        is_alone = any(op.opcode is opcodes.SET_REGISTERS for op in ir.walk(kernel.body))
+        is_alone = opcodes.SET_REGISTERS in ir.opcodes_in(kernel.body)
         cluster = f" __cluster_dims__({kernel.cluster_dim}, 1, 1)" * (kernel.cluster_dim > 1)
         cubes = 1 if is_alone else kernel.resident_units // kernel.cube_dim
         return f"__launch_bounds__({kernel.cube_dim}{f', {cubes}' * bool(cubes)}){cluster}"

@@ -49,7 +49,7 @@ DEVICE bool elect(u32 lanes) {
       : "=r"(y) : "r"(lanes));
   return y;
 }"""
-_PRODUCTS = opcodes.MMA, opcodes.GROUP_MMA
+_PRODUCTS = {opcodes.MMA, opcodes.GROUP_MMA}
 _FEWEST_SUMS = 4
 _ADD_MINUS_ZERO = "add.rn.f32 %0, %0, 0f80000000;"
 
@@ -83,10 +83,6 @@ def _covered_by_fences(kernel: ir.Kernel) -> dict[ir.Op, list[ir.Op]]:
     return covered
 
 
-def _holds(region: ir.Region, *wanted: ir.Opcode) -> bool:
-    return any(op.opcode in wanted for op in ir.walk(region))
-
-
 def _only_lane(condition: ir.Value, plane_dim: int) -> int | None:
     """If the condition compares a unit's position, in its cube or in its plane, with a constant."""
     if condition.op is None or condition.op.opcode is not opcodes.EQ:
@@ -112,8 +108,8 @@ class HardwareDialect(Dialect):
 
     def pragmas(self, construct: ir.Op) -> list[str]:
         """Unrolling a producer's loop only gives a short kernel more code to fetch."""
-        body = construct.regions[0] if construct.opcode is opcodes.LOOP else []
-        only_loads = _holds(body, opcodes.BOX_LOAD) and not _holds(body, *_PRODUCTS)
+        inside = ir.opcodes_in(construct.regions[0] if construct.opcode is opcodes.LOOP else [])
+        only_loads = opcodes.BOX_LOAD in inside and not inside & _PRODUCTS
         return super().pragmas(construct) or ["#pragma unroll 1"] * only_loads
 
     def _asm(self, text: str, inputs: Sequence[str], outputs: Sequence[str] = ()) -> None:
@@ -136,7 +132,7 @@ class HardwareDialect(Dialect):
         text = super().condition(branch)
         lane = _only_lane(branch.operands[0], self.kernel.target.plane_dim)
         body = branch.regions[0]  # an election pays only ahead of a loop
-        if lane is None or not (_holds(body, opcodes.BOX_LOAD) and _holds(body, opcodes.LOOP)):
+        if lane is None or not {opcodes.BOX_LOAD, opcodes.LOOP} <= ir.opcodes_in(body):
             return text
         self.helpers[_ELECT] = None
         return f"({text} && elect({1 << lane}u))"

@@ -218,10 +218,11 @@ class Generator:
         self._assign(op.params, starts)
         self.code += f"OpBranch {head}", "", f"{head} = OpLabel"
         self._names.update(zip(op.params, self._read(op.params), strict=True))
-        self.code += f"OpLoopMerge {end} {again} {_loop_control(op)}", f"OpBranch {body}"
+        inside = [inner.opcode for inner in ir.walk([op])]
+        self.code += f"OpLoopMerge {end} {again} {_loop_control(op, inside)}", f"OpBranch {body}"
         self._block(op.regions[0], body)
         self.code += "", f"{again} = OpLabel"
-        if _ends_with_an_atomic(op):
+        if _ends_with_an_atomic(inside):
             self._accesses.barrier(opcodes.SYNC_PLANE)
         self.code += f"OpBranch {head}", "", f"{end} = OpLabel"
         return self._read(op.results)
@@ -233,18 +234,17 @@ class Generator:
         return []
 
 
-def _loop_control(loop: ir.Op) -> str:
+def _loop_control(loop: ir.Op, inside: list[ir.Opcode]) -> str:
     """NVIDIA's driver would copy a matmul's main loop eight times, past its instruction cache."""
     if loop.attributes.get("unrolls"):
         return "Unroll"
-    inside = {op.opcode for op in ir.walk([loop])}
-    return "DontUnroll" if {opcodes.FRAGMENT_MULTIPLY, opcodes.SYNC_CUBE} <= inside else "None"
+    return "DontUnroll" if {opcodes.FRAGMENT_MULTIPLY, opcodes.SYNC_CUBE} <= {*inside} else "None"
 
 
-def _ends_with_an_atomic(loop: ir.Op) -> bool:
+def _ends_with_an_atomic(inside: list[ir.Opcode]) -> bool:
     """After its last barrier. NVIDIA's driver may then split a plane for good, and so hang."""
     telling = opcodes.ATOMIC_WORD, opcodes.SYNC_CUBE, opcodes.SYNC_STORAGE
-    found = [op.opcode for op in ir.walk([loop]) if op.opcode in telling]
+    found = [opcode for opcode in inside if opcode in telling]
     return len(set(found)) > 1 and found[-1] is opcodes.ATOMIC_WORD
 
 

@@ -10,7 +10,8 @@ from cubelet.errors import CompileError
 from cubelet.ir.targets import OpaqueProduct
 from cubelet.lang import dtypes, tracing
 from cubelet.lang.fragments.opaque import OpaqueFragment, corners, scratch
-from cubelet.lang.fragments.spread import RegisterFragment, Sides
+from cubelet.lang.fragments.padding import Sides
+from cubelet.lang.fragments.registers import RegisterFragment
 from cubelet.lang.functions import compile_time_int
 from cubelet.lang.hardware.mma import require_whole_planes
 from cubelet.lang.memory import sync_plane

@@ -11,9 +11,8 @@ from typing import Any
 from cubelet import ir
 from cubelet.ir import opcodes as op
 from cubelet.lang import arithmetic, tracing
-from cubelet.lang.fragments.spread import Sides, load_if, store_if
+from cubelet.lang.fragments.padding import PaddedFragment, Sides, store_if
 from cubelet.lang.functions import func
-from cubelet.lang.maths import select
 from cubelet.lang.memory import shared, sync_plane
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.topology import CUBE_DIM, PLANE_DIM, PLANE_POS, UNIT_POS_PLANE
@@ -33,7 +32,7 @@ def scratch(sizes: Sides, dtype: DType) -> Tensor:
     return matrix
 
 
-class OpaqueFragment:
+class OpaqueFragment(PaddedFragment):
     """A grid of the target's own fragments, its *blocks*. Those at the edges may stick out."""
 
     def __init__(self, role: str, sizes: Sides, dtype: DType, block: Sides) -> None:
@@ -67,8 +66,7 @@ class OpaqueFragment:
             self._move_if_inside(op.FRAGMENT_LOAD, source)
             return
         for corner in self._blocks:
-            share = self._share(corner)
-            values = [source.get(x) if pad else load_if(self._has(*x), source, x) for x in share]
+            values = [self._load_element(source, pad, at) for at in self._share(corner)]
             self._assign(corner, values)
 
     def store(self, destination: Tensor, clip: bool) -> None:
@@ -77,9 +75,7 @@ class OpaqueFragment:
             return
         for corner in self._blocks:
             for row, column, value in self._elements(corner):
-                is_wanted = self._has(row, column)
-                if clip:
-                    is_wanted &= (row < destination.shape[0]) & (column < destination.shape[1])
+                is_wanted = self._is_stored(destination, clip, row, column)
                 store_if(is_wanted, destination, (row, column), value)
 
     def apply(self, function: Callable[[Any, Any, Any], Any]) -> None:
@@ -103,12 +99,8 @@ class OpaqueFragment:
     def _is_whole(self, corner: Sides) -> bool:
         return all(corner[n] + self.block[n] <= self._sizes[n] for n in range(2))
 
-    def _has(self, row: Any, column: Any) -> Any:
-        """False in the padding up to whole blocks."""
-        is_inside = True
-        for position, size, side in zip((row, column), self._sizes, self.block, strict=True):
-            is_inside &= size % side == 0 or position < size
-        return is_inside
+    def _is_padded(self, axis: int) -> bool:
+        return self._sizes[axis] % self.block[axis] != 0
 
     def _places(self) -> list[tuple[Any, Any]]:
         """The lanes take a block's elements in turn."""
@@ -133,10 +125,6 @@ class OpaqueFragment:
             matrix[place] = self._unless_padding(at, value)
         sync_plane()
         _move(op.FRAGMENT_LOAD, self._blocks[corner], matrix)
-
-    def _unless_padding(self, at: tuple[Any, Any], value: Any) -> Any:
-        """The padding is 0, so that it adds nothing to a product."""
-        return select(self._has(*at), self.dtype(value), self.dtype(0))
 
     def _can_move(self, matrix: Tensor) -> bool:
         """Whether the driver can, with no help from the units."""

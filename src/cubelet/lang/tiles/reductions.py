@@ -19,11 +19,6 @@ if TYPE_CHECKING:
 _Combine = Callable[[Any, Any], Any]
 
 
-def widened(tile: Tile) -> Any:
-    """In the type of a sum."""
-    return DType.of(promotion.accumulator_type(tile.ir.type, 0))(tile)
-
-
 def folded(tile: Tile, combine: _Combine, axis: Any, keepdims: bool) -> Any:
     """For a function that commutes, and whose result the tile's own type holds."""
     return reduced(tile, (), lambda a, b: tile.dtype(combine(a, b)), axis, keepdims, True)

@@ -19,7 +19,7 @@ from cubelet.lang.tiles import (
     sorting,
     unit_elements,
 )
-from cubelet.lang.values import TileOperand, describe, guarded_repr, is_numeric
+from cubelet.lang.values import TileOperand, describe, guarded_repr, is_numeric, widened
 
 _Axes = int | Sequence[int] | None
 
@@ -109,10 +109,10 @@ class Tile(TileOperand):
 
     def sum(self, axis: _Axes = None, *, keepdims: bool = False) -> Any:
         """In at least 32 bits."""
-        return reductions.folded(reductions.widened(self), operator.add, axis, keepdims)
+        return reductions.folded(widened(self), operator.add, axis, keepdims)
 
     def prod(self, axis: _Axes = None, *, keepdims: bool = False) -> Any:
-        return reductions.folded(reductions.widened(self), operator.mul, axis, keepdims)
+        return reductions.folded(widened(self), operator.mul, axis, keepdims)
 
     def mean(self, axis: _Axes = None, *, keepdims: bool = False) -> Any:
         return reductions.mean(self, axis, keepdims)
@@ -160,7 +160,7 @@ class Tile(TileOperand):
         return reductions.scanned(self, others, recording.per_element_function(function), axis)
 
     def cumsum(self, axis: int | None = None) -> Any:
-        return reductions.scanned(reductions.widened(self), (), operator.add, axis)
+        return reductions.scanned(widened(self), (), operator.add, axis)
 
     def sort(self, axis: int | None = -1, *, descending: bool = False) -> Tile:
         """A sorted tile. Equal elements keep their order, and NaN counts as the greatest."""

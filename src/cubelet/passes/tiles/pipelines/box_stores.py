@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 
 from cubelet import ir
@@ -50,7 +51,7 @@ class BoxStore:
         is_taken = DType.of(tile.type) in hw.TensorMap.ADDED_TYPES or not adds(op)
         if not (is_sums and is_exact and is_taken and tile.type.bytes in (2, 4)):
             return None
-        box = hw.BoxWriter.box_layout(DType.of(tile.type), min(row_bytes & -row_bytes, 128))
+        box = hw.BoxWriter.box_layout(DType.of(tile.type), math.gcd(row_bytes, 128))
         described = boxes.describe(Window.of(op), 1, box, arguments)
         planes = plan.units // plan.target.plane_dim
         return None if isinstance(described, str) else cls(op, box, described, planes)

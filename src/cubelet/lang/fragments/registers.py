@@ -16,15 +16,13 @@ from cubelet.errors import CompileError
 from cubelet.ir.layouts import Axis, Digit
 from cubelet.ir.matrix_units import MatrixInstruction, OperandLayout
 from cubelet.lang import dtypes, tracing
+from cubelet.lang.fragments.padding import PaddedFragment, Sides, store_if
 from cubelet.lang.functions import func
 from cubelet.lang.hardware.mma import mma
-from cubelet.lang.maths import select
 from cubelet.lang.memory import local
 from cubelet.lang.tensors import Tensor
 from cubelet.lang.topology import UNIT_POS_PLANE
 from cubelet.lang.values import DType
-
-Sides = tuple[int, int]
 
 
 def _instructions(operand: DType) -> list[MatrixInstruction]:
@@ -41,7 +39,7 @@ def _sum_axes(target: ir.Target) -> tuple[Axis, Axis]:
     return sums.rows, sums.columns
 
 
-class RegisterFragment:
+class RegisterFragment(PaddedFragment):
     def __init__(self, role: str, sizes: Sides, dtype: DType) -> None:
         self.dtype, self._sizes = dtype, sizes
         rows, columns = _sum_axes(tracing.current().target)
@@ -65,13 +63,11 @@ class RegisterFragment:
         self._assign(lambda register, row, column: value)
 
     def load(self, source: Tensor, pad: bool) -> None:
-        self._assign(lambda _, *at: source.get(at) if pad else load_if(self._has(*at), source, at))
+        self._assign(lambda _, *at: self._load_element(source, pad, at))
 
     def store(self, destination: Tensor, clip: bool) -> None:
         for register, row, column in self._cells():
-            is_wanted = self._has(row, column)
-            if clip:
-                is_wanted &= (row < destination.shape[0]) & (column < destination.shape[1])
+            is_wanted = self._is_stored(destination, clip, row, column)
             store_if(is_wanted, destination, (row, column), self._registers[register])
 
     def apply(self, function: Callable[[Any, Any, Any], Any]) -> None:
@@ -125,29 +121,13 @@ class RegisterFragment:
         for (i, row), (j, column) in itertools.product(enumerate(rows), enumerate(columns)):
             yield (i, j), row, column
 
-    def _has(self, row: Any, column: Any) -> Any:
-        """False in the padding up to whole instructions."""
-        is_inside = True
-        for position, size, axis in zip((row, column), self._sizes, self._axes, strict=True):
-            is_inside &= size == axis.size or position < size
-        return is_inside
+    def _is_padded(self, axis: int) -> bool:
+        return self._sizes[axis] != self._axes[axis].size
 
     def _assign(self, value_of: Callable[[tuple[int, int], Any, Any], Any]) -> None:
-        """The padding stays 0, so that it adds nothing to a product."""
         for register, row, column in self._cells():
             value = self.dtype(value_of(register, row, column))
-            self._registers[register] = select(self._has(row, column), value, self.dtype(0))
-
-
-@func
-def load_if(condition: Any, tensor: Tensor, index: Any) -> Any:
-    return tensor[index] if condition else tensor.dtype(0)
-
-
-@func
-def store_if(condition: Any, tensor: Tensor, index: Any, value: Any) -> None:
-    if condition:
-        tensor[index] = value
+            self._registers[register] = self._unless_padding((row, column), value)
 
 
 @func
