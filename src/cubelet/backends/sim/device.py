@@ -36,6 +36,10 @@ def compile_kernel(kernel: ir.Kernel) -> Compiled:
     return Compiled.of(kernel, Executable.of(kernel, [], ir.to_text(kernel), b""))
 
 
+def generate_source(kernel: ir.Kernel) -> str:
+    return compile_kernel(kernel).source
+
+
 class Simulator(HostDevice):
     multiprocessors = 4  # few, so that small problems already give a persistent cube several tiles
 

@@ -12,6 +12,10 @@ def compile_kernel(kernel: ir.Kernel) -> Compiled:
     return Compiled.of(kernel, build(kernel))
 
 
+def generate_source(kernel: ir.Kernel) -> str:
+    return build(kernel).source
+
+
 def build(kernel: ir.Kernel) -> Executable:
     origins, facts = lower_shader(kernel, has_pointers=True, has_exact_mode=True)
     listing = Generator(kernel).listing()

@@ -19,6 +19,10 @@ def compile_kernel(kernel: ir.Kernel) -> Compiled:
     return Compiled.of(kernel, build(kernel))
 
 
+def generate_source(kernel: ir.Kernel) -> str:
+    return build(kernel).source
+
+
 def build(kernel: ir.Kernel) -> Executable:
     has_halves = kernel.target.has_native(ir.types.F16)
     origins, facts = lower_shader(

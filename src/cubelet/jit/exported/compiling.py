@@ -107,8 +107,7 @@ def _trace(request: Request) -> _Traced:
 def generate_source(request: Request) -> str:
     with compiling, collector_paused():
         backend, kernel, *_ = _trace(request)
-        generate = getattr(backend, "generate_source", None)
-        return str(generate(kernel) if generate else backend.compile_kernel(kernel).source)
+        return str(backend.generate_source(kernel))
 
 
 def compile_ahead(request: Request) -> Exportable:
