@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from cubelet.frontend import Guards
     from cubelet.jit.specialisation import Specialisation
 
+# One specialisation of a kernel, loaded on one device.
 KernelInstance: TypeAlias = "tuple[Program, Specialisation]"
 
 

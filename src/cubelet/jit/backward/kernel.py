@@ -19,7 +19,8 @@ from cubelet.jit.backward.signatures import LAYOUTS, BackwardFunction, PairedBin
 from cubelet.jit.backward.surveys import Survey
 from cubelet.jit.binding import Binding
 from cubelet.jit.geometry import Geometry
-from cubelet.jit.kernel import Kernel, Launchable
+from cubelet.jit.kernel import Kernel
+from cubelet.jit.launchable import Launchable
 from cubelet.jit.replayed import replayed
 from cubelet.jit.specialisation import index_type
 from cubelet.lang import tracing

@@ -10,7 +10,7 @@ from cubelet.jit.binding import Binding
 from cubelet.jit.exported import arguments, description, files, machines
 from cubelet.jit.exported.checking import CheckedBinding, require_same_launch
 from cubelet.jit.geometry import Geometry
-from cubelet.jit.kernel import Launchable
+from cubelet.jit.launchable import Launchable
 from cubelet.jit.recording import KernelInstance
 from cubelet.runtime.device import Device, Program
 from cubelet.runtime.lowering import compiling
