@@ -3,7 +3,7 @@
 from cubelet import ir
 from cubelet.backends.cpu.assembly import Operand, Type, constant, zero
 from cubelet.backends.cpu.gang import Gang, element
-from cubelet.backends.cpu.memory import concatenate
+from cubelet.backends.cpu.shuffles import concatenate
 from cubelet.ir import opcodes as op
 from cubelet.ir.types import BOOL, F16
 

@@ -17,6 +17,7 @@ from cubelet.backends.cpu.assembly import (
     zero,
 )
 from cubelet.backends.cpu.gang import Gang, emits, stored
+from cubelet.backends.cpu.shuffles import concatenate, deinterleave, interleave, transpose_squares
 from cubelet.ir import opcodes
 from cubelet.ir.types import BOOL
 
@@ -245,11 +246,11 @@ class Access:
         length = (gang.width - 1) * stride + self.count
         block = gang.load(Type(self.element.element, length), self.address(gang.held(self.offset)))
         if stride == self.count:
-            return _deinterleave(gang, block)
+            return deinterleave(gang, block)
         return [gang.shuffle(range(n, length, stride), block) for n in range(self.count)]
 
     def _store_block(self, columns: list[Operand]) -> None:
-        self.gang.store(_interleave(self.gang, columns), self.address(self.gang.held(self.offset)))
+        self.gang.store(interleave(self.gang, columns), self.address(self.gang.held(self.offset)))
 
     def _lane_addresses(self, harmless: Operand) -> list[Operand]:
         gang = self.gang
@@ -276,12 +277,10 @@ class Access:
             piece, columns = Type(self.element.element, side), []
             for first in range(0, self.count, side):
                 places = (gang.advance(at, self.element, first) for at in pointers_by_lane)
-                columns += _transpose_squares(gang, [gang.load(piece, at) for at in places])
+                columns += transpose_squares(gang, [gang.load(piece, at) for at in places])
             return columns
         line = Type(self.element.element, self.count)
-        return _deinterleave(
-            gang, concatenate(gang, [gang.load(line, p) for p in pointers_by_lane])
-        )
+        return deinterleave(gang, concatenate(gang, [gang.load(line, p) for p in pointers_by_lane]))
 
     def _scatter(self, columns: list[Operand]) -> None:
         gang, count = self.gang, self.count
@@ -289,7 +288,7 @@ class Access:
             pointers = self.address(gang.lanes(self.offset))
             self._masked_store("scatter", columns[0], pointers, self.mask or gang.active())
             return
-        block = _interleave(gang, columns)
+        block = interleave(gang, columns)
         for lane, pointer in enumerate(self._lane_addresses(SINK)):
             gang.store(gang.shuffle(range(lane * count, (lane + 1) * count), block), pointer)
 
@@ -354,46 +353,3 @@ def _of_lane(gang: Gang, offset: ir.Value, lane: int) -> Operand:
             if gang.strides.of(term) == 0:
                 return gang.binary("add", _of_lane(gang, rest, lane), gang.held(term))
     return gang.in_lane(offset, constant(I32, lane))
-
-
-def _transpose_squares(gang: Gang, lines: list[Operand]) -> list[Operand]:
-    """From each lane's short line to a vector for each place in it, within squares of lanes."""
-    side = lines[0].type.count
-    rows = [concatenate(gang, lines[n::side]) for n in range(side)]
-    starts, half = range(0, gang.width, side), side // 2
-    low = [start + n + of for start in starts for n in range(half) for of in (0, gang.width)]
-    for _ in range(side.bit_length() - 1):
-        pairs = zip(rows[:half], rows[half:], strict=True)
-        rows = [gang.shuffle((n + up for n in low), a, b) for a, b in pairs for up in (0, half)]
-    return rows
-
-
-def concatenate(gang: Gang, vectors: list[Operand]) -> Operand:
-    """Takes a power of two of them."""
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [gang.shuffle(range(2 * a.type.count), a, b) for a, b in pairs]
-    return vectors[0]
-
-
-def _deinterleave(gang: Gang, block: Operand) -> list[Operand]:
-    """From each lane's line in turn to a vector for each place in the line, by halves."""
-    length = block.type.count
-    count = length // gang.width
-    if count % 2:
-        return [gang.shuffle(range(n, length, count), block) for n in range(count)]
-    even, odd = (_deinterleave(gang, gang.shuffle(range(n, length, 2), block)) for n in (0, 1))
-    return [column for pair in zip(even, odd, strict=True) for column in pair]
-
-
-def _interleave(gang: Gang, columns: list[Operand]) -> Operand:
-    count = len(columns)
-    if count == 1:
-        return columns[0]
-    if count % 2:
-        padded = columns + columns[:1] * ((1 << count.bit_length()) - count)
-        order = (n * gang.width + lane for lane in range(gang.width) for n in range(count))
-        return gang.shuffle(order, concatenate(gang, padded))
-    even, odd = _interleave(gang, columns[::2]), _interleave(gang, columns[1::2])
-    length = even.type.count
-    return gang.shuffle((n + side for n in range(length) for side in (0, length)), even, odd)
