@@ -267,6 +267,32 @@ def test_errors_name_the_ways_to_launch():
         row_sums.compile(x, out, planes=1, cube_dim=32)
 
 
+@cl.kernel
+def looks_up(out, memory: cl.Const, names_a_unit: cl.Const = False):
+    table = memory(4, cl.i32, fill=7)
+    table[1] = 9
+    out.tiles(8)[0] = cl.indices(8)[0].map(lambda n: table[n % 4])
+    if names_a_unit:
+        out[cl.UNIT_POS] = 0
+
+
+@always
+@pytest.mark.parametrize("memory", [cl.local, cl.shared])
+def test_compile_with_no_hints_takes_what_cubes_takes(memory, tmp_path):
+    out = np.zeros(8, np.int32)
+    with cl.device("cpu"):
+        loaded = cl.load(looks_up.compile(out, memory, target="cpu").save(tmp_path / "looks_up"))
+        loaded.cubes(1)(out, ...)
+    assert out.tolist() == [7, 9, 7, 7] * 2
+
+
+@always
+def test_compile_refuses_local_memory_in_a_tile_beside_unit_code():
+    with pytest.raises(cl.CompileError, match=r"(?s)table\[n % 4\]") as caught:
+        looks_up.compile(np.zeros(8, np.int32), cl.local, True, target="sim")
+    assert "own cl.local memory" in str(caught.value)
+
+
 @always
 def test_compile_leaves_a_kernel_its_own_names():
     @cl.kernel

@@ -93,7 +93,6 @@ class EmptyKernel(NamedTuple):
     arguments: dict[str, Any]
     constants: list[Any]
     dependencies: frontend.Dependencies
-    may_choose_units: bool = False
 
     @classmethod
     def of(
@@ -143,17 +142,16 @@ def specialise(
     geometry: Geometry,
     target: ir.Target,
     options: Options,
-    may_choose_units: bool = False,
+    may_run_cubes: bool = False,
 ) -> tuple[ir.Kernel, Specialisation]:
-    """With `may_choose_units`, a tile kernel that names no units is made as for `kernel.cubes`."""
+    """With `may_run_cubes`, a tile kernel that names no units is made as for `kernel.cubes`."""
     # A process that finds all its kernels on disk never loads the compiler.
     from cubelet import passes
     from cubelet.passes import fold_grid, unit_order
 
-    start = EmptyKernel.of(binding, geometry, target, options)._replace(
-        may_choose_units=may_choose_units
-    )
+    start = EmptyKernel.of(binding, geometry, target, options)
     kernel, trace, counts = start.kernel, start.trace, start.arguments.get(CUBE_COUNT)
+    trace.may_run_cubes = may_run_cubes
     with trace.active():
         is_wanted: ir.Value = ir.Constant(BOOL, True)
         for axis, extent in enumerate(trace.extents or ()):
@@ -170,8 +168,10 @@ def specialise(
         message = f"a kernel cannot return {describe(result)}; store results in a tensor argument"
         raise CompileError(message, Location(code.co_filename, code.co_firstlineno, code.co_name))
     has_tiles = any(op.opcode in ir.opcodes.ON_TILES for op in ir.walk(kernel.body))
-    if has_tiles and may_choose_units and not trace.names_units:
+    if has_tiles and may_run_cubes and not trace.names_units:
         return specialise(function, binding, Geometry.of_whole_cubes(1), target, options)
+    if trace.needs_cubes and not trace.runs_cubes:
+        return specialise(function, binding, geometry, target, options)  # which names the line
     if counts is None and geometry.needs_folding(target):
         fold_grid.fold_grid(kernel)
     positions: dict[object, int] = {param: n for n, param in enumerate(kernel.params)}

@@ -28,11 +28,14 @@ def shared(shape: Any, dtype: Any, *, fill: Any = None, align: int = 16) -> Tens
         raise CompileError(f"align must be a power of two, not {align}")
     _require_no_tile(fill)
     tensor = _allocate(ir.Space.SHARED, shape, dtype, max(align, 16))
-    if fill is not None and tracing.current().runs_cubes:
+    trace = tracing.current()
+    if fill is not None and trace.runs_cubes:
         if tensor.size:
             tensor.flat.tiles(tensor.size)[0] = fill
     elif fill is not None:
+        names_units = trace.names_units
         _fill_together(tensor.flat, fill)
+        trace.names_units = names_units  # since `kernel.cubes` can fill it too
     return tensor
 
 

@@ -42,6 +42,9 @@ class Trace:
     # Under `kernel.cubes`, the body is what a whole cube does, and says nothing of units.
     runs_cubes: bool = False
     names_units: bool = False  # whether it has done what `kernel.cubes` forbids
+    # Under `kernel.compile` with no sizes, a tile kernel that names no units is made for `cubes`.
+    may_run_cubes: bool = False
+    needs_cubes: bool = False  # whether it has done what only `kernel.cubes` allows
     in_element: bool = False  # in a function that runs for each element of a tile
     locals: list[ir.Buffer] = field(default_factory=list)
     derivative_order: int = 0  # how many times the code being recorded will be differentiated

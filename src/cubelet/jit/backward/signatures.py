@@ -49,7 +49,7 @@ class BackwardFunction(DerivedFunction):
 
     def compile_body(self, start: EmptyKernel) -> Any:
         program, given = self.recorded(start), start.arguments
-        if start.may_choose_units and program.has_tiles and not program.names_units:
+        if start.trace.may_run_cubes and program.has_tiles and not program.names_units:
             start.kernel.body += program.body  # which shows that it is to be made again, for cubes
             return None
         method = given.get(METHOD, Method())

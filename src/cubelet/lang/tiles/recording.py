@@ -53,7 +53,7 @@ def function_of(
         function.results = [arithmetic.typed(_element(result)) for result in results]
     _move_out_positions(function.body, trace.builder.region)
     for inner in ir.walk(function.body):
-        _require_elementwise(inner, older_locals, trace.runs_cubes)
+        _require_elementwise(inner, older_locals, trace)
     return function, function.close()
 
 
@@ -82,7 +82,7 @@ def _element(result: Any) -> Any:
     return unwrap(result)
 
 
-def _require_elementwise(inner: ir.Op, older_locals: set[ir.Buffer], runs_cubes: bool) -> None:
+def _require_elementwise(inner: ir.Op, older_locals: set[ir.Buffer], trace: tracing.Trace) -> None:
     """No result may depend on which unit holds an element."""
     if inner.opcode in op.ON_TILES or any(operand.shape for operand in inner.operands):
         what = "use a tile; pass it to `map` as a further argument"
@@ -90,10 +90,13 @@ def _require_elementwise(inner: ir.Op, older_locals: set[ir.Buffer], runs_cubes:
         what = "work together with other units; index, reduce or scan the tile instead"
     elif inner.opcode is op.UNIT_POS:
         what = "ask which unit runs it; pass it tiles from cl.indices"
-    elif older_locals & set(inner.buffers) and (inner.opcode is not op.LOAD or not runs_cubes):
-        what = "use a unit's own cl.local memory; use cl.shared"
-    else:
+    elif older_locals.isdisjoint(inner.buffers):
         return
+    elif inner.opcode is op.LOAD and (trace.runs_cubes or trace.may_run_cubes):
+        trace.needs_cubes = True  # where every unit's local memory holds the same
+        return
+    else:
+        what = "use a unit's own cl.local memory; use cl.shared"
     raise CompileError(f"what is applied to a tile's elements cannot {what}", inner.location)
 
 
