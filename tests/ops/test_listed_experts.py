@@ -103,6 +103,13 @@ def test_tensors_give_tensors_and_are_read_anew_each_time(quick_device):
             ops.grouped_matmul([a[0], member, a[2]], [*w])
 
 
+@for_each("options", [{"epilogue": lambda x: (x, 2 * x)}, {"out_dtype": (cl.f32,)}])
+def test_lists_refuse_several_outputs(options):
+    a, b = small(9, 8), small(2, 8, 4)
+    with cl.device("cpu"), pytest.raises(cl.ArgumentError, match="`out"):
+        ops.grouped_matmul([a[:4], a[4:]], [*b], **options)
+
+
 def test_layouts_place_each_array_in_the_span():
     whole = np.zeros((6, 10), np.float32)
     with cl.device("cpu"):

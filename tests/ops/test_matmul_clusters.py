@@ -61,6 +61,14 @@ def test_a_split_that_cannot_be_is_refused(hopper, algorithm, refusal):
         ops.matmul(a, a, algorithm=algorithm)
 
 
+@for_each("split", ["split_k=2", "stream_k=2", "cluster=1 cluster_k=2"])
+@for_each("b_shape", [(256, 16), (2, 256, 16)])
+def test_groups_refuse_every_kind_of_split(hopper, b_shape, split):
+    a, b = small(256, 256, dtype=np.float16), small(*b_shape, dtype=np.float16)
+    with pytest.raises(cl.ArgumentError, match="K is not split"):
+        ops.grouped_matmul(a, b, offsets=np.int32([100, 256]), algorithm=f"group_mma {split}")
+
+
 @for_each("k", [8, 136, 328])  # with fewer steps than a tile has boxes, and with more
 @for_each(
     "tile, dtype",

@@ -62,6 +62,8 @@ def products(a: Any, b: Any, bias: Any, **options: Any) -> list[Any] | None:
     x, (w, picks) = _joined(lefts.memory, tokens, ends, like), _batch(rights.memory, experts, b[0])
     with renaming_arguments(a="a[0]", b="b[0]", bias="bias[0]"):
         whole = running.product(x, w, ends, None, bias=bias, picks=picks, like=like, **options)
+    if isinstance(whole, tuple):  # a list's products have one output each
+        return None
     if hasattr(whole, "unsafe_split_with_sizes"):  # PyTorch's, whose slices take twice as long
         return list(whole.unsafe_split_with_sizes(tokens.counts))
     return [whole[start:end] for start, end in itertools.pairwise([0, *tokens.ends])]

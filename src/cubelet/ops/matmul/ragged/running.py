@@ -42,7 +42,7 @@ def product(
     **terms: Any,
 ) -> Any:
     """`picks` are matrices and an index for each group, and take the place of `b`'s elements."""
-    if wanted and (wanted.split_k or 1) > 1:
+    if wanted and any((x or 1) > 1 for x in (wanted.split_k, wanted.stream_k, wanted.cluster_k)):
         raise cl.ArgumentError("argument `algorithm`: K is not split in a product with `offsets`")
     stated = Groups(a, b, offsets, gather, alpha=alpha, beta=beta, **terms)
     stated.like = stated.like if like is None else like
