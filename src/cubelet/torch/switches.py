@@ -15,7 +15,7 @@ from cubelet.torch.convolutions import conv, conv_transpose
 from cubelet.torch.eager import saving_hooks
 from cubelet.torch.products import linear, matmul, product
 from cubelet.torch.registry import precision
-from cubelet.torch.switching import ATTRIBUTE, Switch, is_stock
+from cubelet.torch.switching import ATTRIBUTE, IS_FASTER_ON_CPU, Switch, is_stock
 
 # From where no patch reaches, since one may be older than this module.
 _BUILT_IN: Any = torch._C._VariableFunctions
@@ -32,7 +32,7 @@ class _ProductSwitch(Switch):
         """Decoding is bound by the host, so this goes straight to the replay."""
         if x.numel() and not self.is_patched(layer):
             try:
-                if circumstances[-1]:
+                if circumstances[IS_FASTER_ON_CPU]:
                     operands = x, weight, bias, self.is_linear, "exact"
                     return on_the_cpu.on_pytorchs_threads(product, *operands)
                 if not (is_autocast or (is_grad_enabled() and _any_requires_grad(x, weight, bias))):

@@ -25,6 +25,7 @@ from cubelet.torch.registry import allows_tf32
 
 ATTRIBUTE = "_cubelet"
 PATCHED = "something has replaced a function that its `forward` calls"
+IS_FASTER_ON_CPU = 3  # its index in `Switch._circumstances`: a named tuple would slow every call
 _UNLIKE = "it ran under checkpointing or other hooks, for which PyTorch would save other tensors"
 _switching_forwards: set[Callable[..., Any]] = set()
 _log = logging.getLogger("cubelet.torch")
@@ -117,10 +118,10 @@ class Switch:
         return self._repeat_on_cubelet(layer, x, weight, bias, is_autocast, settled)
 
     def _circumstances(self, x: Any, weight: Any, bias: Any, is_autocast: bool) -> Any:
-        """All that `_weight_objection` depends on, and last whether the CPU makes an exception."""
+        """All that `_weight_objection` depends on, and then `is_faster_on_cpu`."""
         dtype = autocast.target_type(weight) if is_autocast else weight.dtype
-        is_excepted = weight.is_cpu and not is_autocast and self.is_faster_on_cpu(x, weight, bias)
-        return dtype, weight.device, dtype is torch.float32 and allows_tf32(self.kind), is_excepted
+        is_faster = weight.is_cpu and not is_autocast and self.is_faster_on_cpu(x, weight, bias)
+        return dtype, weight.device, dtype is torch.float32 and allows_tf32(self.kind), is_faster
 
     def _repeat_on_cubelet(
         self, layer: Any, x: Any, weight: Any, bias: Any, is_autocast: bool, circumstances: Any
@@ -147,7 +148,7 @@ class Switch:
     def _decide_eagerly(self, layer: Any, x: Any, weight: Any, bias: Any) -> Any:
         """An eager call on plain tensors."""
         circumstances = self._circumstances(x, weight, bias, _is_any_autocast_enabled())
-        reason = None if circumstances[-1] else self._weight_objection(weight)
+        reason = None if circumstances[IS_FASTER_ON_CPU] else self._weight_objection(weight)
         if not (reason := reason or self._failure):
             return self._try_cubelet(layer, x, weight, bias, circumstances)
         log_once(reason)
@@ -164,7 +165,7 @@ class Switch:
             return self._leave(reason, layer, x, weight, bias)
         is_hooked = is_grad_enabled() and saving_hooks() and _any_requires_grad(x, weight, bias)
         run = self.by_cubelet_under_hooks if is_hooked else self.by_cubelet
-        if circumstances[-1]:
+        if circumstances[IS_FASTER_ON_CPU]:
             run = functools.partial(on_the_cpu.on_pytorchs_threads, run)
         try:
             result = run(layer, x, weight, bias)

@@ -6,6 +6,7 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.attention import running
+from cubelet.ops.attention.filling import fill
 from cubelet.ops.attention.forward import sums_of
 from cubelet.ops.attention.paged import Paged
 from cubelet.ops.attention.statement import Statement
@@ -121,7 +122,7 @@ def attention_backward(
         running.differentiate(stated, grad, out, lse, grad_lse, results.arrays, deterministic)
     else:
         for result in results.arrays.values():
-            running.fill(result, 0.0)
+            fill(result, 0.0)
     results.finish()
     return grad_q, grad_k, grad_v
 

@@ -8,6 +8,7 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops import axes
 from cubelet.ops.attention import backward, forward, plans, surveys
+from cubelet.ops.attention.filling import fill
 from cubelet.ops.attention.statement import Statement
 from cubelet.ops.interning import interned
 
@@ -25,16 +26,6 @@ def _launcher(function: Any, stated: Statement, tiling: plans.AttentionTiling, r
     options = {"checked": stated.has_users_indices, "delays_products": tiling.delays_products}
     kernel = _kernel(function, stated.q.dtype.bits == 16, **options)
     return kernel.cubes((stated.batch.slots(tiling), rows), **tiling.hints)
-
-
-@cl.kernel(checked=False, dependent_launch=True)
-def _fill(x: cl.Tensor, value: float) -> None:
-    x.flat[cl.ABSOLUTE_POS] = value
-
-
-def fill(x: cl.Array, value: float) -> None:
-    if x.size:
-        _fill.over(x.size)(x, value)
 
 
 def attend(stated: Statement, out: cl.Array, lse: cl.Array | None) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import cubelet as cl
+from cubelet.ops.attention.filling import fill
 from cubelet.ops.attention.forward import sums_of
 from cubelet.ops.attention.plans import AttentionTiling
 from cubelet.ops.attention.scoring import (
@@ -45,7 +46,7 @@ def survey(q: cl.Array, batch: Batch, scoring: Scoring, tiling: AttentionTiling)
     found, spans = cl.empty((rows, span_words(tiling) + 1 + tiles), cl.i32, like=q), None
     if span_words(tiling):
         spans = found[:, : span_words(tiling)].reshape((rows, 3, tiling.kept))
-        _clear.over(spans.size)(spans)
+        fill(spans, 0.0)
     wide, shape = sums_of(q.dtype), (entries, heads, slots)
     _classify.cubes(rows * tiles, planes=4)(
         states.reshape((*shape, tiles)), spans, batch, mask, scoring.band, tiling, wide
@@ -53,11 +54,6 @@ def survey(q: cl.Array, batch: Batch, scoring: Scoring, tiling: AttentionTiling)
     _list_visits[rows, _LISTING_UNITS](states, spans, found[:, span_words(tiling) :])
     width = found.shape[1]
     return found.reshape((*shape, width)).broadcast_to((*whole, slots, width))
-
-
-@cl.kernel(checked=False, dependent_launch=True)
-def _clear(spans: cl.Tensor) -> None:
-    spans.flat[cl.ABSOLUTE_POS] = 0
 
 
 @cl.kernel(dependent_launch=True)

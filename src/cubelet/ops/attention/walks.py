@@ -18,20 +18,20 @@ class Walk:
     first: Any
     end: Any
     survey: Any = None  # with a mask, the kept tile's row of what `surveys` found
-    has_spans: cl.Const[bool] = False
+    spans: Any = None  # the same row, if it starts with spans
 
     def __getitem__(self, step: Any) -> tuple[Any, MaskCover]:
         """A step's tile, and what the mask does to it."""
         if self.survey is None:
             return step, MaskCover(CLEAR)
         tile, state = divmod(cl.u32(self.survey.get(step)), STATES)
-        return cl.index(tile), MaskCover(state, self.survey if self.has_spans else None)
+        return cl.index(tile), MaskCover(state, self.spans)
 
     def part(self, number: Any, count: Any) -> "Walk":
         """One of `count` nearly equal parts. It may be empty."""
         each, rest = divmod(self.end - self.first, count)
         first = self.first + number * each + cl.minimum(number, rest)
-        return Walk(first, first + each + cl.index(number < rest), self.survey, self.has_spans)
+        return Walk(first, first + each + cl.index(number < rest), self.survey, self.spans)
 
 
 def walk(block: KeptTile, head: Any, band: KeyWindow, survey: Any, tiling: AttentionTiling) -> Walk:
@@ -39,7 +39,9 @@ def walk(block: KeptTile, head: Any, band: KeyWindow, survey: Any, tiling: Atten
         return Walk(*in_band(block, band, tiling))
     own = survey[block.sequence.entry, head // tiling.stacked, block.slot]
     first = span_words(tiling) + 1
-    return Walk(first, first + cl.index(own.get(first - 1)), own, first > 1)
+    return Walk(
+        first, first + cl.index(own.get(first - 1)), own, own if span_words(tiling) else None
+    )
 
 
 def span_words(tiling: AttentionTiling) -> int:

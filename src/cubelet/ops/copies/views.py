@@ -24,7 +24,7 @@ def unaliased(x: Any, *results: cl.Array | None, may_coincide: bool = True) -> A
     return x
 
 
-def flattened_from(x: cl.Array, first: int = 0) -> cl.Array:
-    """With the axes from `first` on as one, in row-major order."""
-    extents = axes.merged_shape([x], range(first, x.ndim))
-    return (duplicate(x) if extents[1:] else x).reshape((*x.shape[:first], math.prod(extents)))
+def flattened(x: cl.Array) -> cl.Array:
+    """With one axis, in row-major order."""
+    extents = axes.merged_shape([x], range(x.ndim))
+    return (duplicate(x) if extents[1:] else x).reshape((math.prod(extents),))

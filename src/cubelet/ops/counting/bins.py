@@ -8,7 +8,7 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops import axes, operands
 from cubelet.ops.copies.plans import copy
-from cubelet.ops.copies.views import flattened_from
+from cubelet.ops.copies.views import flattened
 from cubelet.ops.elementwise.plans import fill
 from cubelet.ops.reductions import entry as reductions
 from cubelet.ops.reductions.rules import rule_and_result
@@ -72,7 +72,7 @@ def bincount(x: Any, weights: Any = None, *, length: int, out: Any = None) -> An
         raise cl.ArgumentError(f"argument `length` is {length!r}; expected a count of bins")
     if weights is None:
         out, result = operands.result(out, x, (int(length),), operands.position_type(bins))
-        copy(_counts(flattened_from(bins), int(length)), result)
+        copy(_counts(flattened(bins), int(length)), result)
         return out
     terms = operands.numbers("weights", weights)
     operands.require_one_device({"x": bins, "weights": terms})
@@ -80,12 +80,12 @@ def bincount(x: Any, weights: Any = None, *, length: int, out: Any = None) -> An
         raise cl.ArgumentError(f"argument `weights` has shape {terms.shape}; expected {bins.shape}")
     rule, dtype = rule_and_result("sum", terms.dtype)
     out, result = operands.result(out, x, (int(length),), dtype, rule.accumulator)
-    bins, levels = flattened_from(bins), [cl.empty(terms.size, rule.accumulator, like=terms)]
+    bins, levels = flattened(bins), [cl.empty(terms.size, rule.accumulator, like=terms)]
     ends = cumsum(_counts(bins, int(length)), dtype=operands.position_type(bins))
     if not (terms.size and result.size):
         fill(result, result.dtype(0))
         return out
-    reorder.over(terms.size)(flattened_from(terms), argsort(bins), levels[0])
+    reorder.over(terms.size)(flattened(terms), argsort(bins), levels[0])
     while whole := levels[-1].size // _FAN:
         levels.append(reductions.sum(levels[-1][: whole * _FAN].reshape((whole, _FAN)), 1))
     sum_runs.over(result.size)(tuple(levels), ends, result)

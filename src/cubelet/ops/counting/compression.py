@@ -6,7 +6,7 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops import axes, operands
 from cubelet.ops.copies.plans import copy
-from cubelet.ops.copies.views import flattened_from
+from cubelet.ops.copies.views import flattened
 from cubelet.ops.scans.entry import cumsum
 
 _TILE_SIZE = 2048
@@ -49,7 +49,7 @@ def compress(mask: Any, x: Any, *, out: Any = None) -> Any:
         )
     rest = source.shape[chosen.ndim :]
     each = math.prod(rest) or 1  # flags for each of the mask's
-    flags = flattened_from(chosen[..., None].broadcast_to((*chosen.shape, each)))
+    flags = flattened(chosen[..., None].broadcast_to((*chosen.shape, each)))
     ends = _ends(flags)
     return _compressed(x, flags, ends, int(ends[-1]) // each if ends.size else 0, rest, out=out)
 
@@ -64,7 +64,7 @@ def _compressed(
         is_flat = len(axes.merged_shape([result], range(result.ndim))) == 1
         is_direct = is_flat and not (result.overlaps(source) or result.overlaps(flags))
         flat = result.reshape(size) if is_direct else cl.empty(size, source.dtype, like=source)
-        move_kept.cubes(ends.size)(flags, flattened_from(source), ends, flat)
+        move_kept.cubes(ends.size)(flags, flattened(source), ends, flat)
         if not is_direct:
             copy(flat.reshape(result.shape), result)
     return out

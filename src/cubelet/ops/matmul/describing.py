@@ -12,6 +12,7 @@ from cubelet.ops.matmul.lists import is_k_major
 from cubelet.ops.matmul.loaders import boxes
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.problem import Coded, Machine, Operand, Problem, ResultFormat, Storage
+from cubelet.ops.matmul.result_boxes import result_order
 from cubelet.ops.matmul.task import Task
 
 _FEW_VECTORS = 8
@@ -61,7 +62,7 @@ def described(task: Task, may_repack: bool = True, spare_bytes: int = 0) -> Prob
 def _results(task: Task, are_large: bool) -> ResultFormat:
     """How a few vectors lie decides nothing, and would only make more problems."""
     out, dtypes = task.outs[0], tuple([out.dtype for out in task.outs])
-    order, grain = boxes.result_order(task.outs), 0
+    order, grain = result_order(task.outs), 0
     if are_large and order == "rows" and isinstance(out, cl.Array):
         pitch = out.strides[-2] * out.dtype.itemsize
         grain = 1 if pitch % LINE_BYTES else pitches.skew(pitch)
@@ -149,6 +150,6 @@ def _lines_obstacle(matrices: Any) -> str | None:
 
 
 def _coded(coding: Coding) -> Coded:
-    rows, depth = coding.block if coding.varies_along_k else (1, 0)
+    depth = coding.block[1] if coding.varies_along_k else 0
     zeros = None if coding.zeros is None else coding.zeros.dtype
-    return Coded(depth, coding.packs_k, rows if coding.scales.shape[-2] > 1 else 1, zeros)
+    return Coded(depth, coding.packs_k, zeros)

@@ -9,15 +9,10 @@ from cubelet.ops.matmul.algorithms import choice
 from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.describing import described
 from cubelet.ops.matmul.factors import Planar, by_groups, deinterleaved
+from cubelet.ops.matmul.instruction_types import in_instruction_types
 from cubelet.ops.matmul.running import Tactics
 from cubelet.ops.matmul.sparse.weights import Sparse, SparseTransposed
-from cubelet.ops.matmul.statement import (
-    Product,
-    disjoint,
-    in_instruction_types,
-    renaming_arguments,
-    row_major,
-)
+from cubelet.ops.matmul.statement import Product, disjoint, renaming_arguments, row_major
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.operands import require_choice, transposed
 from cubelet.ops.quantisation.quantised import Quantised, Transposed

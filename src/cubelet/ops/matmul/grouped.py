@@ -9,11 +9,12 @@ import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.copies.plans import copy
 from cubelet.ops.matmul.algorithms.settings import Algorithm, algorithm_of
+from cubelet.ops.matmul.instruction_types import packed_in_words
 from cubelet.ops.matmul.lists import MatrixList, is_k_major
 from cubelet.ops.matmul.ragged import listed
 from cubelet.ops.matmul.ragged import running as ragged
 from cubelet.ops.matmul.running import Tactics
-from cubelet.ops.matmul.statement import Product, disjoint, packed_in_words, renaming_arguments
+from cubelet.ops.matmul.statement import Product, disjoint, renaming_arguments
 from cubelet.ops.matmul.task import Task
 
 

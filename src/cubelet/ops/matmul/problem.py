@@ -45,7 +45,6 @@ class Coded(NamedTuple):
 
     scaled_depth: int  # along K, of the blocks whose scales are applied in the loop; or 0
     packs_k: bool  # else lanes are rows
-    scaled_rows: int  # that share each of those scales
     zeros: cl.DType | None  # the type of its zero points
 
 

@@ -14,8 +14,8 @@ from cubelet.ops.matmul.algorithms.choice import choose
 from cubelet.ops.matmul.algorithms.plan import Plan
 from cubelet.ops.matmul.algorithms.settings import Algorithm, algorithm_of
 from cubelet.ops.matmul.describing import described
-from cubelet.ops.matmul.loaders.boxes import result_order
 from cubelet.ops.matmul.parts import Parts
+from cubelet.ops.matmul.result_boxes import result_order
 from cubelet.ops.matmul.schedule import ClusterSchedule, Schedule
 from cubelet.ops.matmul.streaming import StreamSchedule
 from cubelet.ops.matmul.task import Task

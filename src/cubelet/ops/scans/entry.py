@@ -7,7 +7,7 @@ from typing import Any
 import cubelet as cl
 from cubelet.ops import operands
 from cubelet.ops.bands import as_rows
-from cubelet.ops.copies.views import flattened_from, unaliased
+from cubelet.ops.copies.views import flattened, unaliased
 from cubelet.ops.interning import interned
 from cubelet.ops.reductions import rules
 from cubelet.ops.reductions.entry import result_type, rule_of_function
@@ -39,7 +39,7 @@ def scan(
 
 
 def _scan(rule: rules.Ordered, x: Any, axis: int | None, out: Any, *dtypes: cl.DType) -> Any:
-    source = cl.view(x) if axis is not None else flattened_from(cl.view(x))
+    source = cl.view(x) if axis is not None else flattened(cl.view(x))
     along = 0 if axis is None else operands.axis(axis, source.ndim)
     out, result = operands.result(out, x, source.shape, *dtypes)
     if result.size:

@@ -4,7 +4,7 @@ from typing import Any
 
 import cubelet as cl
 from cubelet.ops import operands
-from cubelet.ops.copies.views import flattened_from, unaliased
+from cubelet.ops.copies.views import flattened, unaliased
 from cubelet.ops.interning import interned
 from cubelet.ops.sorting import plans, selection
 from cubelet.ops.sorting.orders import SORTABLE, SortOrder
@@ -45,7 +45,7 @@ def topk(x: Any, k: int, axis: int = -1, *, out: Any = None) -> tuple[Any, Any]:
 
 
 def _sort(x: Any, axis: int | None, descending: bool, out: Any, gives_positions: bool) -> Any:
-    source = _sortable(x) if axis is not None else flattened_from(_sortable(x))
+    source = _sortable(x) if axis is not None else flattened(_sortable(x))
     along = 0 if axis is None else operands.axis(axis, source.ndim)
     operands.require_choice("descending", descending, [False, True])
     dtype = operands.position_type(source) if gives_positions else source.dtype

@@ -17,9 +17,9 @@ from cubelet.ops.matmul.loaders.boxes import (
     INSTRUCTION_BYTES,
     SWIZZLE_BYTES,
     box_side,
-    result_row_bytes,
 )
 from cubelet.ops.matmul.problem import Operand, Problem
+from cubelet.ops.matmul.result_boxes import result_row_bytes
 
 hw = cl.hardware
 

@@ -17,11 +17,11 @@ from cubelet.ops.matmul.loaders.boxes import (
     Boxes,
     BoxLoader,
     box_side,
-    result_box_starts,
 )
 from cubelet.ops.matmul.parts import GroupWriter, Parts
 from cubelet.ops.matmul.pipelines.copying import CopyLoader
 from cubelet.ops.matmul.pipelines.specialised import SpecialisedPipeline
+from cubelet.ops.matmul.result_boxes import result_box_starts
 from cubelet.ops.matmul.schedule import schedule_of
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.matmul.writers.boxes import GroupBoxWriter, HeldBoxes

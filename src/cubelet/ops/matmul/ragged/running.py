@@ -13,12 +13,13 @@ from cubelet.ops.matmul.algorithms.choice import choose
 from cubelet.ops.matmul.algorithms.plan import Plan
 from cubelet.ops.matmul.algorithms.settings import Algorithm
 from cubelet.ops.matmul.describing import described
+from cubelet.ops.matmul.instruction_types import in_instruction_types
 from cubelet.ops.matmul.loaders.boxes import array_obstacle
 from cubelet.ops.matmul.ragged import schedules
 from cubelet.ops.matmul.ragged.matrices import Gathered, Picked, Ragged, Truncated
 from cubelet.ops.matmul.ragged.statement import Groups
 from cubelet.ops.matmul.schedule import BlockSchedule, Schedule
-from cubelet.ops.matmul.statement import disjoint, in_instruction_types, row_major
+from cubelet.ops.matmul.statement import disjoint, row_major
 from cubelet.ops.matmul.task import Task
 
 # A group's last tile is seldom full. Planning for a few more tokens than the mean allows for that.

@@ -11,15 +11,10 @@ from typing import Any, NamedTuple
 import cubelet as cl
 from cubelet.ops.matmul.epilogue import Epilogue
 from cubelet.ops.matmul.folded import Folded
-from cubelet.ops.matmul.loaders.boxes import (
-    BLOCK_ROWS,
-    Boxes,
-    array_obstacle,
-    result_box_starts,
-    result_order,
-)
+from cubelet.ops.matmul.loaders.boxes import BLOCK_ROWS, Boxes, array_obstacle
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
 from cubelet.ops.matmul.parts import GroupWriting
+from cubelet.ops.matmul.result_boxes import result_box_starts, result_order
 from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.task import Task
 from cubelet.ops.matmul.tiles.groups import GroupTile
