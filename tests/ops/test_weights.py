@@ -125,6 +125,17 @@ def test_every_code_is_widened_exactly(hopper, dtype, wide):
         np.testing.assert_array_equal(result[0], 32 * values)
 
 
+@for_each("wide", [np.float16, bfloat16])
+@for_each("dtype", [cl.u4x2, cl.u8])
+def test_every_zero_point_of_a_byte_is_exact(hopper, dtype, wide):
+    x, values = np.ones((1, 128), wide), cl.pack(np.ones((256, 128), int), dtype)
+    for algorithm, block in ("matvec", 128), ("group_mma tile=8x64x64", 32):
+        zeros = np.arange(256, dtype=np.uint8)[:, None].repeat(128 // block, 1)
+        q = ops.Quantised(values, np.ones(zeros.shape, np.float32), block, zeros=zeros)
+        result = ops.matmul(x, q.T, out_dtype=cl.f32, algorithm=algorithm)
+        np.testing.assert_array_equal(result[0], 128 * (1 - np.arange(256)))
+
+
 def test_small_weights_keep_their_digits_under_f16(hopper):
     """Their scales lie below f16's range."""
     rng = np.random.default_rng(0)

@@ -37,9 +37,10 @@ class Widening:
         self.narrow, self.wide = narrow, wide
         self.field_bits = 8 * narrow.itemsize // narrow.lanes
         if narrow.part.is_integer:
-            sign = 0 if self._splits_bytes else -narrow.part.min
+            # A negative excess is brought nearer to 0 by a zero point, so their sum is exact.
+            negative = self._twice(-self._anchor) | int(narrow.part.max) * _BOTH_HALVES
+            flips = self._twice(self._anchor) if self._splits_bytes else negative
             # An instruction takes one constant, and ptxas would load a second anew for each use.
-            flips = self._twice(self._anchor) | sign * _BOTH_HALVES
             self._flips = cl.plane_broadcast(flips + cl.u32(cl.UNIT_POS_PLANE))
 
     def block(self, zero: Any, scale: Any) -> BlockTerms:
@@ -105,7 +106,7 @@ class Widening:
         """By how much `_integer_fields` are too large."""
         if (part := self.narrow.part).is_float:
             return 0
-        return int(-128 * (not part.is_signed) if self._splits_bytes else self._anchor - part.min)
+        return int(-128 * (not part.is_signed) if self._splits_bytes else -self._anchor - part.max)
 
     @property
     def _splits_bytes(self) -> bool:
