@@ -59,6 +59,20 @@ def test_cubes_on_several_threads_keep_their_own_shared_memory(threads):
         assert sums_are_exact()
 
 
+@for_each("threads", [2, 3, 7])
+def test_threads_run_each_cube_once(threads):
+    @cl.kernel
+    def count(x, steps):
+        for _ in range(steps):
+            x[cl.CUBE_POS] += 1
+
+    with cl.configure(cpu_threads=threads):
+        for cubes in *range(1, 17), 57, 1001:
+            x = np.zeros(cubes, np.int32)
+            count[cubes, 1](x, 300)
+            assert (x == 300).all()
+
+
 def test_python_threads_launch_at_once():
     results = []
     threads = [threading.Thread(target=lambda: results.append(sums_are_exact())) for _ in range(6)]

@@ -260,3 +260,11 @@ def test_the_type_that_is_asked_for(quick_device):
     for call, given in (ops.mean, x), (ops.sum, x * 1j), (ops.logsumexp, x * 1.0):
         with pytest.raises(cl.ArgumentError, match="argument `dtype` is i32"):
             call(given, dtype=cl.i32)
+
+
+def test_a_mean_of_integers_names_the_way_round_a_missing_f64():
+    with cl.device("sim:metal"):
+        x = cl.asarray(np.int32([1, 2]))
+        with pytest.raises(cl.UnsupportedError, match=r"dtype=cl\.f32"):
+            ops.mean(x)
+        assert ops.mean(x, dtype=cl.f32).numpy() == 1.5

@@ -260,7 +260,8 @@ class Tensor(Rows):
 
     def sum(self, *args: object, **options: object) -> NoReturn:
         raise CompileError(
-            "a tensor has no reductions; use the builtins, as in `sum(x.flat)`, or load a tile"
+            "a tensor has no reductions; use the builtins, as in `sum(x[i])` for a row and "
+            "`sum(x.flat)` for all of it, or load a tile"
         )
 
     min = max = sum

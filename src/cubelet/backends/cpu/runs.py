@@ -76,6 +76,7 @@ def comparisons_of_runs(gang: Gang) -> list[ir.Op]:
         steps = by_unit.get(value, 0), by_cube.get(value, 0)
         return stride is not None and steps == (stride, stride * kernel.cube_dim)
 
+    # A condition that grows evenly is the same for all gangs, and ends no run.
     comparisons = [x.op for x in _conjuncts(branch.operands[0]) if x.op and not grows_evenly(x)]
     are_even = all(
         op.opcode is opcodes.ALL_BELOW and all(map(grows_evenly, op.operands)) for op in comparisons
@@ -92,7 +93,11 @@ def _conjuncts(condition: ir.Value) -> list[ir.Value]:
 def emit_in_runs(
     gang: Gang, comparisons: list[ir.Op], control: Control, phases: Phases, row: Row
 ) -> None:
-    """Emits the kernel's body. A run ends by moving the loops around it to its last gang."""
+    """Emits the kernel's body. A run ends by moving the loops around it to its last gang.
+
+    That needs each gang to reach the copy's end. It does, since the copy has no barrier, and a
+    `return` only leaves a block inside it.
+    """
     *test, branch = gang.kernel.body
     masked, step = map(gang.label, ("masked", "step"))
 

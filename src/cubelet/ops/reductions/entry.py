@@ -152,6 +152,10 @@ def _reduce(name: str, x: Any, axis: Axes, keepdims: bool, out: Any, asked: Any 
     rule, dtype = rules.rule_and_result(name, source.dtype, asked)
     if isinstance(rule, rules.Search):
         dtype = operands.position_type(source)
+    if name == "mean" and dtype is cl.f64 and not source.device.target.has_native(cl.f64):
+        raise cl.UnsupportedError(
+            f"this mean is an f64, which {source.device} lacks; give `dtype=cl.f32`"
+        )
     count = math.prod(source.shape[n] for n in reduced)
     if not count and name not in ("sum", "prod", "mean", "logsumexp"):
         raise cl.ArgumentError(
