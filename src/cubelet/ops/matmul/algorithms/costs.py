@@ -28,6 +28,7 @@ _HIDDEN_SHARE = 0.35  # of the writing, where consumers take turns
 _WRITTEN_BACK = 0.82  # the share of the results that reach memory before a kernel ends
 _CACHED_BYTES = 24 << 20  # of a copy, which the product then finds there
 _SPLIT_CLUSTERS = 1.04  # cubes with short slices of K keep each other waiting
+_EXCHANGE_MARGIN = 1.02  # a cluster exchanges its sums only when its slowest cube is done
 _STREAM_MARGIN = 1.06  # it is one more kernel to compile, and its estimate is the roughest
 _OVERLAP, _MEMORY_OVERLAP = 6, 2.2  # norms: of a stage's parts, and of the stages and memory
 
@@ -113,7 +114,7 @@ class Model:
         exchanging = slices * _SLICE + rows * columns * self._sum_size / _EXCHANGED
         work = work._replace(writing=work.writing / slices + exchanging)
         waves = pieces(cubes, self._machine.reach(slices))
-        return self._total(variant, speeds, work, work.waves(waves, steps))
+        return self._total(variant, speeds, work, work.waves(waves, steps)) * _EXCHANGE_MARGIN
 
     def streamed(self, variant: Variant, slices: int, speeds: Speeds) -> tuple[float, Streaming]:
         """The time with stream-K, in at most so many slices."""

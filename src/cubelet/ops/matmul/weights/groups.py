@@ -13,6 +13,7 @@ import cubelet as cl
 from cubelet.ops.matmul.codings import Blocks
 from cubelet.ops.matmul.loaders.boxes import BLOCK_ROWS, Boxes
 from cubelet.ops.matmul.loaders.stages import LINE_BYTES
+from cubelet.ops.matmul.parts import GroupWriting, Scheduler
 from cubelet.ops.matmul.pipelines.specialised import SpecialisedPipeline
 from cubelet.ops.matmul.schedule import TilePlace
 from cubelet.ops.matmul.tiles.ahead import QUAD, ReadAhead
@@ -77,6 +78,15 @@ class WeightPipeline(SpecialisedPipeline):
     @property
     def _needs_registers(self) -> bool:
         return True
+
+    @cl.func
+    def _share_tiles(
+        self, ring: hw.Ring, schedule: Scheduler, tile: GroupTile, writing: GroupWriting
+    ) -> None:
+        """It does not look ahead, since holding the next tile's place slows the widening loop."""
+        for number in schedule.numbers():
+            place = schedule.place(number)
+            self._finish(ring, self._multiply(ring, tile, place, writing), tile, place, writing)
 
     def _tile(self, group: Any, top: Any, rows: int) -> GroupTile:
         shape, rows = (self.a.rows, self.b.rows, self.a.depth), self.b.rows // self.consumers
