@@ -1,10 +1,12 @@
-"""Prints how much longer matmul's choice takes than its fastest variant, on the current device.
+"""Prints how much longer matmul's choice takes than the fastest of its likeliest variants.
 
-`cubelet bench gemm --algorithm variants` answers the same, but times every variant in full.
+It uses the current device. `cubelet bench gemm --algorithm variants` times every variant, in full.
 """
 
 import itertools
+import multiprocessing
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import cubelet as cl
@@ -13,15 +15,27 @@ from cubelet.cli.bench.gemm import sizes
 from cubelet.cli.bench.timing import compare_checked
 from cubelet.jit.tuning.benchmark import _Timer
 
-SHAPES = {cl.bf16: 80, cl.f32: 20}
-SEED, SCREENING_CALLS, FINALISTS = 1, 5, 3
+SHAPES, SEED = 40, 1
+ALGORITHMS, VARIANTS, SCREENING_CALLS, FINALISTS = 3, 12, 5, 2
 
 
-def slowdown(size, dtype, timer):
-    a, b = (ops.random.normal((rows, size.k), dtype=dtype, seed=rows) for rows in size[:2])
-    default = partial(ops.matmul, a, b.T, out=cl.empty(size[:2], dtype))
-    offers = [offer for offer in ops.matmul_algorithms(a, b.T) if not offer.obstacle]
-    calls = [partial(default, algorithm=x) for offer in offers for x in offer.variants]
+def products(size):
+    """The default, and then the likeliest variants, from the best algorithms in turn."""
+    a, b = (ops.random.normal((rows, size.k), dtype=cl.bf16, seed=rows) for rows in size[:2])
+    default = partial(ops.matmul, a, b.T, out=cl.empty(size[:2], cl.bf16))
+    offers = ops.matmul_algorithms(a, b.T)[:ALGORITHMS]
+    in_turn = itertools.chain(*itertools.zip_longest(*(offer.variants for offer in offers)))
+    return default, [partial(default, algorithm=x) for x in in_turn if x][:VARIANTS]
+
+
+def fill_the_disk_cache(size):
+    for call in products(size)[1]:
+        call()
+    cl.synchronize()
+
+
+def slowdown(size, timer):
+    default, calls = products(size)
     for call in calls:
         call()
     calls.sort(key=lambda call: timer.burst(call, SCREENING_CALLS))
@@ -30,10 +44,11 @@ def slowdown(size, dtype, timer):
 
 
 if __name__ == "__main__":
-    device = cl.device()
-    for dtype, count in SHAPES.items():
-        ratios, timer = [], _Timer(device)
-        for size in itertools.islice(sizes.at_random(SEED, device), count):
-            ratios.append(slowdown(size, dtype, timer))
-            print(f"{dtype.name} {size} {ratios[-1]:.3f}", flush=True)
-        print(f"{dtype.name}: mean {statistics.mean(ratios):.3f}, worst {max(ratios):.3f}")
+    drawn = list(itertools.islice(sizes.at_random(SEED, cl.device()), SHAPES))
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(fill_the_disk_cache, drawn))
+    ratios, timer = [], _Timer(cl.device())
+    for size in drawn:
+        ratios.append(slowdown(size, timer))
+        print(f"{size} {ratios[-1]:.3f}", flush=True)
+    print(f"Mean {statistics.mean(ratios):.3f}, worst {max(ratios):.3f}")

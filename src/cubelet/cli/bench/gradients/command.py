@@ -36,7 +36,9 @@ def _backward(
     for actual, expected in zip(own(), other(), strict=True):
         timing.require_near(work, actual, expected, 2e-2 if is_gpu else 1e-3)
     name = "PyTorch" if peer is theirs else "torch.compile"
-    return work, name, timing.compare_checked(own, other, device=device)
+    # Waking autograd's thread could take longer than a kernel, and leave the GPU idle.
+    with torch.autograd.set_multithreading_enabled(False):
+        return work, name, timing.compare_checked(own, other, device=device)
 
 
 def _derived(kernel: cl.Kernel, **options: Any) -> Any:
