@@ -97,3 +97,12 @@ def test_signed_nibbles_keep_every_digit_of_a_vector_of_any_size(cpu):
     for power in -146, -120, -61, -59, 0, 100:
         x = np.ldexp(small(1, 320) * 37 + 1, power)
         np.testing.assert_array_equal(ops.matmul(x, q.T), product(x, w.T))
+
+
+@pytest.mark.cover(at_most=1)
+def test_a_long_sum_down_the_columns_keeps_its_digits():
+    """In one chain of additions, each small term would be rounded away."""
+    x, w = np.full((1, 2**14), 2.0**-25, np.float32), np.ones((2**14, 40), np.float32)
+    x[0, 0] = 1
+    with cl.device("cpu"):
+        np.testing.assert_allclose(ops.matmul(x, w)[0], x.sum(dtype=np.float64), rtol=1e-5)

@@ -65,7 +65,7 @@ class UnpackedFamily(Family):
         if rows < units or depth < _MOST_LOADS * units or columns > _MOST_COLUMNS:
             return "its tile is too small to share out, or has too many columns"
         return shared_memory_flaw(
-            problem, (rows + depth + units**2) * columns * _sum_bytes(problem)
+            problem, (2 * rows + depth + units**2) * columns * _sum_bytes(problem)
         )
 
     def speeds(self, problem: Problem, variant: Variant) -> Speeds:

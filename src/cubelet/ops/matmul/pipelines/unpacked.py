@@ -131,7 +131,8 @@ class DotPipeline:
 class AxpyPipeline:
     """For a matrix whose nearer neighbours are rows. Each unit has a row, and sums wait in cache.
 
-    A few places along K go at a time, so the matrix is read in that many long runs.
+    A few places along K go at a time, so the matrix is read in that many long runs. Each stretch
+    of K is summed from zero, since one long chain of additions would lose digits.
     """
 
     matrix: Any
@@ -143,13 +144,17 @@ class AxpyPipeline:
     @cl.func
     def run(self, schedule: Scheduler, writer: Writer) -> None:
         panel = self.vectors.allocate(depth := self.shape[2], self.arithmetic.staged)
-        tile = ColumnTile(self.shape, self.arithmetic.accumulator)
+        tile, earlier = (ColumnTile(self.shape, self.arithmetic.accumulator) for _ in range(2))
         for number in schedule.numbers():
             place = schedule.place(number)
             matrix, vectors = self.matrix[(*place.batch, ...)], self.vectors.at(place.batch)
             tile.clear(schedule, place, matrix, vectors.operand)
             end_k = min(place.end_k, matrix.shape[1])
+            if is_long := end_k - place.first_k > depth:
+                earlier.clear(schedule, place, matrix, vectors.operand)
             for k in range(place.first_k, end_k, depth):
+                if k > place.first_k:
+                    earlier.take(tile)
                 used = min(end_k - k, depth)
                 cl.sync_plane()
                 vectors.pack(panel[:used], place.column, k)
@@ -158,6 +163,8 @@ class AxpyPipeline:
                     self._add(tile, matrix, panel[first:], (place.row, k + first), self.runs)
                 for first in range(whole, used):
                     self._add(tile, matrix, panel[first:], (place.row, k + first), 1)
+            if is_long:
+                tile.take(earlier)
             writer.write(tile, place)
 
     @cl.func

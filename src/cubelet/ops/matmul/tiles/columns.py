@@ -29,6 +29,14 @@ class ColumnTile:
                 self.sums[column, band + cl.UNIT_POS] = 0
 
     @cl.func
+    def take(self, other: ColumnTile) -> None:
+        """Adds its sums, and leaves it cleared."""
+        for column in range(self.columns):
+            for band in range(0, self.rows, cl.CUBE_DIM):
+                self.sums[column, band + cl.UNIT_POS] += other.sums[column, band + cl.UNIT_POS]
+                other.sums[column, band + cl.UNIT_POS] = 0
+
+    @cl.func
     def visit(self, visitor: Visitor, width: int) -> None:
         for column in range(self.columns):
             for band in range(0, self.rows, cl.CUBE_DIM):
