@@ -10,25 +10,15 @@ import cubelet as cl
 from cubelet import ops
 from cubelet.cli.bench import timing
 from cubelet.cli.bench.pairs import time_pairs
-from cubelet.cli.bench.rows import _Bench
+from cubelet.cli.bench.rows import _Bench, _norms
 from cubelet.cli.bench.science import stencil
 
 WIDTHS = 128, 768, 4096, 4099, 5120, 8192, 16384
 
 
 def norms(bench):
-    shapes = [(bench.shrunk(2**27 // width), width) for width in WIDTHS]
-    for shape in [*shapes, (4, bench.shrunk(2**24))]:
-        for name, vectors in ("rms_norm", 1), ("layer_norm", 2):
-            ours, theirs = (
-                lambda x, *rest, f=f: f(x, x.shape[1:], *rest, eps=1e-5)
-                for f in (getattr(bench.ours, name), getattr(bench.functional, name))
-            )
-            x = bench.random(*shape)
-            inputs = [x, *(bench.random(shape[1]) for _ in range(vectors))]
-            moved = 2 * x.nbytes, 3 * x.nbytes
-            pairs = bench.both_ways(f"{name}, {shape}", ours, theirs, inputs, moved)
-            yield from (pair for pair in pairs if pair[1] == "a copy")
+    for shape in [*((2**27 // width, width) for width in WIDTHS), (4, bench.shrunk(2**24))]:
+        yield from (pair for pair in _norms(bench, *shape) if pair[1] == "a copy")
 
 
 def sums_down_columns(bench):

@@ -12,6 +12,7 @@ from functools import partial
 import cubelet as cl
 from cubelet import ops
 from cubelet.cli.bench.gemm import sizes
+from cubelet.cli.bench.sweep.command import variants_in_turn
 from cubelet.cli.bench.timing import compare_checked
 from cubelet.jit.tuning.benchmark import _Timer
 
@@ -24,8 +25,7 @@ def products(size):
     a, b = (ops.random.normal((rows, size.k), dtype=cl.bf16, seed=rows) for rows in size[:2])
     default = partial(ops.matmul, a, b.T, out=cl.empty(size[:2], cl.bf16))
     offers = ops.matmul_algorithms(a, b.T)[:ALGORITHMS]
-    in_turn = itertools.chain(*itertools.zip_longest(*(offer.variants for offer in offers)))
-    return default, [partial(default, algorithm=x) for x in in_turn if x][:VARIANTS]
+    return default, [partial(default, algorithm=x) for x in variants_in_turn(offers)[:VARIANTS]]
 
 
 def fill_the_disk_cache(size):

@@ -5,22 +5,18 @@ If what the test compares grows evenly from gang to gang, its margins say how ma
 pass. Those run the unmasked copy in a loop that tests nothing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial, reduce
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from cubelet import ir
 from cubelet.backends.cpu.assembly import I1, I64, Operand, Type, constant
+from cubelet.backends.cpu.control import Control
+from cubelet.backends.cpu.cubes import Row
 from cubelet.backends.cpu.gang import Gang, emits
+from cubelet.backends.cpu.phases import Phases
 from cubelet.ir import opcodes
 from cubelet.passes.lane_strides import strides_along
-
-if TYPE_CHECKING:
-    from cubelet.backends.cpu.control import Control
-    from cubelet.backends.cpu.cubes import Row
-    from cubelet.backends.cpu.phases import Phases
 
 _WIDEST_MARGIN = 1 << 62
 

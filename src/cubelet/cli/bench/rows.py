@@ -86,14 +86,14 @@ def _name(x: Any) -> str:
     return f"{cl.dtype(x.dtype).name} {'x'.join(map(str, x.shape))}"
 
 
-def _norms(bench: _Bench) -> Iterator[Pair]:
+def _norms(bench: _Bench, count: int = 32768, width: int = 4096) -> Iterator[Pair]:
     for name, vectors in ("rms_norm", 1), ("layer_norm", 2):
-        x = bench.random(bench.shrunk(32768), 4096)
+        x = bench.random(bench.shrunk(count), width)
         ours, theirs = (
-            lambda x, *rest, f=f: f(x, (4096,), *rest, eps=1e-5)
+            lambda x, *rest, f=f: f(x, (width,), *rest, eps=1e-5)
             for f in (getattr(bench.ours, name), getattr(bench.functional, name))
         )
-        inputs = [x, *(bench.random(4096) for _ in range(vectors))]
+        inputs = [x, *(bench.random(width) for _ in range(vectors))]
         moved = 2 * x.nbytes, 3 * x.nbytes
         yield from bench.both_ways(f"{name}, {_name(x)}", ours, theirs, inputs, moved)
 

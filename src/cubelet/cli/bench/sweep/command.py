@@ -110,13 +110,18 @@ def _measured(planned: Sequence[Any], measure: Callable[[Any], Row], report: Rep
     return rows
 
 
+def variants_in_turn(offers: Sequence[Any]) -> list[ops.Algorithm]:
+    """Each algorithm's best, then each one's second best, and so on."""
+    ranks = itertools.zip_longest(*(offer.variants for offer in offers))
+    return [variant for rank in ranks for variant in rank if variant]
+
+
 def _rivals(planned: Sequence[Any], rows: list[Row], count: int) -> list[cases.Case]:
     """The heuristic's next choices, taken from its two best algorithms in turn."""
     rivals = []
     for case, row in zip(planned, rows, strict=True):
         if count and (row.figures["ratio"] or 1) < _SLOW:
             offers = ops.matmul_algorithms(*rehearsing.operands(case))[:2]
-            in_turn = itertools.chain(*itertools.zip_longest(*(x.variants for x in offers)))
-            variants = [variant for variant in in_turn if variant][1 : count + 1]
+            variants = variants_in_turn(offers)[1 : count + 1]
             rivals += [case._replace(algorithm=variant) for variant in variants]
     return rivals
