@@ -76,7 +76,7 @@ class FragmentFamily(_PlaneFamily):
         self.buffers = buffers
 
     def product(self, problem: Problem) -> tuple[int, int, int] | None:
-        return fragment_shape(problem)
+        return _fragment_shape(problem)
 
     def is_contender(self, problem: Problem) -> bool:
         """A second stage costs more registers than it saves time."""
@@ -232,10 +232,15 @@ def _best_instruction(machine: Machine, arithmetic: Arithmetic) -> hw.MatrixInst
     return find(combine=arithmetic.combine) or find(combine="xor")
 
 
+def suits_matrix_unit(problem: Problem) -> bool:
+    """Whether plain multiply-adds are no match for it: it takes fragments, or packed factors."""
+    return bool(_fragment_shape(problem) or (problem.arithmetic.in_words and _instruction(problem)))
+
+
 _fragment_shapes = lru_cache(maxsize=256)(cl.Target.fragment_shapes)
 
 
-def fragment_shape(problem: Problem) -> tuple[int, int, int] | None:
+def _fragment_shape(problem: Problem) -> tuple[int, int, int] | None:
     arithmetic, (a, b) = problem.arithmetic, problem.arithmetic.factors
     shapes = _fragment_shapes(problem.target, a, problem.accumulator)
     is_plain = not (

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import cubelet as cl
 from cubelet.ops.matmul.algorithms.plan import Variant
-from cubelet.ops.matmul.algorithms.planes import fragment_shape
+from cubelet.ops.matmul.algorithms.planes import suits_matrix_unit
 from cubelet.ops.matmul.algorithms.tiled import TiledFamily, small_tile_flaw
 from cubelet.ops.matmul.problem import Problem
 from cubelet.ops.matmul.tiles.registers import BLOCK_SIDE, RegisterTiling
@@ -33,7 +33,7 @@ class RegisterFamily(TiledFamily):
         If both operands are K-major, a shader does best with deep stages, whose rows fill sectors.
         """
         target = problem.target
-        if target.vector_bytes or fragment_shape(problem):
+        if target.vector_bytes or suits_matrix_unit(problem):
             return False
         if (
             _is_roomy_shader(problem)
