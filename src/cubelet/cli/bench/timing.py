@@ -1,7 +1,6 @@
 """What the suites share: tables, checks, peers, and the host's time for a call."""
 
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,12 +12,11 @@ from rich.table import Table
 
 import cubelet as cl
 from cubelet import testing
-from cubelet.jit.tuning.benchmark import Benchmark
+from cubelet.jit.tuning.benchmark import Benchmark, wait_for_idle_threads
 
 _HOST_ROUNDS, _CALLS_IN_A_ROUND = 63, 200
 _WARM_ROUNDS, _WARM_BURST_SECONDS = 9, 0.004
 _SLOW_ROUNDS, _SLOW_SECONDS = 3, 0.05  # for a call that takes so long
-_REST_SECONDS, _MOST_RESTS = 0.02, 15
 _is_warm = ContextVar("is_warm", default=False)
 
 
@@ -65,7 +63,7 @@ def _compare_warm(ours: Callable[[], Any], peer: Callable[[], Any]) -> Benchmark
 
     def burst(call: Callable[[], Any], count: int) -> float:
         if device.multiprocessors > 1:
-            _rest()
+            wait_for_idle_threads()
         if not is_slow:
             call()
         return timeit(call, number=count) / count
@@ -74,15 +72,6 @@ def _compare_warm(ours: Callable[[], Any], peer: Callable[[], Any]) -> Benchmark
     count = 1 if is_slow else int(_WARM_BURST_SECONDS / max(burst(ours, 2), burst(peer, 2))) + 1
     rounds = range(_SLOW_ROUNDS if is_slow else _WARM_ROUNDS)
     return _medians([(burst(ours, count), burst(peer, count)) for _ in rounds])
-
-
-def _rest() -> None:
-    """Until the other side's idle threads stop spinning. OpenBLAS's go on for over 0.1 s."""
-    for _ in range(_MOST_RESTS):
-        before = time.process_time()
-        time.sleep(_REST_SECONDS)
-        if time.process_time() - before < _REST_SECONDS * 0.75:
-            return
 
 
 def compare_on_host(

@@ -17,7 +17,7 @@ from cubelet.runtime.device import Device
 _ROUNDS = 7
 _BURST_SECONDS = 0.015
 _MOST_CALLS_IN_A_BURST = 50
-_SETTLING_SECONDS = 0.15  # for the idle threads of the other side to stop spinning
+_REST_SECONDS, _MOST_RESTS = 0.02, 15
 _FLUSH_BYTES, _SHADER_FLUSH_BYTES = 256 << 20, 128 << 20  # a binding may hold no more
 
 
@@ -67,6 +67,15 @@ def benchmark(
     return Benchmark(medians[0], medians[1], statistics.median(b / a for a, b in rounds))
 
 
+def wait_for_idle_threads() -> None:
+    """Until the other side's stop spinning. OpenBLAS's go on for over 0.1 s."""
+    for _ in range(_MOST_RESTS):
+        before = time.process_time()
+        time.sleep(_REST_SECONDS)
+        if time.process_time() - before < _REST_SECONDS * 0.75:
+            return
+
+
 @kernel(checked=False)
 def _flush(words: Any) -> None:
     words.lines(4)[ABSOLUTE_POS] = 0
@@ -82,7 +91,7 @@ class _Timer:
     def burst(self, call: Callable[[], Any], count: int) -> float:
         device, words, stream, events = self._device, self._words, self._stream, []
         if device.uses_host_memory and not device.target.is_simulated:
-            time.sleep(_SETTLING_SECONDS)
+            wait_for_idle_threads()
         for _ in range(count):
             _flush.over(len(words) // 4)(words)
             words._owner.before_use(stream)
