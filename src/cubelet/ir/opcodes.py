@@ -117,6 +117,7 @@ MACHINE_SHL = Opcode("machine_shl", "I I -> I", semantics.shift_left)
 MACHINE_SHR = Opcode("machine_shr", "I I -> I", semantics.shift_right)
 TRUNCATE = Opcode("truncate", "F -> I", semantics.cast, converts=True)
 MACHINE_EXP2 = Opcode("machine_exp2", "f32 -> f32", np.exp2)  # to 2 ULP; subnormals may flush
+MACHINE_RECIPROCAL = Opcode("machine_reciprocal", "f32 -> f32", np.reciprocal)  # likewise, to 1 ULP
 
 
 def _maths(name: str, function: Callable[..., Any] | None = None, arity: int = 1) -> Opcode:

@@ -32,6 +32,7 @@ class Feature(enum.Enum):
     NAN_EXTREMES = "f32 min and max that propagate NaN"
     MATHS_LIBRARY = "a maths library"
     EXP2_INSTRUCTION = "an instruction for powers of two"
+    RECIPROCAL_INSTRUCTION = "an instruction for reciprocals"
     IEEE_FLOATS = "exact division, square roots and subnormal numbers"
     ORDERED_ATOMICS = "atomics that acquire or release"
     WIDE_ATOMICS = "atomics of 64 bits"
@@ -140,6 +141,7 @@ _CUDA_FEATURES_SINCE = {
     Feature.MATRIX_LOADS: 75,
     Feature.MATHS_LIBRARY: 70,
     Feature.EXP2_INSTRUCTION: 70,
+    Feature.RECIPROCAL_INSTRUCTION: 70,
     Feature.ASYNC_COPIES: 80,
     Feature.PAIRS: 80,
     Feature.F16_PAIRS: 80,

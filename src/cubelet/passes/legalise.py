@@ -95,7 +95,8 @@ class _Legaliser:
         if opcode in _INTEGER_POLYFILLS:
             return self.inline(_INTEGER_POLYFILLS[opcode])
         if opcode is opcodes.SIGMOID:
-            return self.inline(floats.sigmoid)
+            has_reciprocal = type is F32 and self.supports(Feature.RECIPROCAL_INSTRUCTION)
+            return self.inline(floats.sigmoid, has_reciprocal)
         if opcode is opcodes.LGAMMA:
             return self.inline(gamma.lgamma)
         if opcode is opcodes.ERF and type is F32 and self.supports(Feature.EXP2_INSTRUCTION):

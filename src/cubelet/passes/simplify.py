@@ -46,6 +46,8 @@ class _Simplifier:
         op.operands = [self.replacements.get(operand, operand) for operand in op.operands]
         if op.regions:
             return self.construct(op, output)
+        if op.opcode is opcodes.ABS and op.result.type.is_float:
+            op.operands = [_without_sign(op.operands[0])]
         if op.opcode.is_pure or op.opcode is opcodes.CHECK_BOUNDS:
             known = fold(op.opcode, op.operands, op.result.type) or _masked_load(op)
             known = known or self.available.setdefault(value_key(op, op.operands), op.result)
@@ -87,6 +89,11 @@ class _Simplifier:
             return True
         output.append(op)
         return self.exit_counts[op] > 0
+
+
+def _without_sign(value: ir.Value) -> ir.Value:
+    """So `sigmoid(x)` and `sigmoid(-x)` share their exponential."""
+    return value.op.operands[0] if value.op and value.op.opcode is opcodes.NEG else value
 
 
 def _masked_load(op: ir.Op) -> ir.Value | None:

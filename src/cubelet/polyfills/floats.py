@@ -1,11 +1,12 @@
 """Casts, extremes and the algebraic functions of floats."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from cubelet.lang.functions import func
-from cubelet.lang.maths import copysign, exp, isinf, isnan, select, sqrt
-from cubelet.lang.values import DType
+from cubelet.lang.maths import copysign, exp, fma, fmax, isinf, isnan, select, sqrt
+from cubelet.lang.values import DType, line
 from cubelet.polyfills import machine
 from cubelet.polyfills.precision import bias
 
@@ -25,10 +26,32 @@ def saturate(value: Any, dtype: DType) -> Any:
     return select(is_high, highest, select(is_low, lowest, inside))
 
 
-def sigmoid(x: Any) -> Any:
-    """With no overflow, and no lost digits at either end."""
+def sigmoid(x: Any, by_reciprocal: bool) -> Any:
+    """With no overflow, and no lost digits at either end.
+
+    An exact division branches on its operands' range, which a divisor from 1 to 2 does not need.
+    """
     small = exp(-abs(x))
-    return select(x < 0, small, 1) / (1 + small)
+    dividend, divisor = select(x < 0, small, 1), 1 + small
+    return dividend * machine.reciprocal(divisor) if by_reciprocal else dividend / divisor
+
+
+@func
+def quotients(dividends: Sequence[Any], divisor: Any) -> Any:
+    """Of f32. One correction of a product with the rounded reciprocal gives the rounded quotient.
+
+    That holds unless a step overflows or underflows, or gives a zero the wrong sign. No comparison
+    with NaN is true, so each quotient's test also covers the divisor.
+    """
+    reciprocal, numbers = 1 / divisor, line(dividends)
+    is_ordinary = (abs(divisor) >= 2.0**-126) & (abs(divisor) <= 2.0**126)
+    least = select(is_ordinary, fmax(abs(reciprocal) * 2.0**-100, 2.0**-120), math.nan)
+    zero = select(is_ordinary & (divisor > 0), divisor.dtype(0), math.nan)
+    estimates = numbers * reciprocal
+    results = fma(-fma(estimates, divisor, -numbers), reciprocal, estimates)
+    if not all((abs(results) >= least) | (numbers == zero)):
+        results = numbers / divisor
+    return results
 
 
 def rsqrt(x: Any) -> Any:

@@ -29,3 +29,7 @@ def truncate(value: Any, dtype: DType) -> Any:
 
 def exp2(value: Any) -> Any:
     return Value.of(arithmetic.compute(op.MACHINE_EXP2, value.ir))
+
+
+def reciprocal(value: Any) -> Any:
+    return Value.of(arithmetic.compute(op.MACHINE_RECIPROCAL, value.ir))

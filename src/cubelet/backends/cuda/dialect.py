@@ -15,6 +15,7 @@ _CONVERSIONS = {
     (F32, F16): "cvt.rn.f16.f32",
     (F32, BF16): "cvt.rn.bf16.f32",
 }
+_APPROXIMATIONS = {opcodes.MACHINE_EXP2: "ex2", opcodes.MACHINE_RECIPROCAL: "rcp"}
 # Minifloats convert in pairs, of which the low one is used. A pair of e2m1 is one byte.
 _NARROWING = """\
 DEVICE u8 to_{type}(f32 x) {{
@@ -117,9 +118,10 @@ class Dialect(cpp.GridPrinter):
         else:
             self.compute(op)
 
-    @prints(opcodes.MACHINE_EXP2)
-    def _exp2(self, op: ir.Op) -> None:
-        self.define(op.result, self.instruction("ex2.approx.ftz.f32", F32, *op.operands))
+    @prints(*_APPROXIMATIONS)
+    def _approximation(self, op: ir.Op) -> None:
+        mnemonic = f"{_APPROXIMATIONS[op.opcode]}.approx.ftz.f32"
+        self.define(op.result, self.instruction(mnemonic, F32, *op.operands))
 
     @prints(*opcodes.BYTE_DOTS.values())
     def _dot_bytes(self, op: ir.Op) -> None:

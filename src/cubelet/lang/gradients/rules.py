@@ -26,6 +26,7 @@ from cubelet.lang.maths import (
     rint,
     rsqrt,
     select,
+    sigmoid,
     sin,
     sinh,
     tan,
@@ -67,12 +68,6 @@ def _digamma(x: Any) -> Any:
         series = (series + coefficient) / far / far
     total = log(far) - 0.5 / far - series - sum(1 / (size + n) for n in range(_DIGAMMA_STEPS))
     return select(is_reflected, total - math.pi / tan(math.pi * (x - rint(x))), total)
-
-
-def _complement(sigmoid: Any, x: Any) -> Any:
-    """`1 - sigmoid`, without cancellation. It avoids `abs`, whose own slope is 0 at 0."""
-    is_negative = x < 0
-    return select(is_negative, 1 - sigmoid, exp(select(is_negative, x, -x)) * sigmoid)
 
 
 def _of_one(scale: Callable[[Any, Any, Any], Any]) -> tuple[Slope]:
@@ -149,7 +144,7 @@ RULES: dict[ir.Opcode, tuple[Slope | None, ...]] = {
     op.SINH: _of_one(lambda d, y, x: d * cosh(x)),
     op.COSH: _of_one(lambda d, y, x: d * sinh(x)),
     op.TANH: _of_one(lambda d, y, x: d * (1 - y * y)),
-    op.SIGMOID: _of_one(lambda d, y, x: d * (y * _complement(y, x))),
+    op.SIGMOID: _of_one(lambda d, y, x: d * (y * sigmoid(-x))),  # 1 - y would cancel
     op.ARCSINH: _of_one(lambda d, y, x: d / hypot(x, 1)),
     op.ARCCOSH: _of_one(lambda d, y, x: d * rsqrt(x - 1) * rsqrt(x + 1)),
     op.ARCTANH: _of_one(lambda d, y, x: d / ((1 - x) * (1 + x))),
