@@ -37,6 +37,17 @@ def test_a_product_waits_for_the_next_step(name, rows):
         np.testing.assert_array_equal(out, total + last)
 
 
+def test_a_row_is_divided_through_one_reciprocal():
+    @cl.kernel
+    def normalise(x, out):
+        row = cl.f32(x[cl.CUBE_POS].tiles(4096)[0])
+        out[cl.CUBE_POS].tiles(4096)[0] = row / row.sum()
+
+    made = compiled("sm_90a", normalise, small(2, 4096), small(2, 4096))
+    assert made.ir.count(" fma ") == 2 * 8  # for each element of a line
+    assert made.executable.cube_dim == 128
+
+
 def test_a_late_product_runs_beside_the_next_softmax():
     made = compiled("sm_90a", decaying, *[small(128, 16)] * 4, 3, 128)
     assert "mma_wait pending=1" in made.ir

@@ -37,7 +37,7 @@ def rebuilt(op: ir.Op, visit: Callable[[ir.Op], None]) -> None:
 
 class DefUseGraph:
     def __init__(self, body: ir.Region) -> None:
-        self.ops = list(ir.walk(body))
+        self.body, self.ops = body, list(ir.walk(body))
         self.time = {op: time for time, op in enumerate(self.ops)}
         self.uses: defaultdict[ir.Value, list[ir.Op]] = defaultdict(list)
         self.region: dict[ir.Op, ir.Region] = dict.fromkeys(body, body)

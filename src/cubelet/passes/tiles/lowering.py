@@ -15,11 +15,19 @@ from cubelet.ir import opcodes
 from cubelet.ir.layouts import Axis, Digit, Layout, holders
 from cubelet.lang import tracing
 from cubelet.lang.tensors import Tensor
-from cubelet.lang.values import DType, Value
-from cubelet.passes.tiles import coalescing, exchanges, shares, single_effects, staging, windows
+from cubelet.lang.values import Value
+from cubelet.passes.tiles import (
+    coalescing,
+    exchanges,
+    maps,
+    shares,
+    single_effects,
+    staging,
+    windows,
+)
 from cubelet.passes.tiles.adding_stores import adds
 from cubelet.passes.tiles.barriers import memory_of
-from cubelet.passes.tiles.control import all_of, computed_if, counted_loop
+from cubelet.passes.tiles.control import counted_loop
 from cubelet.passes.tiles.graph import jump_arguments, rebuilt, scalars_of, tiles_of
 from cubelet.passes.tiles.inference import operand_layout, result_layout
 from cubelet.passes.tiles.multipliers.parts import Stage
@@ -40,6 +48,7 @@ class Lowering:
 
     def __init__(self, kernel: ir.Kernel, plan: TilePlan, team: Team) -> None:
         self.plan, self.team, self._runs_cubes = plan, team, kernel.hints is not None
+        self._kernel = kernel
         self.before: defaultdict[ir.Op, list[_Step]] = defaultdict(list)
         self.at_entry: dict[ir.Op, _Step] = {}  # of a loop, once its first tiles are in place
         self.instead: dict[ir.Op, _Step] = {}
@@ -203,33 +212,15 @@ class Lowering:
 
     def _map(self, op: ir.Op) -> None:
         team, function = self.team, op.attributes["function"]
-        layout, shape = self.plan.map_layouts[op], op.attributes["extents"]
-        pairs = list(zip(op.operands, op.attributes["axes"], strict=False))
+        layout = self.plan.map_layouts[op]
+        pairs = zip(op.operands, op.attributes["axes"], strict=False)
         sources = [self.held(tile, shares.projected(layout, axes)) for tile, axes in pairs]
         results = [self._making(tile, layout) for tile in op.results]
-        scalars = list(map(Value.of, scalars_of(op.operands)))
-        runs_once = bool(function.written()) or function.prints
-        index = DType.of(tracing.current().index_type)
-
-        def build() -> None:
-            is_wanted = not runs_once or team.is_first_holder(layout)
-            for registers, coordinates in team.cells(layout):
-                elements = [
-                    source[[0 if axis is None else registers[axis] for axis in axes]]
-                    for source, (_, axes) in zip(sources, pairs, strict=True)
-                ]
-                arguments = *map(index, coordinates), *elements, *scalars
-                values = computed_if(
-                    all_of(is_wanted, shares.is_within(layout, shape, coordinates)),
-                    lambda: team.call(function, *arguments),  # noqa: B023
-                    [result.dtype(0) for result in results],
-                )
-                for result, value in zip(results, values, strict=True):
-                    result[registers] = value
-
+        build = partial(maps.apply, self._kernel, team, op, layout, sources, results)
         self._access(function.read(), function.written(), build)
+        is_partial = maps.runs_once(op) and holders(layout) < team.units
         for tile, result in zip(op.results, results, strict=True):
-            has_copies = runs_once and holders(layout) < team.units and self.plan.graph.uses[tile]
+            has_copies = is_partial and self.plan.graph.uses[tile]
             self._made(tile, exchanges.exchanged(team, result, layout) if has_copies else result)
 
     def _load(self, op: ir.Op) -> None:

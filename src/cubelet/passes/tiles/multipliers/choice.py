@@ -8,6 +8,7 @@ from cubelet import ir
 from cubelet.ir import opcodes
 from cubelet.lang.hardware import GROUP_DIM
 from cubelet.passes.tiles.graph import MAPS, DefUseGraph, jump_arguments, tiles_of
+from cubelet.passes.tiles.liveness import Liveness
 from cubelet.passes.tiles.multipliers import fragments, groups, planes
 from cubelet.passes.tiles.multipliers.groups import BLOCK_ROWS
 from cubelet.passes.tiles.multipliers.parts import Multiplier, Product
@@ -17,6 +18,7 @@ from cubelet.passes.tiles.operands import k_axis
 from cubelet.passes.tiles.windows import Window
 
 _ELEMENTS_PER_UNIT = 16
+_MOST_HELD_BYTES = 448  # in a unit's registers, with room left for its arithmetic
 _WORD_BYTES = 4  # in which a shader holds a narrow value
 _SUMS_PER_UNIT = 64
 _LARGE_FRAGMENT = 16
@@ -70,6 +72,9 @@ def unit_count(graph: DefUseGraph, target: ir.Target, plane_count: int) -> int:
         is_roomy = all(_fits_a_large_block(x, target) for x in products)
         wanted = max(sums // (_SUMS_PER_UNIT << is_roomy), min(wanted, _USUAL_MULTIPLYING_UNITS))
         most = _MOST_MULTIPLYING_UNITS
+    elif graph.of_kind(opcodes.TILE_REDUCE):  # whose shuffles cost every unit the same
+        needed = Liveness(graph.body).most_bytes // _MOST_HELD_BYTES
+        wanted = min(max(wanted // 2, needed), wanted)
     units = 1 << (max(wanted, _LEAST_UNITS, target.plane_dim) - 1).bit_length()
     return min(units, most, target.max_cube_dim)
 
