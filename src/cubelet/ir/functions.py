@@ -32,15 +32,10 @@ class Function:
 
     def inline(self, region: Region, arguments: Sequence[Value]) -> list[Value]:
         """Appends a call's code to `region`, and returns its results."""
-        return self.inline_in_step(region, [arguments])[0]
-
-    def inline_in_step(self, region: Region, calls: Sequence[Sequence[Value]]) -> list[list[Value]]:
-        """Likewise for several calls, which take each operation in turn."""
-        cloners = [Cloner() for _ in calls]
-        for cloner, arguments in zip(cloners, calls, strict=True):
-            cloner.values |= zip(self.params, arguments, strict=True)
-        region += [cloner.op(op) for op in self.body for cloner in cloners]
-        return [[cloner.values.get(x, x) for x in self.results] for cloner in cloners]
+        cloner = Cloner()
+        cloner.values |= zip(self.params, arguments, strict=True)
+        region += cloner.region(self.body)
+        return [cloner.values.get(result, result) for result in self.results]
 
     def written(self) -> set[Buffer | TensorMap]:
         """Beside its own local memory."""

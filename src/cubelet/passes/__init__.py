@@ -17,7 +17,6 @@ from cubelet.passes.legalise import legalise
 from cubelet.passes.memory_layout import lay_out_memory
 from cubelet.passes.ranges import decide_comparisons
 from cubelet.passes.rerolling import reroll_loops
-from cubelet.passes.shared_divisors import share_divisors
 from cubelet.passes.simplify import simplify
 from cubelet.passes.uniformity import check_barriers
 
@@ -29,7 +28,6 @@ _LOWERING = (
     hoist_redundancies,
     simplify,
     remove_dead_code,
-    share_divisors,
     lower_bounds_checks,
     legalise,
     split_complex_numbers,
@@ -50,7 +48,7 @@ _LOWERING = (
 )
 _OPTIMISATIONS = (
     *(simplify, remove_dead_code, decide_comparisons, split_displacements),
-    *(hoist_redundancies, hoist_invariants, interleave_cubes, reroll_loops, share_divisors),
+    *(hoist_redundancies, hoist_invariants, interleave_cubes, reroll_loops),
 )
 
 

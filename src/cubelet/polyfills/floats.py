@@ -43,7 +43,8 @@ def quotients(dividends: Sequence[Any], divisor: Any) -> Any:
     That holds unless a step overflows or underflows, or gives a zero the wrong sign. No comparison
     with NaN is true, so each quotient's test also covers the divisor.
     """
-    reciprocal, numbers = 1 / divisor, line(dividends)
+    rough, numbers = machine.reciprocal(divisor), line(dividends)
+    reciprocal = fma(rough, fma(-divisor, rough, 1), rough)
     is_ordinary = (abs(divisor) >= 2.0**-126) & (abs(divisor) <= 2.0**126)
     least = select(is_ordinary, fmax(abs(reciprocal) * 2.0**-100, 2.0**-120), math.nan)
     zero = select(is_ordinary & (divisor > 0), divisor.dtype(0), math.nan)

@@ -74,13 +74,8 @@ class Team:
         return holders(layout) == self.units or self.unit == first_holder(layout, self.unit)
 
     def call(self, function: ir.Function, *arguments: Value) -> list[Value]:
-        return self.call_in_step(function, [arguments])
-
-    def call_in_step(self, function: ir.Function, calls: Sequence[Sequence[Value]]) -> list[Value]:
-        """Gives the first call's results, then the next one's."""
         region = tracing.current().builder.region
-        results = function.inline_in_step(region, [[x.ir for x in call] for call in calls])
-        return list(map(Value.of, itertools.chain(*results)))
+        return list(map(Value.of, function.inline(region, [x.ir for x in arguments])))
 
     def touch(self, reads: Iterable[Hashable] = (), writes: Iterable[Hashable] = ()) -> None:
         """Says what the code that follows does to memory. It gets a barrier if it needs one."""

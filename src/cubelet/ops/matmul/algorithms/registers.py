@@ -31,18 +31,23 @@ class RegisterFamily(TiledFamily):
         """With one buffer, only where two of a large tile would not fit, or would crowd a cube out.
 
         If both operands are K-major, a shader does best with deep stages, whose rows fill sectors.
-        With sums in pairs, it does so in every layout.
+        With sums in pairs, a large product does so in every layout.
         """
         target = problem.target
         if target.vector_bytes or suits_matrix_unit(problem):
             return False
-        are_k_major = problem.a.storage.is_k_major and problem.b.storage.is_k_major
-        if _is_roomy_shader(problem) and (are_k_major or _can_pair(problem)):
+        if _has_many_pairs(problem):
+            return self.buffers == 1
+        if (
+            _is_roomy_shader(problem)
+            and problem.a.storage.is_k_major
+            and problem.b.storage.is_k_major
+        ):
             return self.buffers == 1 or min(problem.sizes[:2]) < _LARGE_SIDE
         return self.buffers > 1 or target.max_shared_bytes <= 2**14
 
     def variants(self, problem: Problem) -> Iterator[Variant]:
-        if _is_roomy_shader(problem) and _can_pair(problem):
+        if _has_many_pairs(problem):
             yield Variant((128, 128, 16), units=(16, 8, 1), loader="strided")
         elif _is_roomy_shader(problem):
             yield Variant((128, 128, 16 // self.buffers), units=(8, 16, 1), loader="strided")
@@ -86,11 +91,16 @@ class RegisterFamily(TiledFamily):
         return (1 + 0.11 * loads) * stalls * work * (8 if problem.arithmetic.in_words else 1) / 96
 
 
-def _is_roomy_shader(problem: Problem) -> bool:
+def _is_roomy_shader(problem: Problem, sums: cl.DType = cl.f32) -> bool:
     """GPUs with that much shared memory also have the registers for 128 sums in a unit."""
     target = problem.target
-    is_plain = (problem.accumulator is cl.f32 or _can_pair(problem)) and not problem.is_coded
+    is_plain = problem.accumulator is sums and not problem.is_coded
     return is_plain and target.is_shader and target.max_shared_bytes >= 48 * 1024
+
+
+def _has_many_pairs(problem: Problem) -> bool:
+    is_large = min(problem.sizes[:2]) >= 2 * _LARGE_SIDE
+    return is_large and _can_pair(problem) and _is_roomy_shader(problem, cl.f16)
 
 
 def _can_pair(problem: Problem) -> bool:

@@ -18,7 +18,7 @@ from cubelet.passes.tiles.operands import k_axis
 from cubelet.passes.tiles.windows import Window
 
 _ELEMENTS_PER_UNIT = 16
-_MOST_HELD_BYTES = 448  # in a unit's registers, with room left for its arithmetic
+_USUAL_HELD_BYTES, _MOST_HELD_BYTES = 256, 448  # of tiles, in a unit's registers
 _WORD_BYTES = 4  # in which a shader holds a narrow value
 _SUMS_PER_UNIT = 64
 _LARGE_FRAGMENT = 16
@@ -72,11 +72,18 @@ def unit_count(graph: DefUseGraph, target: ir.Target, plane_count: int) -> int:
         is_roomy = all(_fits_a_large_block(x, target) for x in products)
         wanted = max(sums // (_SUMS_PER_UNIT << is_roomy), min(wanted, _USUAL_MULTIPLYING_UNITS))
         most = _MOST_MULTIPLYING_UNITS
-    elif graph.of_kind(opcodes.TILE_REDUCE):  # whose shuffles cost every unit the same
-        needed = Liveness(graph.body).most_bytes // _MOST_HELD_BYTES
-        wanted = min(max(wanted // 2, needed), wanted)
+    else:
+        wanted = _units_without_products(graph, wanted)
     units = 1 << (max(wanted, _LEAST_UNITS, target.plane_dim) - 1).bit_length()
     return min(units, most, target.max_cube_dim)
+
+
+def _units_without_products(graph: DefUseGraph, usual: int) -> int:
+    """Fewer repeat less of a reduction's shuffles. More keep more loads on their way."""
+    held = Liveness(graph.body).most_bytes
+    if graph.of_kind(opcodes.TILE_REDUCE):
+        return min(max(usual // 2, held // _MOST_HELD_BYTES), usual)
+    return 2 * usual if held > usual * _USUAL_HELD_BYTES else usual
 
 
 def _fits_a_large_block(product: Product, target: ir.Target) -> bool:

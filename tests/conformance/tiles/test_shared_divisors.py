@@ -5,19 +5,14 @@ import pytest
 
 import cubelet as cl
 
-from .support import all_pairs, assert_same, edge_values, for_each, has_ieee_floats, poisoned
-
-
-@cl.kernel
-def by_lines(x, divisors, out):
-    row = cl.ABSOLUTE_POS
-    out.lines(4)[row, 0] = x.lines(4)[row, 0] / divisors[row]
+from ..support import all_pairs, assert_same, edge_values, for_each, has_ieee_floats, poisoned
+from .support import assert_as_numpy
 
 
 @cl.kernel
 def by_rows(x, divisors, out, shape: cl.Const):
     at = cl.CUBE_POS, 0
-    out.tiles(shape)[at] = 1 + x.tiles(shape)[at] / divisors.tiles((shape[0], 1))[at]
+    out.tiles(shape)[at] = x.tiles(shape)[at] / divisors.tiles((shape[0], 1))[at]
 
 
 def hard_pairs():
@@ -34,10 +29,10 @@ def hard_pairs():
 
 def test_a_lines_quotients_are_rounded_once():
     dividends, divisors = hard_pairs()
-    x = np.repeat(divisors[:, None], 4, 1)  # so that no neighbour sends the line the slow way
-    x[np.arange(len(x)), np.arange(len(x)) % 4] = dividends
+    x = np.repeat(divisors[:, None], 8, 1)  # so that no neighbour sends the line the slow way
+    x[np.arange(len(x)), np.arange(len(x)) % 8] = dividends
     out = poisoned(x.shape, np.float32)
-    by_lines.over(len(x))(x, divisors, out)
+    by_rows.cubes(cl.ceil_div(len(x), 256))(x, divisors[:, None], out, (256, 8))
     with np.errstate(all="ignore"):
         assert_same(out, x / divisors[:, None], ulps=0 if has_ieee_floats() else 3)
 
@@ -50,17 +45,13 @@ def test_each_row_of_a_tile_has_its_own_divisor(shape):
     divisors = rng.random((len(x), 1), np.float32) + 0.5
     out = poisoned(x.shape, np.float32)
     by_rows.cubes(2)(x, divisors, out, shape)
-    assert_same(out, 1 + x / divisors, ulps=0 if has_ieee_floats() else 3)
+    assert_same(out, x / divisors, ulps=0 if has_ieee_floats() else 3)
 
 
+@pytest.mark.cover(at_most=1)
 def test_a_quotient_may_be_divided_again():
-    @cl.kernel
-    def repeatedly(x, divisor, out):
-        value = x[0]
-        for _ in cl.unroll(range(5)):
-            value /= divisor
-        out.lines(4)[0] = x.lines(4)[0] * value / divisor / divisor
+    def twice(x, divisor):
+        return 1 + x / divisor / (divisor + 2), divisor / (x + 1)
 
-    out = poisoned(4, np.float32)
-    repeatedly.over(1)(np.float32([64, 2, 0, -4]), 2.0, out)
-    assert_same(out, [32, 1, 0, -2], ulps=0 if has_ieee_floats() else 8)
+    x = np.arange(8 * 256, dtype=np.float32).reshape(8, 256)
+    assert_as_numpy(twice, x, x[:, :1] + 2, ulps=0 if has_ieee_floats() else 8)
