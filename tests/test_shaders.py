@@ -148,7 +148,7 @@ def test_spirv_has_pythons_lines_and_names(tmp_path):
     assert str(path).encode() + b"\0" in binary
     command = ["spirv-dis", "--no-indent", "-"]
     text = subprocess.run(command, input=binary, capture_output=True, check=True).stdout.decode()
-    assert '"größe"' in text and "%total = OpFMul" in text
+    assert '"größe"' in text and "%total = OpFMul" in text and 'OpName %x "x"' in text
     for instruction, line in ("OpFMul", 4), ("OpFDiv", 6):
         block = text[: text.index(instruction)].rpartition("OpLabel")[2]
         assert int(block.rpartition("OpLine")[2].split()[1]) == line

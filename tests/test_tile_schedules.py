@@ -44,7 +44,7 @@ def test_a_row_is_divided_through_one_reciprocal():
         out[cl.CUBE_POS].tiles(4096)[0] = row / row.sum()
 
     made = compiled("sm_90a", normalise, small(2, 4096), small(2, 4096))
-    assert made.ir.count(" fma ") == 2 + 2 * 8  # for the reciprocal, and for a line
+    assert made.ir.count(" fma ") == 2 * 8  # for each element of a line
     assert made.executable.cube_dim == 128
 
 

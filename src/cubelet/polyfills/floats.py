@@ -40,11 +40,11 @@ def sigmoid(x: Any, by_reciprocal: bool) -> Any:
 def quotients(dividends: Sequence[Any], divisor: Any) -> Any:
     """Of f32. One correction of a product with the rounded reciprocal gives the rounded quotient.
 
-    That holds unless a step overflows or underflows, or gives a zero the wrong sign. No comparison
-    with NaN is true, so each quotient's test also covers the divisor.
+    The reciprocal and the quotient must be normal numbers, and the remainder must be exact. Its
+    last bit is 2**-47 of the dividend, so that must be over 2**-102. A zero keeps its sign only if
+    the divisor is positive. For a divisor that fails, the bounds are NaN, which no number meets.
     """
-    rough, numbers = machine.reciprocal(divisor), line(dividends)
-    reciprocal = fma(rough, fma(-divisor, rough, 1), rough)
+    reciprocal, numbers = 1 / divisor, line(dividends)
     is_ordinary = (abs(divisor) >= 2.0**-126) & (abs(divisor) <= 2.0**126)
     least = select(is_ordinary, fmax(abs(reciprocal) * 2.0**-100, 2.0**-120), math.nan)
     zero = select(is_ordinary & (divisor > 0), divisor.dtype(0), math.nan)

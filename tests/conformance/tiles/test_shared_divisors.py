@@ -5,7 +5,15 @@ import pytest
 
 import cubelet as cl
 
-from ..support import all_pairs, assert_same, edge_values, for_each, has_ieee_floats, poisoned
+from ..support import (
+    all_pairs,
+    assert_same,
+    bfloat16,
+    edge_values,
+    for_each,
+    has_ieee_floats,
+    poisoned,
+)
 from .support import assert_as_numpy
 
 
@@ -55,3 +63,15 @@ def test_a_quotient_may_be_divided_again():
 
     x = np.arange(8 * 256, dtype=np.float32).reshape(8, 256)
     assert_as_numpy(twice, x, x[:, :1] + 2, ulps=0 if has_ieee_floats() else 8)
+
+
+@pytest.mark.cover(at_most=1)
+@for_each("dtype", [np.float16, bfloat16])
+def test_narrow_quotients_are_rounded_once(dtype):
+    rng = np.random.default_rng(2)
+    x, divisors = (rng.uniform(0.5, 9, (64, n)).astype(dtype) for n in (64, 1))
+    out = poisoned(x.shape, np.float32)
+    by_rows.cubes(1)(x, divisors, out, x.shape)
+    expected = (x.astype(float) / divisors.astype(float)).astype(dtype)
+    assert_same(out.astype(dtype), expected, ulps=0 if has_ieee_floats() else 1)
+    assert (out == out.astype(dtype)).all()

@@ -57,6 +57,8 @@ class _Memory:
             for param, offset in argument_offsets(kernel)[0].items()
             if isinstance(param, ir.Buffer)
         }
+        for param, start in self.starts.items():
+            start.name = param.name
         self.sources: dict[ir.Value, tuple[ir.Value, int]] = {}  # a narrow lane's word, and byte
         self.finished: set[ir.Op] = set()
 

@@ -4,13 +4,18 @@ import itertools
 from functools import partial
 
 from cubelet import ir
+from cubelet.ir.cloning import Cloner
 from cubelet.ir.layouts import Layout
+from cubelet.lang import tracing
+from cubelet.lang.dtypes import f32
 from cubelet.lang.values import DType, Value
+from cubelet.passes.rewriting import inline
 from cubelet.passes.tiles import shared_divisors, shares
 from cubelet.passes.tiles.control import all_of, computed_if
 from cubelet.passes.tiles.graph import scalars_of
 from cubelet.passes.tiles.shares import Cell, Share
 from cubelet.passes.tiles.team import Team
+from cubelet.polyfills import floats
 
 
 def runs_once(op: ir.Op) -> bool:
@@ -27,7 +32,8 @@ def apply(
     sources: list[Share],
     results: list[Share],
 ) -> None:
-    index, lanes = DType.of(kernel.index_type), shared_divisors.lanes_for(kernel, op, layout)
+    function, index = op.attributes["function"], DType.of(kernel.index_type)
+    divisions, along, width = shared_divisors.find(op, layout, team.target, kernel.fast_math)
     is_wanted = not runs_once(op) or team.is_first_holder(layout)
 
     def arguments(cell: Cell) -> list[Value]:
@@ -37,13 +43,32 @@ def apply(
         ]
         return [*map(index, cell.coordinates), *elements, *map(Value.of, scalars_of(op.operands))]
 
-    for first in team.cells(layout, lanes.along, lanes.width):
-        cells = [first, *(first.moved(lanes.along, lane) for lane in range(1, lanes.width))]
+    for first in team.cells(layout, along, width):
+        cells = [first, *(first.moved(along, lane) for lane in range(1, width))]
         is_within = shares.is_within(layout, op.attributes["extents"], first.coordinates)
         values = computed_if(
             all_of(is_wanted, is_within),
-            partial(lanes.call, kernel, op.attributes["function"], list(map(arguments, cells))),
-            [result.dtype(0) for result in results] * lanes.width,
+            partial(_call_in_step, kernel, function, list(map(arguments, cells)), divisions),
+            [result.dtype(0) for result in results] * width,
         )
         for (cell, result), value in zip(itertools.product(cells, results), values, strict=True):
             result[cell.registers] = value
+
+
+def _call_in_step(
+    kernel: ir.Kernel, function: ir.Function, calls: list[list[Value]], divisions: frozenset[ir.Op]
+) -> list[Value]:
+    """The calls take each operation in turn. Gives the first one's results, then the next one's."""
+    builder, cloners = tracing.current().builder, [Cloner() for _ in calls]
+    for cloner, arguments in zip(cloners, calls, strict=True):
+        cloner.values |= zip(function.params, (x.ir for x in arguments), strict=True)
+    for op in function.body:
+        if op not in divisions:
+            builder.region += [cloner.op(op) for cloner in cloners]
+            continue
+        dividends = [f32(Value.of(cloner.values[op.operands[0]])) for cloner in cloners]
+        divisor = f32(Value.of(cloners[0].values[op.operands[1]]))
+        quotients = inline(kernel, builder, floats.quotients, dividends, divisor)
+        for cloner, quotient in zip(cloners, quotients, strict=True):
+            cloner.values[op.result] = builder.cast(quotient.ir, op.result.type)
+    return [Value.of(cloner.values.get(x, x)) for cloner in cloners for x in function.results]

@@ -18,7 +18,9 @@ from cubelet.passes.tiles.operands import k_axis
 from cubelet.passes.tiles.windows import Window
 
 _ELEMENTS_PER_UNIT = 16
-_USUAL_HELD_BYTES, _MOST_HELD_BYTES = 256, 448  # of tiles, in a unit's registers
+# Of tiles, in a unit's registers. With 16 more registers for arithmetic, they come to 64 and 128,
+# at which a multiprocessor holds a half and a quarter of the units that it could.
+_USUAL_HELD_BYTES, _MOST_HELD_BYTES = 4 * 48, 4 * 112
 _WORD_BYTES = 4  # in which a shader holds a narrow value
 _SUMS_PER_UNIT = 64
 _LARGE_FRAGMENT = 16
