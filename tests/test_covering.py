@@ -60,6 +60,7 @@ def outcome(*arguments, devices="sim cpu"):
 FILE, FUNCTION = "tests/conformance/test_diagnostics.py", "test_errors_share_one_base"
 
 
+@pytest.mark.cover(at_most=0)
 def test_a_function_runs_in_full_if_it_is_named_or_all_are_asked_for():
     assert outcome(FILE, "-k", FUNCTION).startswith("1 passed")
     assert outcome(FILE, "-k", FUNCTION, "--all").startswith("2 passed")

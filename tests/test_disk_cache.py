@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 import cubelet as cl
 
 # Each case depends on the digit that replaces `@@`, by one route alone, and should give it.
@@ -229,6 +231,7 @@ def test_each_route_to_a_value_is_in_the_key(tmp_path):
     assert again["traced"] == again["unkeyed"]
 
 
+@pytest.mark.cover(at_most=0)
 def test_cubelets_own_source_is_in_the_key(tmp_path):
     package = shutil.copytree(Path(cl.__file__).parent, tmp_path / "copy" / "cubelet")
 

@@ -202,7 +202,7 @@ def test_a_tensor_runs_on_its_own_gpu(cuda):
     assert (x == 1).all() and torch.cuda.current_device() == 0
 
 
-@pytest.mark.cover(at_most=2)
+@pytest.mark.cover(at_most=1)
 @not_simulated
 def test_memory_stays_flat_as_sizes_change(device):
     def launches(sizes):

@@ -104,6 +104,7 @@ def test_bench_gemm():
     assert re.search(r"32x48x16\s+tn", result.stdout), result.stderr
 
 
+@pytest.mark.cover(at_most=1)
 @for_each("arguments", [["4x4"], ["--dtype", "i16"], ["--device", "tpu"]])
 def test_a_bad_option_is_one_line(arguments):
     result = python("-m", "cubelet", "bench", "gemm", *arguments)
@@ -118,7 +119,7 @@ PAGES = [
 ]
 
 
-@pytest.mark.cover(at_most=10)
+@pytest.mark.cover(at_most=4)
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_of_a_page_run(page, tmp_path):
     script = tmp_path / "examples.py"

@@ -15,7 +15,7 @@ torch = pytest.importorskip("torch")
 EXAMPLES = Path(__file__).parents[1] / "examples" / "pytorch"
 
 
-@pytest.mark.cover(at_most=1)
+@pytest.mark.cover(at_most=0)
 @for_each("name", ["train", "resnet50", "gpt2"])
 def test_example(name, request):
     if name != "train" and not os.environ.get("CUBELET_TEST_NETWORK"):

@@ -28,7 +28,7 @@ def assert_passes(*options):
     return result.output
 
 
-@pytest.mark.cover(at_most=1)
+@pytest.mark.cover(at_most=0)
 @for_each("name", ["cpu", "cuda", "vulkan"])
 def test_the_report_is_what_was_printed(name, tmp_path):
     device = open_or_skip(name)

@@ -111,7 +111,7 @@ def test_weights_may_start_at_any_byte():
     assert layer.weight.data_ptr() % 4 == 0 and (layer.weight == 2).all()
 
 
-@pytest.mark.cover(at_most=2)
+@pytest.mark.cover(at_most=1)
 @for_each("name", ["matmul", "linear", "conv", "conv_dgrad", "conv_wgrad"])
 def test_opcheck(place, name):
     x, weight, grad = normal(2, 4, 5, 5), normal(6, 4, 3, 3), normal(2, 6, 3, 3)
@@ -159,6 +159,7 @@ def test_accelerate_keeps_classes_parameters_and_hooks(place):
     assert calls == [1]
 
 
+@pytest.mark.cover(at_most=1)
 @for_each("dtype", [torch.bfloat16, torch.float16])
 def test_autocast(place, dtype):
     theirs, x = network(), torch.randn(2, 3, 6, 6)

@@ -18,7 +18,7 @@ SCRIPTS = [*TUTORIALS, *sorted(ROOT.glob("examples/*.py"))]
 MODULES = ["cubelet", "cubelet.hardware", "cubelet.ops", "cubelet.ops.random", "cubelet.testing"]
 
 
-@pytest.mark.cover(at_most=10)
+@pytest.mark.cover(at_most=4)
 @pytest.mark.parametrize("script", SCRIPTS, ids=operator.attrgetter("stem"))
 @pytest.mark.parametrize("name", ["cpu", "cuda"])
 def test_a_script_passes_its_own_checks(name, script, capsys):

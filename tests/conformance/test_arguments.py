@@ -144,6 +144,7 @@ def test_launch_sizes_may_be_numpy_integers():
     assert out.tolist() == [0, 42]
 
 
+@pytest.mark.cover(at_most=5)
 def test_more_arguments_than_any_device_has_bindings_for():
     @cl.kernel
     def weigh(arrays, weights, out):

@@ -293,6 +293,7 @@ def test_every_op_is_a_graph_break():
         cl.graph_break(len)
 
 
+@pytest.mark.cover(at_most=0)
 def test_pytorch_may_be_imported_after_cubelet():
     program = """if True:
         import sys
