@@ -118,8 +118,11 @@ def cuda():
 
 
 @pytest.fixture
-def driver():
-    """The stand-in for CUDA's, whose device is the current one."""
+def driver(empty_cache):
+    """The stand-in for CUDA's, whose device is the current one.
+
+    It runs only what it has seen compiled, so it must not find another worker's kernels on disk.
+    """
     if not nvidia.nvrtc_has("sm_90a"):
         pytest.skip("there is no NVRTC")
     with cuda_stand_in.device() as opened:
