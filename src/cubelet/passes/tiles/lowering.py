@@ -47,8 +47,7 @@ class Lowering:
     """A pipeline takes over some operations through `instead`, and adds steps around others."""
 
     def __init__(self, kernel: ir.Kernel, plan: TilePlan, team: Team) -> None:
-        self.plan, self.team, self._runs_cubes = plan, team, kernel.hints is not None
-        self._kernel = kernel
+        self._kernel, self.plan, self.team = kernel, plan, team
         self.before: defaultdict[ir.Op, list[_Step]] = defaultdict(list)
         self.at_entry: dict[ir.Op, _Step] = {}  # of a loop, once its first tiles are in place
         self.instead: dict[ir.Op, _Step] = {}
@@ -190,7 +189,7 @@ class Lowering:
         rebuilt(op, self._lower)
 
     def _unit_code(self, op: ir.Op) -> None:
-        if not self._runs_cubes:
+        if self._kernel.hints is None:
             tracing.current().builder.region.append(op)
             return
         may_change = op.opcode is opcodes.LOAD and op.buffer in self._written

@@ -24,6 +24,8 @@ def delay_last_products(kernel: ir.Kernel) -> None:
     if kernel.hints is None or kernel.hints.stages == 1 or not kernel.delays_products:
         return
     graph = DefUseGraph(kernel.body)
+    if not graph.of_kind(opcodes.TILE_PRODUCT):
+        return
     units = choice.unit_count(graph, kernel.target, kernel.hints.planes)
     for loop in graph.of_kind(opcodes.LOOP):
         products = [op for op in ir.walk([loop]) if op.opcode is opcodes.TILE_PRODUCT]
